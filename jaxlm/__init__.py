@@ -1,0 +1,16 @@
+"""Language models from pure layers, where eval equals predict.
+
+Submodules load on first use, so `import jaxlm` costs nothing.
+"""
+
+import importlib
+import importlib.util
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+  if name in ('load', 'LanguageModel'):
+    return getattr(importlib.import_module('jaxlm.language_model'), name)
+  if name.isidentifier() and importlib.util.find_spec(f'jaxlm.{name}'):
+    return importlib.import_module(f'jaxlm.{name}')
+  raise AttributeError(f"module 'jaxlm' has no attribute {name!r}")

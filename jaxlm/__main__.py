@@ -1,0 +1,6 @@
+"""`python -m jaxlm`."""
+
+from jaxlm.cli import main
+
+if __name__ == '__main__':
+  main()

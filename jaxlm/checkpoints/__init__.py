@@ -1,0 +1,24 @@
+"""Bytes to named arrays and back. Reading never runs code from a file."""
+
+import os
+import pathlib
+
+from jaxlm.checkpoints import runs, safetensors_file, trax_pickle
+from jaxlm.checkpoints.saved import Saved
+
+write_file = safetensors_file.write
+
+
+def read(path: str | os.PathLike[str]) -> Saved:
+  """Reads a run folder, a safetensors file or a Trax checkpoint."""
+  path = pathlib.Path(path).expanduser()
+  if found := runs.find(path):
+    run, label = found
+    return run.read(label)
+  if path.is_dir():
+    if not (path / 'model.pkl.gz').exists():
+      raise FileNotFoundError(f'The folder {path} holds no checkpoint.')
+    path /= 'model.pkl.gz'
+  with path.open('rb') as file:
+    is_gzip = file.read(2) == b'\x1f\x8b'
+  return (trax_pickle if is_gzip else safetensors_file).read(path)

@@ -1,0 +1,60 @@
+"""What every kind of checkpoint holds."""
+
+import contextlib
+import os
+import pathlib
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jaxlm.shapes import ShapeDtype, Tree, signature
+
+FORMAT = 1
+
+
+class Saved(NamedTuple):
+  """A model's arrays: by name, or from Trax in order and without names."""
+
+  weights: dict[str, Any] | list[Any]
+  state: dict[str, Any] | list[Any]
+  signature: Tree
+
+
+def signature_to_json(inputs: Tree) -> Any:
+  if inputs is None:
+    return None
+  if isinstance(inputs, tuple | list):
+    return [signature_to_json(each) for each in inputs]
+  if isinstance(inputs, dict):
+    return {'items': {k: signature_to_json(v) for k, v in inputs.items()}}
+  shape, dtype = signature(inputs).as_tuple()
+  return {'shape': shape, 'dtype': dtype.name}
+
+
+def signature_from_json(value: Any) -> Tree:
+  if value is None:
+    return None
+  if isinstance(value, list):
+    return tuple(map(signature_from_json, value))
+  if 'items' in value:
+    return {k: signature_from_json(v) for k, v in value['items'].items()}
+  return ShapeDtype(value['shape'], value['dtype'])
+
+
+def require_known_format(version: Any, path: pathlib.Path) -> None:
+  if version != FORMAT:
+    raise ValueError(
+      f'{path} has format {version}, and this jaxlm reads format {FORMAT}. '
+      'Upgrade jaxlm.'
+    )
+
+
+@contextlib.contextmanager
+def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
+  """Gives a file to write, which takes the place of `path` only once whole."""
+  draft = path.with_name(f'.{path.name}.{uuid.uuid4().hex}')
+  try:
+    yield draft
+    os.replace(draft, path)
+  finally:
+    draft.unlink(missing_ok=True)

@@ -1,0 +1,159 @@
+"""Trax's samplers. They leave the model as they found it."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlm import layers as tl
+from jaxlm.decoding import session
+from jaxlm.decoding.sampling import Sampling, choose
+from jaxlm.layers import tree
+
+_ENDLESS = 2**31 - 1
+_choose = jax.jit(choose)
+
+
+def autoregressive_sample_stream(
+  model: tl.Layer,
+  inputs: Any = None,
+  batch_size: int = 1,
+  temperature: float = 1.0,
+  start_id: int = 0,
+  accelerate: bool = True,
+  eval_mode: bool = False,
+  eval_min_length: int = 1,
+) -> Iterator[np.ndarray]:
+  """Yields a [batch] array of tokens at a time; past max_len it raises.
+
+  The randomness comes from NumPy's global generator.
+
+  Args:
+    model: In predict mode, with its weights.
+    inputs: [batch, length]: the prompt, or a two-input model's source.
+    batch_size: The number of rows.
+    temperature: 0 is greedy.
+    start_id: The token that is fed first.
+    accelerate: Has no effect: decoding is always compiled.
+    eval_mode: Whether `model` is in eval mode, to be rerun for each token.
+    eval_min_length: The least length that eval mode pads to.
+  """
+  for block in _blocks(
+    model,
+    inputs,
+    batch_size,
+    temperature,
+    start_id,
+    eval_mode,
+    eval_min_length,
+    latency=0.03,
+  ):
+    yield from block.T
+
+
+def autoregressive_sample(
+  model: tl.Layer,
+  inputs: Any = None,
+  batch_size: int = 1,
+  temperature: float = 1.0,
+  start_id: int = 0,
+  eos_id: int = 1,
+  max_length: int = 100,
+  accelerate: bool = True,
+  eval_mode: bool = False,
+  eval_min_length: int = 1,
+) -> np.ndarray:
+  """Returns [batch, at most max_length] new tokens, end tokens included.
+
+  It stops once every row has had `eos_id`; a row that has one keeps sampling.
+  The other arguments are those of `autoregressive_sample_stream`.
+  """
+  tokens = np.zeros((batch_size, 0), np.int32)
+  blocks = _blocks(
+    model,
+    inputs,
+    batch_size,
+    temperature,
+    start_id,
+    eval_mode,
+    eval_min_length,
+    max_length,
+    [eos_id],
+  )
+  while tokens.shape[1] < max_length and not (tokens == eos_id).any(1).all():
+    tokens = np.concatenate([tokens, next(blocks)], axis=1)
+  return tokens
+
+
+def _blocks(
+  model: tl.Layer,
+  inputs: Any,
+  batch_size: int,
+  temperature: float,
+  start_id: int,
+  eval_mode: bool,
+  eval_min_length: int,
+  count: int = _ENDLESS,
+  stop: Any = (),
+  latency: float = 0.5,
+) -> Iterator[np.ndarray]:
+  """Yields blocks of tokens, and raises if asked for one past the limit."""
+  modes = tree.modes(model)
+  if modes and eval_mode == ('predict' in modes):
+    raise ValueError(
+      "Sample from a model built with mode='predict', or from one built with "
+      "mode='eval' by passing eval_mode=True."
+    )
+  if inputs is not None and (np.ndim(inputs) != 2 or len(inputs) != batch_size):
+    raise ValueError(
+      f'inputs must be [batch_size={batch_size}, length], not {np.shape(inputs)}.'
+    )
+  prompt, source = np.full((batch_size, 1), start_id, np.int32), None
+  if model.n_in > 1:
+    if inputs is None:
+      raise ValueError('A two-input model needs its source as `inputs`.')
+    source = session.pad_sources(model, list(session.as_ids(inputs, 'inputs')))
+  elif inputs is not None:
+    prompt = np.concatenate([prompt, session.as_ids(inputs, 'inputs')], axis=1)
+  settings = Sampling(temperature=temperature).checked()
+  keys = np.random.randint(2**32, size=(batch_size, 2), dtype=np.uint32)
+
+  if eval_mode:
+    yield from _rerun(model, prompt, source, settings, keys, eval_min_length)
+    return
+  batch = session.Session(model, list(prompt), source)
+  room, limit = tree.room(batch.state) or (_ENDLESS, None)
+  counts = [min(count, room + 1)] * batch_size
+  yield from batch.sample(settings, keys, counts, stop, latency=latency)
+  raise ValueError(
+    f"The sample has reached the model's max_len={limit}. Ask for fewer "
+    'tokens, or use jaxlm.LanguageModel, which slides its window.'
+  )
+
+
+def _rerun(
+  model: tl.Layer,
+  prompt: np.ndarray,
+  source: np.ndarray | None,
+  settings: Sampling,
+  keys: np.ndarray,
+  min_length: int,
+) -> Iterator[np.ndarray]:
+  if prompt[:, 0].any():
+    raise ValueError('In eval mode the model puts 0 first, so start_id is 0.')
+  compiled, tokens, limit = (
+    tl.Accelerate(model),
+    prompt[:, 1:],
+    tl.max_len(model),
+  )
+  for n in itertools.count(tokens.shape[1]):
+    length = max(n + 1, session.bucket(max(n + 1, min_length), limit))
+    ids, _ = session.pad(list(tokens), length)
+    inputs = ids if source is None else (source, ids)
+    outputs, _ = compiled.pure_fn(inputs, model.weights, model.state, None)
+    logits = np.asarray(outputs[0] if model.n_out > 1 else outputs, np.float32)
+    token = np.asarray(_choose(logits[:, n], keys, settings))[:, None]
+    tokens, keys = np.hstack([tokens, token]), keys + np.uint32([0, 1])
+    yield token

@@ -1,0 +1,1 @@
+"""Array functions with no layer in them."""

@@ -1,0 +1,41 @@
+"""What the hardware offers: compute precision and compiler settings."""
+
+import functools
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+  """Whether bfloat16 products are native here, and so faster than float32."""
+  device = jax.devices()[0]
+  if device.platform == 'cpu':
+    info = pathlib.Path('/proc/cpuinfo')
+    return info.exists() and 'avx512_bf16' in info.read_text()
+  capability = str(getattr(device, 'compute_capability', '8'))
+  return not capability.startswith(('5.', '6.', '7.'))  # Before Ampere.
+
+
+def compute_dtype(name: Any) -> Any:
+  """Resolves 'float32', 'bfloat16' or 'auto'. None keeps each array's own."""
+  if name == 'auto':
+    name = 'bfloat16' if has_bfloat16() else 'float32'
+  if name in ('float32', jnp.float32):
+    return None
+  if name in ('bfloat16', jnp.bfloat16):
+    return jnp.bfloat16
+  raise ValueError(
+    f"The compute dtype is 'float32', 'bfloat16' or 'auto', not {name!r}."
+  )
+
+
+def jit(function: Callable[..., Any], **options: Any) -> Any:
+  """`jax.jit` for a whole program, with the settings that suit the platform."""
+  if jax.default_backend() == 'cpu':
+    # XLA otherwise leaves half of each AVX-512 register unused.
+    options['compiler_options'] = {'xla_cpu_prefer_vector_width': 512}
+  return jax.jit(function, **options)

@@ -1,0 +1,50 @@
+"""The keys and values that causal attention has seen, per row."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class KVCache(NamedTuple):
+  """A ring in which position p has slot p % capacity.
+
+  Full attention gets a ring as long as its context, so it never wraps.
+  """
+
+  keys: Array  # [batch, heads, capacity, d_head]
+  values: Array
+  last: Array  # [batch, 1], the newest position held, or -1.
+
+  @classmethod
+  def empty(cls, k: Array, v: Array, capacity: int) -> 'KVCache':
+    keys, values = (
+      jnp.zeros((*x.shape[:2], capacity, x.shape[3]), x.dtype) for x in (k, v)
+    )
+    return cls(keys, values, jnp.full((len(k), 1), -1))
+
+  def positions(self) -> Array:
+    """The position in each slot, [batch, capacity]; negative if it is empty."""
+    capacity = self.keys.shape[2]
+    slots = jnp.arange(capacity)
+    lap = self.last - self.last % capacity
+    return lap + jnp.where(lap + slots > self.last, slots - capacity, slots)
+
+  def write(self, k: Array, v: Array, positions: Array) -> 'KVCache':
+    """Stores a chunk at `positions`, [batch, length]; -1 marks padding."""
+    batch, n_heads, capacity, _ = self.keys.shape
+    last = jnp.maximum(self.last, positions.max(1, keepdims=True))
+    kept = (positions >= 0) & (positions > last - capacity)
+    slots = jnp.where(kept, positions % capacity, capacity)
+    # With a slice in place of the head index, XLA's CPU backend copies the
+    # whole cache twice a step.
+    where = (
+      jnp.arange(batch)[:, None, None],
+      jnp.arange(n_heads)[:, None],
+      slots[:, None],
+    )
+    return KVCache(
+      self.keys.at[where].set(k, mode='drop'),
+      self.values.at[where].set(v, mode='drop'),
+      last,
+    )

@@ -1,0 +1,298 @@
+"""A trained model with its tokenizer: logits, scores and generation."""
+
+import functools
+import os
+import pathlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import optax
+from jax import Array
+
+from jaxlm import config, models, sharding, tokenizers  # noqa: F401
+from jaxlm import layers as tl
+from jaxlm.checkpoints import runs
+from jaxlm.decoding import Generator, Sampling, generation, session
+from jaxlm.decoding.generation import Piece, Prompt
+from jaxlm.kernels import hardware
+from jaxlm.layers import files
+from jaxlm.layers.errors import Bound
+from jaxlm.shapes import ShapeDtype, splice_signatures
+
+ModelFn = Callable[..., tl.Layer]
+Stop = Collection[int | str] | int | str | None
+_SCORED_AT_ONCE = 2048  # Tokens; it bounds the memory that logits take.
+
+
+class LanguageModel:
+  """Any model that maps ids to logits, ready to use.
+
+  For a two-input model, a prompt is the source.
+
+  Args:
+    model_fn: Builds the layers, given `mode`.
+    weights: A layer that has them, or anything that `init_from_file` reads.
+    tokenizer: Anything that `tokenizers.load` takes. Without one, use ids.
+    dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
+    mesh: Sizes such as 'data=2,model=4'; by default, one device.
+  """
+
+  def __init__(
+    self,
+    model_fn: ModelFn,
+    weights: tl.Layer | str | os.PathLike[str],
+    tokenizer: tokenizers.Source | None = None,
+    dtype: Any = 'float32',
+    mesh: sharding.MeshLike = None,
+  ) -> None:
+    self.tokenizer = None if tokenizer is None else tokenizers.load(tokenizer)
+    self._model_fn, self._dtype = model_fn, hardware.compute_dtype(dtype)
+    self._eval = model_fn(mode='eval')
+    if isinstance(weights, tl.Layer):
+      files.load(self._eval, files.values_of(weights), 'the given layer')
+    else:
+      self._eval.init_from_file(weights)
+    if mesh is not None:
+      tl.shard(self._eval, mesh)
+    self._mesh = sharding.mesh_of(self._eval.weights)
+    self.has_start_token = generation.has_start_token(self._eval)
+    decoder = model_fn(mode='predict')
+    self.max_len = tl.max_len(decoder)
+    self._window = generation.window_size(decoder)
+
+  def model(self, mode: str = 'eval') -> tl.Layer:
+    """New layers with these weights. Output t predicts token t, as in Trax."""
+    model = self._model_fn(mode=mode)
+    one_token = splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
+    signature = one_token if mode == 'predict' else None
+    files.load(
+      model, files.values_of(self._eval), 'eval mode', False, signature
+    )
+    return model
+
+  def logits(self, tokens: Any, source: Any = None) -> Array:
+    """[batch, length] ids -> logits, in which row t predicts token t + 1."""
+    tokens = session.as_ids(tokens, 'tokens')
+    if tokens.ndim != 2 or not tokens.size:
+      raise ValueError(f'Expected [batch, length] ids, not {tokens.shape}.')
+    length = tokens.shape[1]
+    if length >= self._window:
+      raise ValueError(
+        f'{length} tokens{" and the start token" * self.has_start_token} do '
+        f'not fit in max_len={self.max_len}.'
+      )
+    sources = self._sources(source, len(tokens))
+    logits = self._run(self._logits, list(tokens), sources, length + 1)
+    return logits[:, 1 : length + 1]
+
+  def score(
+    self, texts: Sequence[Prompt], source: Sequence[Prompt] | None = None
+  ) -> list[np.ndarray]:
+    """The log-probability of each token of each text or list of ids.
+
+    Without a start token, the first has none. Past max_len, a token gets the
+    context that `generate` would give it.
+    """
+    rows = [generation.encode(t, self.tokenizer) for t in _listed(texts)]
+    sources, window = self._sources(source, len(rows)), self._window
+    kept = window // 2
+    # (row, where the window starts, how many of its tokens are only context)
+    jobs = [
+      (i, start, kept if start else int(not self.has_start_token))
+      for i, row in enumerate(rows)
+      for start in range(
+        0, max(len(row) - kept, min(len(row), 1)), window - kept
+      )
+    ]
+    by_length: dict[int, list[tuple[int, int, int]]] = {}
+    for i, start, skip in jobs:
+      length = session.bucket(min(len(rows[i]) - start, window), window)
+      by_length.setdefault(length, []).append((i, start, skip))
+
+    scores = [np.zeros(len(row), np.float32) for row in rows]
+    for length, group in by_length.items():
+      size = min(
+        max(_SCORED_AT_ONCE // length, 1), 1 << (len(group) - 1).bit_length()
+      )
+      for first in range(0, len(group), size):
+        batch = group[first : first + size]
+        batch += batch[-1:] * (size - len(batch))  # One shape for all.
+        pieces = [rows[i][start : start + window] for i, start, _ in batch]
+        picked = sources and [sources[i] for i, _, _ in batch]
+        results = np.asarray(self._run(self._log_probs, pieces, picked, length))
+        for (i, start, skip), piece, result in zip(
+          batch, pieces, results, strict=True
+        ):
+          scores[i][start + skip : start + len(piece)] = result[
+            skip : len(piece)
+          ]
+    return [row[not self.has_start_token :] for row in scores]
+
+  def generate(
+    self,
+    prompts: Sequence[Prompt],
+    max_new_tokens: int = 100,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
+    stop: Stop = None,
+    ban: Collection[int] = (),
+    seed: int = 0,
+  ) -> list[Any]:
+    """Continues each string with a string, and each list of ids with ids.
+
+    Args:
+      prompts: Of any lengths. A result does not depend on the other prompts,
+        except that repeats of one prompt get different samples.
+      max_new_tokens: The most that a row gets. It may exceed max_len.
+      temperature: 0 is greedy.
+      top_k: Samples from this many of the likeliest tokens; 0 for all.
+      top_p: Samples from the fewest tokens that have this probability.
+      repetition_penalty: Above 1, makes the row's earlier tokens less likely.
+      stop: Ids or strings that end a row. They are left out of the result.
+      ban: Ids that are never sampled.
+      seed: The same one gives the same samples.
+    """
+    prompts = _listed(prompts)
+    settings = Sampling(repetition_penalty, temperature, top_k, top_p)
+    results: list[Any] = ['' if isinstance(p, str) else [] for p in prompts]
+    for i, piece in self._generator(
+      prompts, max_new_tokens, settings, _stops(stop), ban, seed
+    ):
+      results[i] += piece
+    return results
+
+  def stream(
+    self,
+    prompt: Prompt,
+    max_new_tokens: int | None = 100,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
+    stop: Stop = None,
+    ban: Collection[int] = (),
+    seed: int = 0,
+  ) -> Iterator[Piece]:
+    """Yields what `generate` would give for one prompt, a piece at a time.
+
+    No piece splits a character. With `max_new_tokens=None` there is no end.
+    """
+    settings = Sampling(repetition_penalty, temperature, top_k, top_p)
+    for _, piece in self._generator(
+      [prompt], max_new_tokens, settings, _stops(stop), ban, seed, latency=0.03
+    ):
+      yield piece
+
+  @functools.cached_property
+  def _generator(self) -> Generator:
+    return Generator(self.model('predict'), self.tokenizer, self._dtype)
+
+  @functools.cached_property
+  def _logits(self) -> Any:
+    return hardware.jit(functools.partial(self._evaluate, False))
+
+  @functools.cached_property
+  def _log_probs(self) -> Any:
+    return hardware.jit(functools.partial(self._evaluate, True))
+
+  def _evaluate(
+    self, picks: bool, weights: Any, state: Any, tokens: Array, source: Any
+  ) -> Any:
+    context = tl.Context(dtype=self._dtype)
+    logits, _, notes = session.run_model(
+      self._eval, weights, state, tokens, source, context
+    )
+    size = logits.shape[-1]
+    # The shift hides a row's last id from the embedding's own check.
+    notes.watch(
+      Bound(
+        'The input',
+        size,
+        f'id {{value}} is outside the vocabulary of {size} ids.',
+      ),
+      tokens,
+    )
+    if picks:
+      logits = -optax.softmax_cross_entropy_with_integer_labels(logits, tokens)
+    return logits, notes
+
+  def _run(
+    self, program: Any, rows: list[Any], sources: Any, length: int
+  ) -> Array:
+    """Pads at the right, which a causal model does not see."""
+    tokens, _ = session.pad(rows, session.bucket(length, self._window))
+    source = session.pad_sources(self._eval, sources) if sources else None
+    batch = sharding.shard_batch((tokens, source), self._mesh)
+    result, notes = program(self._eval.weights, self._eval.state, *batch)
+    notes.enforce()
+    return result
+
+  def _sources(self, source: Any, n_rows: int) -> list[np.ndarray]:
+    rows = [] if source is None else _listed(source)
+    if len(rows) != n_rows * (self._eval.n_in > 1):
+      raise ValueError(
+        'A two-input model takes `source=` with a row for each target, and '
+        'other models take none.'
+      )
+    return [generation.encode(row, self.tokenizer) for row in rows]
+
+
+def _listed(prompts: Iterable[Prompt]) -> list[Prompt]:
+  if isinstance(prompts, str):
+    raise ValueError(
+      f'Expected a list; for one string, pass [{prompts[:20]!r}].'
+    )
+  return list(prompts)
+
+
+def _stops(stop: Stop) -> Collection[int | str]:
+  return () if stop is None else [stop] if isinstance(stop, int | str) else stop
+
+
+def stored_model(text: str, imports: Iterable[str] = ()) -> ModelFn:
+  """The model of a stored gin config, built apart from the caller's own."""
+
+  def model_fn(mode: str) -> tl.Layer:
+    with config.isolated():
+      config.replay(text, list(imports))
+      return config.bound_model(text)(mode=mode)
+
+  return model_fn
+
+
+def load(
+  source: str | os.PathLike[str],
+  *,
+  tokenizer: tokenizers.Source | None = None,
+  dtype: Any = 'float32',
+  mesh: sharding.MeshLike = None,
+  imports: Sequence[str] = (),
+) -> LanguageModel:
+  """Loads a run folder, or a kept checkpoint such as `RUN/lowest_loss`.
+
+  Args:
+    source: What `jaxlm train` or `trainer_lib.train` wrote from a gin config.
+    tokenizer: In place of the run's own.
+    dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
+    mesh: Sizes such as 'data=2,model=4'; by default, one device.
+    imports: Modules outside jaxlm that the run's config may import.
+  """
+  found = runs.find(pathlib.Path(source).expanduser())
+  if found is None:
+    raise FileNotFoundError(
+      f'{source} is not a run folder: it has no run.json.'
+    )
+  run, _ = found
+  if not run.manifest()['model_from_gin']:
+    raise ValueError(
+      f'The model of {source} was built in Python, so its config does not '
+      'describe it. Use jaxlm.LanguageModel(model_fn, folder).'
+    )
+  if tokenizer is None and (run.path / tokenizers.FILE).exists():
+    tokenizer = run.path
+  imports = [imports] if isinstance(imports, str) else imports
+  model_fn = stored_model(run.read_text('config.gin') or '', imports)
+  return LanguageModel(model_fn, source, tokenizer, dtype, mesh)

@@ -1,0 +1,113 @@
+"""Layers, under Trax's names: `from jaxlm import layers as tl`."""
+
+from jaxlm.layers.activations import (
+  Elu,
+  Exp,
+  FastGelu,
+  Gelu,
+  Glu,
+  HardSigmoid,
+  HardTanh,
+  LeakyRelu,
+  Log,
+  Relu,
+  Selu,
+  Sigmoid,
+  Softplus,
+  SquaredRelu,
+  Swish,
+  Tanh,
+)
+from jaxlm.layers.attention import (
+  Attention,
+  AttentionQKV,
+  CausalAttention,
+  DotProductCausalAttention,
+  EncoderDecoderMask,
+  PaddingMask,
+  PureAttention,
+)
+from jaxlm.layers.base import Layer
+from jaxlm.layers.combinators import (
+  Add,
+  Branch,
+  Concatenate,
+  Drop,
+  Dup,
+  Fn,
+  Gate,
+  Multiply,
+  Parallel,
+  PureLayer,
+  Residual,
+  Select,
+  Serial,
+  Split,
+  SubtractTop,
+  Swap,
+)
+from jaxlm.layers.context import Context
+from jaxlm.layers.convolution import (
+  CausalConv,
+  CausalDepthwiseConv,
+  Conv,
+  Conv1d,
+)
+from jaxlm.layers.core import (
+  ArgMax,
+  Dense,
+  Dropout,
+  Embedding,
+  Flatten,
+  LogSoftmax,
+  Max,
+  Mean,
+  Min,
+  Negate,
+  Softmax,
+  StopGradient,
+  Sum,
+  ThresholdToBinary,
+  ToFloat,
+  Unembedding,
+  Weights,
+)
+from jaxlm.layers.errors import LayerError
+from jaxlm.layers.feed_forward import FeedForward
+from jaxlm.layers.flax import Flax
+from jaxlm.layers.initializers import (
+  ConstantInitializer,
+  GlorotNormalInitializer,
+  GlorotUniformInitializer,
+  LeCunNormalInitializer,
+  LeCunUniformInitializer,
+  RandomNormalInitializer,
+  RandomUniformInitializer,
+  ScaledInitializer,
+)
+from jaxlm.layers.metrics import (
+  Accuracy,
+  BinaryCrossEntropy,
+  BitsPerByte,
+  CategoryAccuracy,
+  CategoryCrossEntropy,
+  CrossEntropyLoss,
+  CrossEntropyLossWithLogSoftmax,
+  L2Loss,
+  MaskedSequenceAccuracy,
+  Metric,
+  SequenceAccuracy,
+  SmoothL1Loss,
+  WeightedCategoryAccuracy,
+  WeightedCategoryCrossEntropy,
+  WeightedSum,
+)
+from jaxlm.layers.normalization import BatchNorm, LayerNorm, RMSNorm
+from jaxlm.layers.positions import (
+  PositionalEncoding,
+  Rotary,
+  SinusoidalPositions,
+)
+from jaxlm.layers.shift import Shifted, ShiftRight
+from jaxlm.layers.tree import max_len, n_weights, named, shard
+from jaxlm.layers.wrappers import Accelerate, Cache, Chunk

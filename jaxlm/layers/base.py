@@ -1,0 +1,448 @@
+"""The layer protocol."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm import checkpoints, shapes
+from jaxlm.layers import files, frame, printing, tree
+from jaxlm.layers.context import Clock, Context
+from jaxlm.layers.errors import Bound, LayerError, Notes, creation_site
+from jaxlm.layers.initialiser import Initialiser
+from jaxlm.shapes import Tree
+from jaxlm.sharding import Axes
+
+MODES = ('train', 'eval', 'predict')
+
+
+class Result(NamedTuple):
+  outputs: Tree
+  state: Tree
+  notes: Notes
+
+
+class Layer:
+  """A function from `n_in` arrays to `n_out`, with weights and state.
+
+  A subclass writes `forward`, and `init_weights_and_state` if it has values.
+  One array is passed bare and several as a tuple. A layer that calls others
+  lists them as `sublayers`, and has no weights of its own.
+
+  A layer that mixes positions takes a `mode`, and keeps what it needs from
+  earlier chunks in `self.cache`. See docs/layers.md.
+  """
+
+  # The name and logical axes of each weight, in order.
+  weight_axes: Mapping[str, Axes] = {}
+  # The number of positions that the layer can tell apart.
+  max_len: int | None = None
+  # Whether the layer stays out of the names of its sublayers' weights.
+  transparent = False
+  # Whether its values are those of its one sublayer, not a tuple of them.
+  is_wrapper = False
+  # Whether `init_weights_and_state` sets nothing but `self.weights`, so that
+  # loading a checkpoint can skip the drawing.
+  pure_init = False
+  # Whether `backward` replaces automatic differentiation.
+  has_backward = False
+  # Whether zeros after a source change nothing, so that samplers may add some.
+  masks_source_padding = False
+
+  def __init__(
+    self,
+    n_in: int = 1,
+    n_out: int = 1,
+    name: str | None = None,
+    sublayers_to_print: Sequence['Layer'] | None = None,
+    *,
+    sublayers: Sequence['Layer'] = (),
+    mode: str | None = None,
+  ) -> None:
+    if mode not in (*MODES, None):
+      raise ValueError(f'mode is one of {", ".join(MODES)}, not {mode!r}.')
+    self._n_in, self._n_out = n_in, n_out
+    self._name = name or type(self).__name__
+    self._sublayers = sublayers
+    self._rng: Array | None = None
+    self.site = creation_site()
+    self.mode = mode
+    self.sublayers_to_print = sublayers_to_print
+    self.label: str | None = None
+    self.slot = frame.Slot()
+    self.input_signature: Tree = None
+    self.traced_outputs: Tree = None
+    # Programs compiled from this layer, which live as long as it does.
+    self.programs: dict[Any, Any] = {}
+
+  # What a subclass writes.
+
+  def forward(self, inputs: Tree) -> Tree:
+    """Computes the outputs from `inputs`, `self.weights` and `self.state`."""
+    raise NotImplementedError(f'{type(self).__name__} defines no forward.')
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    """Sets `self.weights` and `self.state`, drawing on `self.rng`."""
+
+  def backward(
+    self,
+    inputs: Tree,
+    output: Tree,
+    grad: Tree,
+    weights: Tree,
+    state: Tree,
+    new_state: Tree,
+    rng: Array,
+  ) -> tuple[Tree, Tree]:
+    """Returns the gradients of the inputs and of the weights."""
+    raise NotImplementedError(f'{type(self).__name__} defines no backward.')
+
+  # What a layer is.
+
+  @property
+  def name(self) -> str:
+    return self._name
+
+  @property
+  def n_in(self) -> int:
+    return self._n_in
+
+  @property
+  def n_out(self) -> int:
+    return self._n_out
+
+  @property
+  def sublayers(self) -> Sequence['Layer']:
+    return self._sublayers
+
+  @property
+  def key(self) -> str:
+    """This layer's part of a path."""
+    return self.label or type(self).__name__
+
+  def named(self, label: str) -> Self:
+    """Sets the layer's part of its weights' names, and returns the layer."""
+    self.label, self.transparent = label, False
+    return self
+
+  def __repr__(self) -> str:
+    return printing.render(self)
+
+  # What a layer holds.
+
+  @property
+  def weights(self) -> Tree:
+    """A leaf's arrays; for others, a tuple with an entry for each sublayer."""
+    return tree.gather(self, 'weights', set())
+
+  @weights.setter
+  def weights(self, weights: Tree) -> None:
+    tree.scatter(self, 'weights', weights, {})
+
+  @property
+  def state(self) -> Tree:
+    """Laid out as `weights`. Once decoding has begun, it has the cache too."""
+    return tree.gather(self, 'state', set())
+
+  @state.setter
+  def state(self, state: Tree) -> None:
+    tree.scatter(self, 'state', state, {})
+
+  @property
+  def rng(self) -> Array:
+    """The layer's key. In a pass, it derives from the layer's path."""
+    if call := self._call():
+      return call.rng
+    return jax.random.PRNGKey(0) if self._rng is None else self._rng
+
+  @rng.setter
+  def rng(self, rng: Array) -> None:
+    if call := self._call():
+      call.own_key = rng
+    else:
+      self._rng = rng
+
+  def new_rng(self) -> Array:
+    """Returns a fresh key, and advances the layer's own."""
+    return self.new_rngs(1)[0]
+
+  def new_rngs(self, n: int) -> tuple[Array, ...]:
+    if n < 1:
+      raise ValueError(f'n must be positive, not {n}.')
+    self.rng, *keys = jax.random.split(self.rng, n + 1)
+    return tuple(keys)
+
+  # What `forward` can use.
+
+  @property
+  def context(self) -> Context:
+    """The padding, documents and precision of the current chunk."""
+    call = self._call()
+    return Context() if call is None else call.context
+
+  @property
+  def cache(self) -> Tree:
+    """What this use of the layer stored on the last chunk, or None.
+
+    Only predict mode stores anything. Arrays have the batch axis first.
+    """
+    call = self._call()
+    return None if call is None else call.run.cache.get(call.path)
+
+  @cache.setter
+  def cache(self, cache: Tree) -> None:
+    call = self._call()
+    if call is not None and self.mode == 'predict':
+      call.run.cache[call.path] = cache
+
+  @property
+  def notes(self) -> Notes:
+    call = self._call()
+    return Notes() if call is None else call.run.notes
+
+  def positions(self, x: Array) -> Array:
+    """The position of each token of `x` in its document: [batch or 1, length].
+
+    In predict mode they go on from the last chunk. Padding gets 0.
+    """
+    context, call, length = self.context, self._call(), x.shape[1]
+    positions = context.positions(length)
+    if call is not None and self.mode == 'predict':
+      if context.segments is not None:
+        raise ValueError('Predict mode takes one document in each row.')
+      name = f'{call.path}:clock'
+      clock = call.run.old_cache.get(name)
+      count = jnp.zeros((len(x), 1), jnp.int32)
+      if clock is not None:
+        if len(clock.count) != len(x):
+          raise ValueError(
+            f'Decoding began with {len(clock.count)} rows, not {len(x)}. To '
+            'start again, assign the state that was saved before it began.'
+          )
+        count = clock.count
+        positions = context.mask(positions + count)
+      call.run.cache[name] = Clock(count + context.count(length), self.max_len)
+    if self.max_len is not None:
+      complaint = f'position {{value}} does not fit in max_len={self.max_len}.'
+      self.require_below(self.max_len, positions, complaint)
+    return positions
+
+  def require_below(self, limit: int, values: Array, complaint: str) -> None:
+    """Raises `complaint` unless 0 <= values < limit, even if compiled."""
+    call = self._call()
+    bound = Bound(self.name if call is None else call.path, limit, complaint)
+    self.notes.watch(bound, values)
+
+  # Initialising.
+
+  def init(
+    self,
+    input_signature: Tree,
+    rng: Array | None = None,
+    use_cache: bool = False,
+  ) -> tuple[Tree, Tree]:
+    """Draws, stores and returns weights and state for such inputs.
+
+    Args:
+      input_signature: A ShapeDtype, or a tuple of them.
+      rng: Becomes the layer's key. Each weight's key derives from its path.
+      use_cache: Whether sublayers that already have weights keep them.
+    """
+    signature = shapes.signature(input_signature)
+    call = frame.current()
+    if call is not None and call.run.init is not None:
+      call.run.init.draw(self, signature, call.key if rng is None else rng)
+    else:
+      self._rng = self._rng if rng is None else rng
+      initialiser = Initialiser(self, keep=use_cache)
+      initialiser.draw(self, signature, self._rng)
+      initialiser.commit()
+    return self.weights, self.state
+
+  def output_signature(self, input_signature: Tree) -> Tree:
+    """Infers the outputs' shapes, and changes no weights or state."""
+    initialiser = Initialiser(self, keep=True, shapes_only=True)
+    return initialiser.trace(self, input_signature, self._rng)
+
+  def save_to_file(
+    self,
+    file_name: str | os.PathLike[str],
+    weights_only: bool = False,
+    input_signature: Tree = None,
+  ) -> None:
+    """Writes the named weights and state as one safetensors file."""
+    files.save(self, file_name, weights_only, input_signature)
+
+  def init_from_file(
+    self,
+    file_name: str | os.PathLike[str],
+    weights_only: bool = False,
+    input_signature: Tree = None,
+  ) -> tuple[Tree, Tree]:
+    """Loads a `save_to_file` file, a run folder or a Trax checkpoint.
+
+    Args:
+      file_name: `RUN` and `RUN/model.pkl.gz` mean a run's latest checkpoint.
+      weights_only: Whether the state starts fresh.
+      input_signature: By default, the one that was saved.
+    """
+    saved = checkpoints.read(file_name)
+    files.load(self, saved, file_name, weights_only, input_signature)
+    return self.weights, self.state
+
+  # Running.
+
+  def __call__(
+    self,
+    x: Tree,
+    weights: Tree = None,
+    state: Tree = None,
+    rng: Array | None = None,
+    context: Context | None = None,
+  ) -> Tree:
+    """Runs the layer and keeps its new state."""
+    caller = frame.current()
+    if caller is not None and weights is None and state is None:
+      return self._run(x, caller, context, rng)
+    weights = self.weights if weights is None else weights
+    state = self.state if state is None else state
+    outputs, self.state = self.pure_fn(x, weights, state, rng, context=context)
+    return outputs
+
+  def pure_fn(
+    self,
+    x: Tree,
+    weights: Tree,
+    state: Tree,
+    rng: Array | None,
+    use_cache: bool = False,
+    context: Context | None = None,
+  ) -> tuple[Tree, Tree]:
+    """Returns the outputs and the new state, and changes nothing.
+
+    `use_cache` is Trax's switch for shared weights, which here always resolve.
+    """
+    outputs, state, _ = self.apply(x, weights, state, rng, context)
+    return outputs, state
+
+  def apply(
+    self,
+    x: Tree,
+    weights: Tree,
+    state: Tree,
+    rng: Array | None = None,
+    context: Context | None = None,
+    outputs: dict[str, Tree] | None = None,
+    custom_gradient: bool = True,
+  ) -> Result:
+    """`pure_fn`, with the notes that a compiled caller has to enforce.
+
+    If `outputs` is given, it receives the outputs of every layer, by path.
+    """
+    outer = frame.current()
+    rng = self._rng if rng is None else rng
+    run = frame.Pass(parent=outer and outer.run, outputs=outputs)
+    root = frame.Call(run, rng, outer.context if outer else Context())
+    with frame.inside(root):
+      self.weights, self.state = weights, state
+      slot = run.slot(tree.unwrap(self).slot)
+      run.old_cache, run.cache = slot.cache, dict(slot.cache)
+      y = self._run(x, root, context, rng, custom_gradient)
+      slot.cache = run.cache
+      return Result(y, self.state, run.notes)
+
+  def _run(
+    self,
+    x: Tree,
+    caller: frame.Call,
+    context: Context | None,
+    rng: Array | None,
+    custom_gradient: bool = True,
+  ) -> Tree:
+    run = caller.run
+    path, scope = caller.scope.enter(self.key, self.transparent)
+    key = caller.key if rng is None else rng
+    context = context or caller.context
+    call = frame.Call(run, key, context, scope, path, self.slot, rng)
+    if run.init is not None:
+      run.init.prepare(
+        self, shapes.signature(x), dataclasses.replace(call, own_key=None)
+      )
+    with self.blamed('forward', path, x), frame.inside(call):
+      if (
+        self.has_backward
+        and custom_gradient
+        and run.init is None
+        and 'predict' not in tree.modes(self)
+      ):
+        y = self._forward_with_custom_gradient(x)
+      else:
+        # On a copy, so that no attribute set in `forward` outlives the pass.
+        y = copy.copy(self).forward(x)
+    if run.init is not None:
+      self.traced_outputs = shapes.signature(y)
+    if run.outputs is not None:
+      run.outputs[path] = y
+    return y
+
+  def _forward_with_custom_gradient(self, x: Tree) -> Tree:
+    def primal(*args: Tree) -> Result:
+      x, weights, state, rng, context = args
+      return self.apply(x, weights, state, rng, context, custom_gradient=False)
+
+    def forward(*args: Tree) -> tuple[Result, Tree]:
+      result = primal(*args)
+      return result, (args, result)
+
+    def backward(saved: Tree, grads: Result) -> Tree:
+      (x, weights, state, rng, context), (y, new_state, _) = saved
+      call = frame.Call(frame.Pass(), rng, context, slot=self.slot, own_key=rng)
+      with self.blamed('backward', self.key, x), frame.inside(call):
+        self.weights, self.state = weights, state
+        dx, dw = self.backward(
+          x, y, grads.outputs, weights, state, new_state, rng
+        )
+      return dx, dw if jax.tree.leaves(weights) else weights, None, None, None
+
+    function = jax.custom_vjp(primal)
+    function.defvjp(forward, backward)
+    result = function(x, self.weights, self.state, self.rng, self.context)
+    self.state = result.state
+    self.notes.absorb(result.notes)
+    return result.outputs
+
+  def _call(self) -> frame.Call | None:
+    call = frame.current()
+    return call if call is not None and call.slot is self.slot else None
+
+  @contextlib.contextmanager
+  def blamed(self, method: str, path: str, inputs: Tree) -> Iterator[None]:
+    """Turns a failure in this layer's own code into a LayerError."""
+    try:
+      yield
+    except LayerError:
+      raise
+    except Exception as error:
+      slot = frame.resolve(self.slot)
+      draws = type(self).init_weights_and_state
+      unready = (
+        method == 'forward'
+        and draws is not Layer.init_weights_and_state
+        and not (slot.initialised or jax.tree.leaves(self.weights))
+      )
+      cause = (
+        'it has no weights yet. Call init(signature) on the model, and list '
+        'every layer that another calls among its sublayers.'
+        if unready
+        else f'{type(error).__name__}: {error}'
+      )
+      raise LayerError(
+        f'{self.name} (at {path}, created in {self.site}) failed in {method} '
+        f'on {printing.describe(shapes.signature(inputs))}: {cause}'
+      ) from error

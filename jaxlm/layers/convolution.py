@@ -1,0 +1,131 @@
+"""Convolutions, on inputs whose last axis is the channels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.config import configurable
+from jaxlm.layers import initializers as init
+from jaxlm.layers.base import Layer
+from jaxlm.layers.core import weight_dtype
+from jaxlm.layers.flax import Leaf
+from jaxlm.shapes import Tree
+
+_SMALL = init.RandomNormalInitializer(1e-6)
+
+
+@configurable
+class Conv(Leaf):
+  """A convolution over as many axes as `kernel_size` has."""
+
+  def __init__(
+    self,
+    filters: int,
+    kernel_size: Sequence[int],
+    strides: Sequence[int] | None = None,
+    padding: Any = 'VALID',
+    dimension_numbers: Sequence[str] = ('NHWC', 'HWIO', 'NHWC'),
+    kernel_initializer: init.Initializer | None = None,
+    bias_initializer: init.Initializer = _SMALL,
+    use_bias: bool = True,
+  ) -> None:
+    space = dimension_numbers[0][1:-1]
+    if tuple(dimension_numbers) != (f'N{space}C', f'{space}IO', f'N{space}C'):
+      raise ValueError(
+        f"dimension_numbers must put channels last, as ('NHWC', 'HWIO', "
+        f"'NHWC') does; got {dimension_numbers}."
+      )
+    axes = (None,) * len(kernel_size) + ('embed', 'mlp')
+    weights = {
+      'kernel': (kernel_initializer or init.GlorotNormalInitializer(), axes)
+    }
+    if use_bias:
+      weights['bias'] = bias_initializer, ('mlp',)
+    module = nn.Conv(
+      filters, tuple(kernel_size), strides, padding, use_bias=use_bias
+    )
+    super().__init__(module, type(self).__name__, weights)
+
+
+@configurable
+def Conv1d(
+  filters: int,
+  kernel_size: int,
+  stride: int = 1,
+  padding: Any = 'VALID',
+  kernel_initializer: init.Initializer | None = None,
+  bias_initializer: init.Initializer = _SMALL,
+  use_bias: bool = True,
+) -> Layer:
+  return Conv(
+    filters,
+    (kernel_size,),
+    (stride,),
+    padding,
+    kernel_initializer=kernel_initializer,
+    bias_initializer=bias_initializer,
+    use_bias=use_bias,
+  )
+
+
+@configurable
+class CausalConv(Conv):
+  """A convolution over time that ends at the present; it decodes."""
+
+  def __init__(
+    self,
+    filters: int,
+    kernel_width: int = 3,
+    kernel_initializer: init.Initializer | None = None,
+    bias_initializer: init.Initializer = _SMALL,
+    use_bias: bool = True,
+    mode: str = 'train',
+  ) -> None:
+    super().__init__(
+      filters,
+      (kernel_width,),
+      None,
+      'VALID',
+      kernel_initializer=kernel_initializer,
+      bias_initializer=bias_initializer,
+      use_bias=use_bias,
+    )
+    self.mode, self._width = mode, kernel_width
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    window = (1, self._width, input_signature.shape[-1])
+    super().init_weights_and_state(input_signature.replace(shape=window))
+
+  def forward(self, x: Array) -> Array:
+    delayed, self.cache = self.context.lookback(x, self._width - 1, self.cache)
+    return super().forward(jnp.stack(delayed[::-1], axis=2))[:, :, 0]
+
+
+@configurable
+class CausalDepthwiseConv(Layer):
+  """Mixes each channel with its own past; row i of the kernel is delay i."""
+
+  pure_init = True
+
+  def __init__(
+    self,
+    kernel_size: int = 3,
+    kernel_initializer: init.Initializer = init.GlorotUniformInitializer(),
+    use_bfloat16: bool = False,
+    mode: str = 'train',
+  ) -> None:
+    super().__init__(mode=mode)
+    self.weight_axes = {'kernel': (None, None)}
+    self._size, self._dtype = kernel_size, weight_dtype(use_bfloat16)
+    self._initializer = kernel_initializer
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    shape = (self._size, input_signature.shape[-1])
+    self.weights = init.draw(self._initializer, shape, self.rng, self._dtype)
+
+  def forward(self, x: Array) -> Array:
+    delayed, self.cache = self.context.lookback(x, self._size - 1, self.cache)
+    return (jnp.stack(delayed, axis=2) * self.weights).sum(2)

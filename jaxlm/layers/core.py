@@ -1,0 +1,197 @@
+"""Dense layers, embeddings, dropout and plain array operations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.config import configurable
+from jaxlm.layers import initializers as init
+from jaxlm.layers.base import Layer
+from jaxlm.layers.combinators import Fn
+from jaxlm.layers.flax import Leaf
+from jaxlm.shapes import ShapeDtype, Tree
+from jaxlm.sharding import Axes
+
+
+def weight_dtype(use_bfloat16: bool) -> Any:
+  return jnp.bfloat16 if use_bfloat16 else jnp.float32
+
+
+@configurable
+class Dense(Leaf):
+  """x @ kernel + bias. `axes` are the kernel's logical axes."""
+
+  def __init__(
+    self,
+    n_units: int,
+    kernel_initializer: init.Initializer = init.GlorotUniformInitializer(),
+    bias_initializer: init.Initializer = init.RandomNormalInitializer(1e-6),
+    use_bias: bool = True,
+    use_bfloat16: bool = False,
+    axes: Axes = ('embed', 'mlp'),
+  ) -> None:
+    weights = {'kernel': (kernel_initializer, axes)}
+    if use_bias:
+      weights['bias'] = bias_initializer, axes[1:]
+    module = nn.Dense(n_units, use_bias)
+    super().__init__(
+      module, f'Dense_{n_units}', weights, weight_dtype(use_bfloat16)
+    )
+
+
+@configurable
+class Embedding(Leaf):
+  """Maps ids in [0, vocab_size) to vectors; any other id is an error."""
+
+  def __init__(
+    self,
+    vocab_size: int,
+    d_feature: int,
+    use_bfloat16: bool = False,
+    kernel_initializer: init.Initializer = init.ScaledInitializer(
+      -1, -2, 1.0, 'fan_out', 'uniform'
+    ),
+  ) -> None:
+    super().__init__(
+      nn.Embed(vocab_size, d_feature),
+      f'Embedding_{vocab_size}_{d_feature}',
+      {'embedding': (kernel_initializer, ('vocab', 'embed'))},
+      weight_dtype(use_bfloat16),
+    )
+    self.vocab_size = vocab_size
+
+  def forward(self, ids: Array) -> Array:
+    size = self.vocab_size
+    complaint = f'id {{value}} is outside the vocabulary of {size} ids.'
+    self.require_below(size, ids, complaint)
+    # Under a caller's own jit, a negative id must give NaN and not wrap round.
+    return self.run_module(jnp.where(ids < 0, size, ids.astype(int)))
+
+
+class Unembedding(Layer):
+  """Scores vectors against an Embedding's table: a tied output layer."""
+
+  transparent = True
+
+  def __init__(self, embedding: Embedding) -> None:
+    super().__init__(sublayers=[embedding])
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    self.sublayers[0].init(ShapeDtype(input_signature.shape[:-1], jnp.int32))
+
+  def forward(self, x: Array) -> Array:
+    x, table = nn.dtypes.promote_dtype(
+      x, self.sublayers[0].weights, dtype=self.context.dtype
+    )
+    return jnp.einsum('...d,vd->...v', x, table)
+
+
+class Weights(Layer):
+  """Pushes a trainable array onto the stack."""
+
+  pure_init = True
+
+  def __init__(
+    self,
+    initializer: init.Initializer,
+    shape: Sequence[int] = (),
+    use_bfloat16: bool = False,
+  ) -> None:
+    super().__init__(n_in=0, name=f'Weights_{tuple(shape)}')
+    self._initializer, self._shape = initializer, shape
+    self._dtype = weight_dtype(use_bfloat16)
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    self.weights = init.draw(
+      self._initializer, self._shape, self.rng, self._dtype
+    )
+
+  def forward(self, inputs: Tree) -> Array:
+    return self.weights
+
+
+def dropout_rate(rate: float, mode: str) -> float:
+  """The rate that applies in `mode`."""
+  if not 0 <= rate < 1:
+    raise ValueError(f'A dropout rate is at least 0 and below 1, not {rate}.')
+  return rate if mode == 'train' else 0.0
+
+
+@configurable
+class Dropout(Layer):
+  """Zeroes values at random in train mode, alike along `shared_axes`."""
+
+  def __init__(
+    self,
+    rate: float = 0.0,
+    shared_axes: Sequence[int] | None = None,
+    mode: str = 'train',
+  ) -> None:
+    super().__init__(mode=mode)
+    self._rate = dropout_rate(rate, mode)
+    self._shared_axes = tuple(shared_axes or ())
+
+  def forward(self, x: Array) -> Array:
+    if not self._rate:
+      return x
+    module = nn.Dropout(self._rate, self._shared_axes, deterministic=False)
+    return module.apply({}, x, rng=self.rng)
+
+
+def Flatten(n_axes_to_keep: int = 1) -> Layer:
+  def flatten(x: Array) -> Array:
+    if x.ndim <= n_axes_to_keep:
+      raise ValueError(f'Expected more than {n_axes_to_keep} axes.')
+    return x.reshape(*x.shape[:n_axes_to_keep], -1)
+
+  return Fn(f'Flatten_keep{n_axes_to_keep}', flatten)
+
+
+@configurable
+def LogSoftmax(axis: int = -1) -> Layer:
+  return Fn('LogSoftmax', lambda x: jax.nn.log_softmax(x.astype(float), axis))
+
+
+@configurable
+def Softmax(axis: int = -1) -> Layer:
+  return Fn('Softmax', lambda x: jax.nn.softmax(x.astype(float), axis))
+
+
+def Mean(axis: Any = -1, keepdims: bool = False) -> Layer:
+  return Fn('Mean', lambda x: jnp.mean(x, axis, keepdims=keepdims))
+
+
+def Sum(axis: Any = None, keepdims: bool = False) -> Layer:
+  return Fn('Sum', lambda x: jnp.sum(x, axis, keepdims=keepdims))
+
+
+def Max(axis: Any = -1, keepdims: bool = False) -> Layer:
+  return Fn('Max', lambda x: jnp.max(x, axis, keepdims=keepdims))
+
+
+def Min(axis: Any = -1, keepdims: bool = False) -> Layer:
+  return Fn('Min', lambda x: jnp.min(x, axis, keepdims=keepdims))
+
+
+def ArgMax(axis: int = -1) -> Layer:
+  return Fn('ArgMax', lambda x: jnp.argmax(x, axis))
+
+
+def ThresholdToBinary(threshold: float = 0.5) -> Layer:
+  return Fn('ThresholdToBinary', lambda x: (x > threshold).astype(jnp.int32))
+
+
+def Negate() -> Layer:
+  return Fn('Negate', lambda x: -x)
+
+
+def ToFloat() -> Layer:
+  return Fn('ToFloat', lambda x: x.astype(jnp.float32))
+
+
+def StopGradient() -> Layer:
+  return Fn('StopGradient', lambda x: jax.lax.stop_gradient(x))

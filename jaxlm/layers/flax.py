@@ -1,0 +1,123 @@
+"""Flax Linen modules as layers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm import shapes
+from jaxlm.layers.base import Layer
+from jaxlm.layers.initializers import Initializer, draw
+from jaxlm.shapes import Tree
+from jaxlm.sharding import Axes
+
+
+class Flax(Layer):
+  """Any Linen module: its `params` are the weights, and the rest the state.
+
+  Axis names given with `nn.with_logical_partitioning` are kept for sharding.
+
+  Args:
+    module: Called with the layer's inputs as separate arguments.
+    n_in: The number of inputs.
+    n_out: The number of outputs.
+    name: By default, the module's class name.
+    **call_kwargs: Passed to each call, such as `deterministic=False`.
+  """
+
+  def __init__(
+    self,
+    module: nn.Module,
+    n_in: int = 1,
+    n_out: int = 1,
+    name: str | None = None,
+    **call_kwargs: Any,
+  ) -> None:
+    super().__init__(n_in, n_out, name or type(module).__name__)
+    self.module = module
+    self._call_kwargs = call_kwargs
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    # Compiled, so that only the weights are computed and not the outputs.
+    variables = dict(
+      jax.jit(lambda rng: self._init(rng, input_signature))(self.rng)
+    )
+    boxes = jax.tree.leaves_with_path(
+      variables.get('params'), is_leaf=lambda x: isinstance(x, nn.Partitioned)
+    )
+    self.weight_axes = {
+      jax.tree_util.keystr(keys, simple=True, separator='.'): (
+        box.names if isinstance(box, nn.Partitioned) else ()
+      )
+      for keys, box in boxes
+    }
+    variables = nn.meta.unbox(variables)
+    self.weights = variables.pop('params', ())
+    self.state = variables or ()
+
+  def forward(self, inputs: Tree) -> Tree:
+    state = self.state or {}
+    outputs, state = self.module.apply(
+      {'params': self.weights or {}, **state},
+      *self._arguments(inputs),
+      rngs={'dropout': self.rng},
+      mutable=list(state),
+      **self._call_kwargs,
+    )
+    self.state = state or ()
+    return outputs
+
+  def _arguments(self, inputs: Tree) -> tuple[Tree, ...]:
+    return (inputs,) if self.n_in == 1 else tuple(inputs)
+
+  def _init(self, rng: Array, signature: Tree) -> Tree:
+    zeros = jax.tree.map(
+      lambda s: jnp.zeros(s.shape, s.dtype), shapes.abstract(signature)
+    )
+    return self.module.init(rng, *self._arguments(zeros), **self._call_kwargs)
+
+
+class Leaf(Flax):
+  """A stateless module with Trax's initializers and layout of weights.
+
+  That is a tuple in the order of `weights`, or one array bare.
+  """
+
+  pure_init = True
+
+  def __init__(
+    self,
+    module: nn.Module,
+    name: str,
+    weights: Mapping[str, tuple[Initializer, Axes]],
+    dtype: Any = jnp.float32,
+  ) -> None:
+    super().__init__(module, name=name)
+    self.weight_axes = {name: axes for name, (_, axes) in weights.items()}
+    self._initializers = {name: init for name, (init, _) in weights.items()}
+    self._dtype = dtype
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    rng = self.rng
+    variables = jax.eval_shape(lambda: self._init(rng, input_signature))
+    weights = tuple(
+      draw(
+        init,
+        variables['params'][name].shape,
+        jax.random.fold_in(rng, i),
+        self._dtype,
+      )
+      for i, (name, init) in enumerate(self._initializers.items())
+    )
+    self.weights = weights[0] if len(weights) == 1 else weights
+
+  def forward(self, inputs: Tree) -> Tree:
+    return self.run_module(inputs, dtype=self.context.dtype)
+
+  def run_module(self, x: Tree, **settings: Any) -> Tree:
+    weights = (self.weights,) if len(self.weight_axes) == 1 else self.weights
+    params = dict(zip(self.weight_axes, weights, strict=True))
+    return self.module.clone(**settings).apply({'params': params}, x)

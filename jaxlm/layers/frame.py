@@ -1,0 +1,116 @@
+"""Where a layer's values live: in the layer at rest, in a pass while it runs.
+
+A pass holds its own copy of every slot that it touches. That is what makes
+`pure_fn` pure, and, as slots are found by identity, what makes sharing work.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxlm.layers.context import Context
+from jaxlm.layers.errors import Notes
+from jaxlm.shapes import Tree
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+  """The values of one layer."""
+
+  weights: Tree = ()
+  state: Tree = ()
+  # The decode cache of the layer and all under it, if it was called directly.
+  cache: dict[str, Tree] = dataclasses.field(default_factory=dict)
+  initialised: bool = False
+  # Whether a caller may hold these arrays, so that they must not be donated.
+  exposed: bool = True
+
+
+class Scope:
+  """Hands out unique dotted paths under one prefix."""
+
+  def __init__(self, prefix: str = '') -> None:
+    self._prefix = prefix
+    self._taken: set[str] = set()
+
+  def enter(self, key: str, transparent: bool) -> tuple[str, 'Scope']:
+    """Returns a layer's path, and the scope of its sublayers."""
+    name, n = key, 0
+    while name in self._taken:
+      n += 1
+      name = f'{key}_{n}'
+    self._taken.add(name)
+    path = self._prefix + name
+    return path, self if transparent else Scope(f'{path}.')
+
+
+@dataclasses.dataclass
+class Pass:
+  """One run through a tree of layers."""
+
+  parent: 'Pass | None' = None
+  init: Any = None  # The Initialiser, if this pass is there to find shapes.
+  slots: dict[Slot, Slot] = dataclasses.field(default_factory=dict)
+  old_cache: dict[str, Tree] = dataclasses.field(default_factory=dict)
+  cache: dict[str, Tree] = dataclasses.field(default_factory=dict)
+  notes: Notes = dataclasses.field(default_factory=Notes)
+  outputs: dict[str, Tree] | None = None  # Every layer's, if asked for.
+
+  def slot(self, own: Slot) -> Slot:
+    if own not in self.slots:
+      outer = own if self.parent is None else self.parent.slot(own)
+      self.slots[own] = dataclasses.replace(outer)
+    return self.slots[own]
+
+
+@dataclasses.dataclass
+class Call:
+  """One use of one layer in a pass."""
+
+  run: Pass
+  key: Array | None  # The key of the whole pass.
+  context: Context = dataclasses.field(default_factory=Context)
+  scope: Scope = dataclasses.field(default_factory=Scope)
+  path: str = ''
+  slot: Slot | None = None
+  own_key: Array | None = None  # Overrides the one derived from the path.
+
+  @property
+  def rng(self) -> Array:
+    if self.own_key is not None:
+      return self.own_key
+    key = jax.random.PRNGKey(0) if self.key is None else self.key
+    return jax.random.fold_in(key, zlib.crc32(self.path.encode()) >> 1)
+
+
+_current: contextvars.ContextVar[Call | None] = contextvars.ContextVar(
+  'call', default=None
+)
+current = _current.get
+
+
+@contextlib.contextmanager
+def inside(call: Call) -> Iterator[None]:
+  token = _current.set(call)
+  try:
+    yield
+  finally:
+    _current.reset(token)
+
+
+def resolve(own: Slot) -> Slot:
+  """The slot that reads and writes go to just now."""
+  call = current()
+  return own if call is None else call.run.slot(own)
+
+
+def initialising() -> bool:
+  """Whether the running pass only finds shapes, and so needs no transforms."""
+  call = current()
+  return call is not None and call.run.init is not None

@@ -1,0 +1,106 @@
+"""Initialisation: one abstract pass, in which each layer learns its shapes."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+
+from jaxlm import shapes
+from jaxlm.layers import frame, tree
+from jaxlm.shapes import Tree
+
+if TYPE_CHECKING:
+  from jaxlm.layers.base import Layer
+
+
+class Initialiser:
+  """Draws the values of a tree of layers into a pass of its own.
+
+  Args:
+    root: The tree.
+    keep: Whether layers keep the values that they already have.
+    shapes_only: Whether layers marked `pure_init` get shapes for weights.
+  """
+
+  def __init__(
+    self, root: 'Layer', keep: bool = False, shapes_only: bool = False
+  ) -> None:
+    outer = frame.current()
+    self._drawn = frame.Pass(parent=outer and outer.run, init=self)
+    self._layers = tree.unique(root)
+    self._keep, self._shapes_only = keep, shapes_only
+    self._done: set[frame.Slot] = set()
+    with core.take_current_trace() as trace:
+      self._trace = trace
+
+  def trace(self, layer: 'Layer', signature: Tree, key: Array | None) -> Tree:
+    """Initialises all that a call of `layer` reaches; gives its signature."""
+    # What the layers write as they run is abstract, so it goes to a spare pass.
+    with frame.inside(frame.Call(frame.Pass(self._drawn, init=self), key)):
+      outputs = jax.eval_shape(lambda x: layer(x), shapes.abstract(signature))
+    return shapes.signature(outputs)
+
+  def draw(self, layer: 'Layer', signature: Tree, key: Array | None) -> None:
+    """As `trace`, but a lone layer needs no `forward`."""
+    if layer.sublayers:
+      self.trace(layer, signature, key)
+    else:
+      self._draw_own(layer, signature, frame.Call(self._drawn, key))
+
+  def commit(self) -> None:
+    """Hands the layers what was drawn for them."""
+    for own in self._layers:
+      vars(frame.resolve(own)).update(vars(self._drawn.slot(own)))
+
+  def prepare(self, layer: 'Layer', signature: Tree, call: frame.Call) -> None:
+    """Gives `layer` its values, just before the abstract pass runs it."""
+    if not self._draw_own(layer, signature, call):
+      return
+    for own in tree.unique(layer):
+      call.run.slots.pop(own, None)
+      slot = call.run.slot(own)
+      slot.weights = jax.tree.map(_stand_in, slot.weights)
+
+  def _draw_own(
+    self, layer: 'Layer', signature: Tree, call: frame.Call
+  ) -> bool:
+    if layer.slot in self._done:
+      return False
+    self._done.add(layer.slot)
+    layer.input_signature = signature
+    slot = self._drawn.slot(layer.slot)
+    # A layer outside the tree, such as a frozen teacher, is not ours to redraw.
+    keep = self._keep or layer.slot not in self._layers
+    if keep and slot.initialised:
+      return False
+    adopted = slot.weights if keep else ()
+    slot.weights, slot.state, slot.cache = (), (), {}
+
+    def draw() -> Tree:
+      layer.init_weights_and_state(signature)
+      return slot.weights
+
+    path, _ = self._layers.get(layer.slot, (call.path, layer))
+    call = dataclasses.replace(
+      call, run=self._drawn, path=path, slot=layer.slot
+    )
+    # Under the caller's trace, the values outlive the abstract pass.
+    with (
+      layer.blamed('init_weights_and_state', path, signature),
+      core.set_current_trace(self._trace),
+      frame.inside(call),
+    ):
+      lazy = self._shapes_only and layer.pure_init
+      weights = jax.eval_shape(draw) if lazy else draw()
+    slot.weights = adopted if jax.tree.leaves(adopted) else weights
+    slot.initialised = True
+    return True
+
+
+def _stand_in(weight: Tree) -> Array:
+  if isinstance(weight, jax.ShapeDtypeStruct):
+    return jnp.zeros(weight.shape, weight.dtype)
+  return weight

@@ -1,0 +1,98 @@
+"""Normalisation. Statistics are taken in float32 whatever the precision."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.config import configurable
+from jaxlm.layers.base import Layer
+from jaxlm.layers.flax import Leaf
+from jaxlm.layers.initializers import ConstantInitializer
+from jaxlm.shapes import Tree
+
+_SCALE = {'scale': (ConstantInitializer(1.0), ())}
+
+
+@configurable
+class LayerNorm(Leaf):
+  """Normalises the last axis, then applies a scale and a bias.
+
+  With `center=False` it is Trax's RMS norm, which stores a bias but does not
+  use it. With `affine=False` it has no weights.
+  """
+
+  def __init__(
+    self, center: bool = True, epsilon: float = 1e-6, affine: bool = True
+  ) -> None:
+    module = (
+      nn.LayerNorm(
+        epsilon, use_scale=affine, use_bias=affine, use_fast_variance=False
+      )
+      if center
+      else nn.RMSNorm(epsilon, use_scale=affine)
+    )
+    weights = {**_SCALE, 'bias': (ConstantInitializer(0.0), ())}
+    super().__init__(module, 'LayerNorm', weights if affine else {})
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    if self.weight_axes:
+      d_feature = input_signature.shape[-1]
+      self.weights = jnp.ones(d_feature), jnp.zeros(d_feature)
+
+
+@configurable
+class RMSNorm(Leaf):
+  """Divides the last axis by its root mean square, then applies a scale."""
+
+  def __init__(self, epsilon: float = 1e-6, affine: bool = True) -> None:
+    module = nn.RMSNorm(epsilon, use_scale=affine)
+    super().__init__(module, 'RMSNorm', _SCALE if affine else {})
+
+
+@configurable
+class BatchNorm(Layer):
+  """Normalises over `axis`: by the batch in train mode, else by running means.
+
+  Weights are (bias, scale), and the state is (mean, variance, batches seen).
+  """
+
+  def __init__(
+    self,
+    axis: int | Sequence[int] = (0, 1, 2),
+    epsilon: float = 1e-5,
+    center: bool = True,
+    scale: bool = True,
+    momentum: float = 0.999,
+    mode: str = 'train',
+  ) -> None:
+    super().__init__(mode=mode)
+    self._axes = (axis,) if isinstance(axis, int) else tuple(axis)
+    self._epsilon, self._momentum = epsilon, momentum
+    self._center, self._scale = center, scale
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    zeros = jnp.zeros(input_signature.shape).sum(self._axes, keepdims=True)
+    flat = zeros.squeeze(self._axes)
+    self.weights = flat if self._center else (), flat + 1 if self._scale else ()
+    self.state = zeros, zeros + 1, jnp.zeros((), jnp.int32)
+
+  def forward(self, x: Array) -> Array:
+    (bias, scale), (mean, variance, n_batches) = self.weights, self.state
+    x = x.astype(jnp.float32)
+    if self.mode == 'train':
+      real = self.context.mask(jnp.ones(x.shape, bool))
+      running = mean, variance
+      mean = x.mean(self._axes, keepdims=True, where=real)
+      variance = x.var(self._axes, keepdims=True, where=real)
+      running = jax.tree.map(
+        lambda old, new: self._momentum * old + (1 - self._momentum) * new,
+        running,
+        (mean, variance),
+      )
+      self.state = *running, n_batches + 1
+    x = (x - mean) * jax.lax.rsqrt(variance + self._epsilon)
+    x = x * scale.reshape(mean.shape) if self._scale else x
+    return x + bias.reshape(mean.shape) if self._center else x

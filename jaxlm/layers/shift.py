@@ -1,0 +1,55 @@
+"""The shift that makes output t a prediction of token t.
+
+In predict mode the caller does the shifting: it feeds a start token, and then
+each token in turn.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.config import configurable
+from jaxlm.layers.base import Layer
+from jaxlm.layers.combinators import Layers
+from jaxlm.layers.wrappers import Wrapper
+
+
+@configurable
+class ShiftRight(Layer):
+  """Delays each document by `n_positions`, putting zeros in front."""
+
+  def __init__(self, n_positions: int = 1, mode: str = 'train') -> None:
+    super().__init__(name=f'ShiftRight({n_positions})', mode=mode)
+    self.n_positions = n_positions
+
+  def forward(self, x: Array) -> Array:
+    if self.mode == 'predict':
+      return x
+    return self.context.lookback(x, self.n_positions)[0][-1]
+
+
+class Shifted(Wrapper):
+  """ShiftRight and then `layer`, for models that have no start token.
+
+  The layer never sees what stands before a document, so its first token has
+  position 0. The output that would predict that token is zero.
+  """
+
+  def __init__(self, layer: Layers, mode: str = 'train') -> None:
+    super().__init__(layer, mode)
+
+  def forward(self, x: Array) -> Array:
+    context = self.context
+    if self.mode == 'predict':
+      started = self.positions(x) > 0
+      context = dataclasses.replace(context, valid=started)
+      return context.mask(self.sublayer(x, context=context))
+
+    # Nothing depends on the last token, so it need not fit in max_len.
+    length = x.shape[1]
+    x, inner = jax.tree.map(lambda a: a[:, : max(length - 1, 1)], (x, context))
+    y = self.sublayer(x, context=inner)
+    y = jnp.pad(y, [(0, 0), (0, length - y.shape[1])] + [(0, 0)] * (y.ndim - 2))
+    return context.lookback(y, 1)[0][-1]

@@ -1,0 +1,180 @@
+"""A tree of layers seen as nested tuples, as Trax has it, or as flat names."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from jaxlm import sharding
+from jaxlm.layers import frame
+from jaxlm.layers.context import Clock
+from jaxlm.shapes import Tree
+
+if TYPE_CHECKING:
+  from jaxlm.layers.base import Layer
+
+T = TypeVar('T')
+Kind = Literal['weights', 'state']
+KINDS: tuple[Kind, Kind] = ('weights', 'state')
+
+
+class Shared(NamedTuple):
+  """Stands in for a shared layer's values at each use after the first."""
+
+
+class WithCache(NamedTuple):
+  """The state of a model that has begun to decode."""
+
+  state: Tree
+  cache: dict[str, Tree]
+
+
+def walk(
+  layer: 'Layer', scope: frame.Scope | None = None
+) -> Iterator[tuple[str, 'Layer']]:
+  """Yields the path of every use of every layer, depth first."""
+  path, scope = (scope or frame.Scope()).enter(layer.key, layer.transparent)
+  yield path, layer
+  for sublayer in layer.sublayers:
+    yield from walk(sublayer, scope)
+
+
+def unique(layer: 'Layer') -> dict[frame.Slot, tuple[str, 'Layer']]:
+  """Every layer once, under the path of its first use."""
+  found: dict[frame.Slot, tuple[str, Layer]] = {}
+  for path, each in walk(layer):
+    found.setdefault(each.slot, (path, each))
+  return found
+
+
+def unwrap(layer: 'Layer') -> 'Layer':
+  """Looks through wrappers, whose values are simply their sublayer's."""
+  return unwrap(layer.sublayers[0]) if layer.is_wrapper else layer
+
+
+def gather(layer: 'Layer', kind: Kind, seen: set[frame.Slot]) -> Tree:
+  """A leaf's own values, or a tuple with an entry for each sublayer."""
+  layer = unwrap(layer)
+  if layer.slot in seen:
+    return Shared()
+  seen.add(layer.slot)
+  slot = frame.resolve(layer.slot)
+  slot.exposed = True
+  if layer.sublayers:
+    values = tuple(gather(sub, kind, seen) for sub in layer.sublayers)
+  else:
+    values = getattr(slot, kind)
+  if kind == 'state' and slot.cache:
+    return WithCache(values, slot.cache)
+  return values
+
+
+def scatter(
+  layer: 'Layer', kind: Kind, values: Tree, seen: dict[frame.Slot, Tree]
+) -> None:
+  """The inverse of `gather`."""
+  layer = unwrap(layer)
+  if isinstance(values, Shared):
+    return
+  if layer.slot in seen:
+    first = set(map(id, jax.tree.leaves(seen[layer.slot])))
+    if not first.issuperset(map(id, jax.tree.leaves(values))):
+      raise ValueError(f'{layer.name} is shared, but got two sets of {kind}.')
+    return
+  seen[layer.slot] = values
+  slot = frame.resolve(layer.slot)
+  slot.exposed = True
+  if kind == 'state':
+    values, slot.cache = values if type(values) is WithCache else (values, {})
+  if not layer.sublayers:
+    setattr(slot, kind, () if values is None else values)
+    return
+  if values is None or (isinstance(values, tuple | list) and not values):
+    values = [()] * len(layer.sublayers)
+  if not isinstance(values, tuple | list) or len(values) != len(
+    layer.sublayers
+  ):
+    raise ValueError(
+      f'The {kind} of {layer.name} must be a tuple with one entry for each of '
+      f'its {len(layer.sublayers)} sublayers.'
+    )
+  for sublayer, entry in zip(layer.sublayers, values, strict=True):
+    scatter(sublayer, kind, entry, seen)
+
+
+def _entries(
+  layer: 'Layer', kind: Kind
+) -> Iterator[tuple[str, Any, sharding.Axes]]:
+  for own, (path, leaf) in unique(layer).items():
+    slot = frame.resolve(own)
+    slot.exposed = True
+    declared = iter(leaf.weight_axes.items() if kind == 'weights' else ())
+    for keys, value in jax.tree.leaves_with_path(getattr(slot, kind)):
+      default = jax.tree_util.keystr(keys, simple=True, separator='.')
+      name, axes = next(declared, (default, ()))
+      yield f'{path}.{name}' if name else path, value, axes
+
+
+def named(layer: 'Layer', kind: Kind = 'weights') -> dict[str, Any]:
+  """Each array by its name, such as 'block_0.FeedForward.up.kernel'.
+
+  The order is Trax's, and the names are the same in every mode. The decode
+  cache is not included.
+  """
+  return {name: value for name, value, _ in _entries(layer, kind)}
+
+
+def assign(layer: 'Layer', kind: Kind, values: Mapping[str, Any]) -> None:
+  """The inverse of `named`. Arrays that `values` lacks stay as they are."""
+  arrays = iter([values.get(n, old) for n, old in named(layer, kind).items()])
+  for own in unique(layer):
+    slot = frame.resolve(own)
+    setattr(
+      slot, kind, jax.tree.map(lambda _: next(arrays), getattr(slot, kind))
+    )
+
+
+def shardings(layer: 'Layer', mesh: Mesh) -> dict[str, NamedSharding]:
+  """Where each named weight belongs on `mesh`."""
+  return {
+    name: sharding.weight_sharding(mesh, value.shape, axes)
+    for name, value, axes in _entries(layer, 'weights')
+  }
+
+
+def shard(layer: 'Layer', mesh: sharding.MeshLike) -> None:
+  """Moves a layer's weights and state onto a mesh."""
+  mesh = sharding.make_mesh(mesh)
+  assign(layer, 'weights', jax.device_put(named(layer), shardings(layer, mesh)))
+  layer.state = jax.device_put(layer.state, sharding.replicated(mesh))
+
+
+def n_weights(layer: 'Layer') -> int:
+  return sum(weight.size for weight in named(layer).values())
+
+
+def modes(layer: 'Layer') -> set[str]:
+  """The modes that the layers in a tree were built in."""
+  return {each.mode for _, each in walk(layer) if each.mode is not None}
+
+
+def find(layer: 'Layer', kind: type[T]) -> list[T]:
+  """Every use in a tree of a class of layer."""
+  return [each for _, each in walk(layer) if isinstance(each, kind)]
+
+
+def max_len(layer: 'Layer') -> int | None:
+  """The longest sequence that every layer in a tree can take."""
+  limits = (each.max_len for _, each in walk(layer))
+  return min(filter(None, limits), default=None)
+
+
+def room(state: Tree) -> tuple[int, int] | None:
+  """How many more tokens a decoder can be fed, and the limit that says so."""
+  leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Clock))
+  clocks = [c for c in leaves if isinstance(c, Clock) and c.limit]
+  return min(
+    ((c.limit - int(c.count.max()), c.limit) for c in jax.device_get(clocks)),
+    default=None,
+  )

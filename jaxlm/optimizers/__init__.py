@@ -1,0 +1,15 @@
+"""Optimizers under Trax's names, and the trainer that applies them."""
+
+from jaxlm.optimizers.adafactor import Adafactor
+from jaxlm.optimizers.base import Chain, Optax, Optimizer
+from jaxlm.optimizers.muon import Muon
+from jaxlm.optimizers.sm3 import SM3, MomentumType
+from jaxlm.optimizers.standard import (
+  SGD,
+  Adagrad,
+  Adam,
+  AdamW,
+  Momentum,
+  RMSProp,
+)
+from jaxlm.optimizers.trainer import Trainer

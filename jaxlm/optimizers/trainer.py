@@ -1,0 +1,244 @@
+"""One compiled, donated, sharded training step."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxlm import layers as tl
+from jaxlm import sharding
+from jaxlm.kernels import hardware
+from jaxlm.layers import tree
+from jaxlm.layers.errors import Notes
+from jaxlm.optimizers.base import Params, as_optimizer
+from jaxlm.shapes import Tree
+
+
+class Outcome(NamedTuple):
+  """What a step reports; it may still be running."""
+
+  loss: Array
+  stats: dict[str, Array]
+  notes: Notes
+
+  def checked(self) -> 'Outcome':
+    """Waits for the step, and raises if it had to be skipped."""
+    outcome = jax.tree.map(np.asarray, self)
+    outcome.notes.enforce()
+    loss, norm = outcome.loss, outcome.stats['gradients_l2']
+    if not math.isfinite(loss + norm):
+      raise FloatingPointError(
+        f'The loss ({loss:.4g}) or the norm of its gradient ({norm:.4g}) is '
+        'not finite, so the update was skipped. Check the data, or lower the '
+        'learning rate.'
+      )
+    return outcome
+
+
+class Trainer:
+  """Trains a layer that maps a batch to a scalar loss.
+
+  The layer holds the weights: each step starts from them and replaces them.
+  Buffers are reused in place, unless something else has read them since the
+  last step, so weights that a caller has kept stay valid.
+
+  Args:
+    model_with_loss: An initialised layer.
+    optimizer: An Optimizer, or an Optax transformation.
+    n_devices: How many devices share the batch; by default, all.
+    adasum: Trax's other way to combine gradients, which is refused.
+    mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
+    compute_dtype: 'float32', 'bfloat16', or 'auto' for bfloat16 where the
+      hardware has it. Weights and slots keep their own precision.
+    n_microbatches: Runs a batch in this many parts, with the same result.
+  """
+
+  def __init__(
+    self,
+    model_with_loss: tl.Layer,
+    optimizer: Any,
+    n_devices: int | None = None,
+    adasum: bool = False,
+    mesh: sharding.MeshLike = None,
+    compute_dtype: Any = 'float32',
+    n_microbatches: int = 1,
+  ) -> None:
+    if adasum:
+      raise ValueError('adasum is not implemented.')
+    if n_microbatches < 1:
+      raise ValueError(f'n_microbatches must be positive: {n_microbatches}.')
+    if not tl.named(model_with_loss):
+      raise ValueError(
+        'The model has no weights to train; call its init first.'
+      )
+    self.model_with_loss = model = model_with_loss
+    self.optimizer = as_optimizer(optimizer)
+    self.mesh = sharding.make_mesh(mesh, n_devices)
+    self._context = tl.Context(dtype=hardware.compute_dtype(compute_dtype))
+    self._n_microbatches = n_microbatches
+    self._holders = list(tree.unique(model))
+
+    # The optimizer sees weights by name, and its slots lie where they do.
+    everywhere = sharding.replicated(self.mesh)
+    places, weights = tree.shardings(model, self.mesh), tl.named(model)
+    self._names, self._layout = list(weights), jax.tree.structure(model.weights)
+
+    def place(path: Any, slot: Array) -> Any:
+      name = next((k.key for k in path if getattr(k, 'key', '') in places), '')
+      fits = name and slot.shape == weights[name].shape
+      return places[name] if fits else everywhere
+
+    slots = jax.eval_shape(self.optimizer.new_slots, weights)
+    self._places = (
+      self._nested(places),
+      everywhere,
+      jax.tree.map_with_path(place, slots),
+    )
+    self.slots = jax.jit(
+      self.optimizer.new_slots, out_shardings=self._places[2]
+    )(jax.device_put(weights, places))
+    self._step = hardware.jit(
+      self._pure_step,
+      donate_argnums=0,
+      out_shardings=(self._places, everywhere),
+    )
+
+  @property
+  def slots(self) -> Tree:
+    """The optimizer's state."""
+    self._slots_exposed = True
+    return self._slots
+
+  @slots.setter
+  def slots(self, slots: Tree) -> None:
+    self._slots, self._slots_exposed = slots, True
+
+  def one_step(
+    self,
+    batch: Tree,
+    rng: Array,
+    step: int = 0,
+    learning_rate: float | None = None,
+  ) -> tuple[Array, dict[str, Array]]:
+    """Updates the weights, and returns the loss before it and some norms.
+
+    A bad id or a non-finite loss raises, and changes nothing.
+    """
+    loss, stats, _ = self.start_step(batch, rng, step, learning_rate).checked()
+    return loss, {**stats, 'loss': loss}
+
+  def start_step(
+    self, batch: Tree, rng: Array, step: int, learning_rate: float | None
+  ) -> Outcome:
+    """`one_step` without the wait. Its key is `rng` with `step` folded in."""
+    params = dict(self.optimizer.opt_params)
+    if learning_rate is not None:
+      if 'learning_rate' not in params:
+        raise ValueError(
+          'An Optax transformation has its own learning rate, so it takes no '
+          'schedule. Give Optax the schedule instead.'
+        )
+      params['learning_rate'] = learning_rate
+    params = {name: np.float32(value) for name, value in params.items()}
+    batch = self._split(batch)
+
+    model = self.model_with_loss
+    exposed = any(holder.exposed for holder in self._holders)
+    values = [model.weights, model.state, self._slots]
+    for i, copy in enumerate((exposed, exposed, self._slots_exposed)):
+      if copy:
+        values[i] = jax.device_put(values[i], self._places[i], may_alias=False)
+    (model.weights, model.state, self._slots), outcome = self._step(
+      tuple(values), batch, rng, np.int32(step), params
+    )
+    self._slots_exposed = False
+    for holder in self._holders:
+      holder.exposed = False
+    return outcome
+
+  def _split(self, batch: Tree) -> Tree:
+    n_shards, n_parts = sharding.n_batch_shards(self.mesh), self._n_microbatches
+    batch = tuple(batch) if isinstance(batch, list) else batch
+    rows = len(jax.tree.leaves(batch)[0])
+    if rows % (n_shards * n_parts):
+      raise ValueError(
+        f'A batch of {rows} rows does not divide among {n_shards} devices and '
+        f'{n_parts} microbatches. Make it a multiple of {n_shards * n_parts}, '
+        'or use fewer.'
+      )
+    return sharding.shard_batch(batch, self.mesh)
+
+  def _nested(self, named: dict[str, Any]) -> Tree:
+    return self._layout.unflatten([named[name] for name in self._names])
+
+  def _pure_step(
+    self, old: Tree, batch: Tree, rng: Array, step: Array, params: Params
+  ) -> tuple[Tree, Outcome]:
+    weights, state, slots = old
+    weights = dict(zip(self._names, jax.tree.leaves(weights), strict=True))
+    whole = self._n_microbatches == 1
+    (loss, (state, notes)), grads = (
+      self._gradient if whole else self._accumulate
+    )(weights, state, batch, jax.random.fold_in(rng, step))
+    weights, slots, stats = self.optimizer.tree_update(
+      step, grads, weights, slots, params, store_slots=False
+    )
+    is_sound = jnp.isfinite(loss + stats['gradients_l2']) & notes.hold()
+    new = self._nested(weights), state, slots
+    if jax.tree.structure(state) == jax.tree.structure(old[1]):
+      new = optax.tree.where(is_sound, new, old)
+    return new, Outcome(loss, stats, notes)
+
+  def _gradient(
+    self, weights: Tree, state: Tree, batch: Tree, rng: Array
+  ) -> Tree:
+    @functools.partial(jax.value_and_grad, has_aux=True)
+    def gradient(weights: Tree) -> Tree:
+      outputs, *rest = self.model_with_loss.apply(
+        batch, self._nested(weights), state, rng, self._context
+      )
+      # Items of the batch that the loss does not use stay under it.
+      loss = outputs[0] if isinstance(outputs, tuple) else outputs
+      if loss.shape:
+        raise ValueError(f'The loss must be a scalar, not {loss.shape}.')
+      return loss.astype(jnp.float32), tuple(rest)
+
+    return gradient(weights)
+
+  def _accumulate(
+    self, weights: Tree, state: Tree, batch: Tree, rng: Array
+  ) -> Tree:
+    """`_gradient` in parts, each weighted by the denominator of its loss."""
+    n = self._n_microbatches
+
+    def add(carry: Tree, part: Tree) -> Tree:
+      state, sums = carry
+      (loss, (state, notes)), grads = self._gradient(weights, state, *part)
+      if len(notes.totals) != 1:
+        raise ValueError(
+          'Microbatches need a loss that is one tl.Metric, so that each part '
+          f'can be weighted by its tokens; this one has {len(notes.totals)}.'
+        )
+      return (
+        state,
+        optax.tree.add_scale(sums, notes.totals[0], (loss, grads)),
+      ), notes
+
+    # Taking every nth row leaves each device a share of every part.
+    parts = jax.tree.map(
+      lambda x: x.reshape(-1, n, *x.shape[1:]).swapaxes(0, 1), batch
+    )
+    zeros = optax.tree.zeros_like((0.0, weights), jnp.float32)
+    (state, sums), stacked = jax.lax.scan(
+      add, (state, zeros), (parts, jax.random.split(rng, n))
+    )
+    notes = Notes()
+    notes.absorb(stacked)
+    [total] = notes.totals
+    loss, grads = optax.tree.scale(1 / jnp.where(total, total, 1), sums)
+    return (loss, (state, notes)), grads

@@ -1,0 +1,3 @@
+"""Trax's path for these names."""
+
+from jaxlm.training import TrainingStepCallback

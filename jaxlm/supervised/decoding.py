@@ -1,0 +1,3 @@
+"""Trax's path for these names."""
+
+from jaxlm.decoding import autoregressive_sample, autoregressive_sample_stream

@@ -1,0 +1,341 @@
+"""Checks that a model decodes as it evaluates, for your own layers too.
+
+A failure is an AssertionError that names the first layer to go wrong.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlm import layers as tl
+from jaxlm import shapes, sharding
+from jaxlm.decoding import session
+from jaxlm.layers import files, tree
+from jaxlm.shapes import Tree
+
+Outputs = dict[str, list[np.ndarray]]  # By path, in the order of computation.
+
+
+class _Subject:
+  """A model in eval mode with weights, and inputs to try it on."""
+
+  def __init__(
+    self,
+    model_fn: Callable[..., tl.Layer],
+    inputs: Tree,
+    weights: tl.Layer | None,
+    mesh: sharding.MeshLike,
+    seed: int,
+  ) -> None:
+    self.rng = np.random.default_rng(seed)
+    self.model = model = model_fn(mode='eval')
+    inputs = self._random_ids() if inputs is None else inputs
+    *self.sources, self.target = map(
+      np.asarray, inputs if isinstance(inputs, tuple) else [inputs]
+    )
+    self.signature = shapes.splice_signatures(
+      shapes.signature([*self.sources, self.target])
+    )
+    if weights is not None:
+      files.load(
+        model, files.values_of(weights), 'weights', False, self.signature
+      )
+    else:
+      model.init(self.signature, jax.random.PRNGKey(seed))
+      # Weights that start at zero would hide the layers before them.
+      model.weights = jax.tree.map(self._jitter, model.weights)
+    if mesh is not None:
+      tl.shard(model, mesh)
+
+  def _jitter(self, weight: Any) -> jax.Array:
+    spread = 0.5 / max(weight.shape[:-1], default=25) ** 0.5
+    noise = self.rng.normal(0, spread, weight.shape)
+    return jax.device_put((np.asarray(weight) + noise).astype(weight.dtype))
+
+  def _random_ids(self) -> Tree:
+    sizes = [layer.vocab_size for layer in tree.find(self.model, tl.Embedding)]
+    if not sizes:
+      raise ValueError('The model has no Embedding, so give `inputs`.')
+    length = min(tl.max_len(self.model) or 24, 24)
+    target = self.rng.integers(min(sizes), size=(4, length), dtype=np.int32)
+    if self.model.n_in == 1:
+      return target
+    # Of another length than the target, with padding in all rows but one.
+    n = max(length - 3, 1)
+    source = self.rng.integers(1, min(sizes), size=(4, n), dtype=np.int32)
+    return source * (np.arange(n) < np.linspace(n, 1, 4)[:, None]), target
+
+
+class _Runner:
+  """A model compiled at full precision, giving every layer's outputs."""
+
+  def __init__(self, model: tl.Layer, sources: Sequence[np.ndarray]) -> None:
+    self._model, self._sources = model, sources
+    self._mesh = sharding.mesh_of(model.weights)
+    self._order: list[str] = []
+    self._program = jax.jit(self._apply, static_argnums=0)
+
+  def _apply(self, every_layer: bool, *args: Any) -> Any:
+    taps: dict[str, Tree] = {}
+    inputs, weights, state, context = args
+    y, state, notes = self._model.apply(
+      inputs, weights, state, None, context, taps
+    )
+    floats = {
+      path: [
+        x
+        for x in jax.tree.leaves(value)
+        if jnp.issubdtype(x.dtype, jnp.floating)
+      ]
+      for path, value in taps.items()
+      if every_layer
+    }
+    self._order = [*taps, '']
+    return floats | {'': jax.tree.leaves(y)[:1]}, state, notes
+
+  def __call__(
+    self, x: np.ndarray, state: Tree, valid: Any, every_layer: bool
+  ) -> tuple[Outputs, Tree]:
+    inputs = (*self._sources, x) if self._sources else x
+    inputs, context = sharding.shard_batch(
+      (inputs, tl.Context(valid)), self._mesh
+    )
+    with jax.default_matmul_precision('highest'):
+      outputs, state, notes = self._program(
+        every_layer, inputs, self._model.weights, state, context
+      )
+    notes.enforce()
+    outputs = jax.device_get(outputs)
+    return {
+      path: outputs[path] for path in self._order if path in outputs
+    }, state
+
+
+def _schedules(
+  shape: tuple[int, ...], padded: bool, rng: np.random.Generator
+) -> dict[str, list[np.ndarray]]:
+  """Ways to feed [batch, length] tokens, as the validity of each chunk."""
+  batch, length = shape[:2]
+
+  def whole(*sizes: int) -> list[np.ndarray]:
+    ends = np.minimum(np.cumsum([0, *sizes, length]), length)
+    return [np.ones((batch, n), bool) for n in np.diff(ends) if n]
+
+  schedules = {
+    'token by token': whole(*[1] * length),
+    'in uneven chunks': whole(5, 1, *[5] * length),
+  }
+  if padded:
+    # Rows run at different speeds, with padding before, between and after.
+    slots = np.arange(-(-3 * length // 5) * 5)
+    valid = np.stack([rng.permutation(slots) < length for _ in range(batch)])
+    valid[0] = slots < length
+    valid[-1] = slots[::-1] < length
+    schedules['with ragged, padded rows'] = np.split(valid, len(slots) // 5, 1)
+  return schedules
+
+
+def _decode(
+  run: _Runner,
+  state: Tree,
+  fed: np.ndarray,
+  chunks: list[np.ndarray],
+  every_layer: bool,
+) -> Outputs:
+  """Feeds the chunks in turn, and joins the outputs at their real tokens."""
+  valid = np.concatenate(chunks, axis=1)
+  # Padding repeats real values, so that a layer that reads it shows.
+  spread = fed[:, np.arange(valid.shape[1]) % fed.shape[1]][::-1].copy()
+  spread[valid] = fed.reshape(-1, *fed.shape[2:])
+  results, start = [], 0
+  for chunk in chunks:
+    x = spread[:, start : start + chunk.shape[1]]
+    outputs, state = run(x, state, None if valid.all() else chunk, every_layer)
+    results.append(outputs)
+    start += chunk.shape[1]
+
+  def join(parts: Sequence[np.ndarray]) -> np.ndarray:
+    if [p.shape[:2] for p in parts] != [c.shape for c in chunks]:
+      return np.zeros(0)  # Not a value for each position.
+    joined = np.concatenate(parts, axis=1)[valid]
+    return joined.reshape(*fed.shape[:2], *joined.shape[1:])
+
+  return {
+    path: [
+      join(parts) for parts in zip(*(r[path] for r in results), strict=True)
+    ]
+    for path in results[0]
+    if all(path in r for r in results)
+  }
+
+
+class _Gap(NamedTuple):
+  path: str
+  position: int
+  size: float
+
+
+def _gaps(
+  expected: Outputs, actual: Outputs, atol: float, rtol: float
+) -> list[_Gap]:
+  """Where each layer's outputs first differ by more than the tolerance."""
+  gaps = []
+  for path, values in expected.items():
+    for want, got in zip(values, actual.get(path, ()), strict=False):
+      if got.ndim > 1 and path and want.shape[1:2] == (got.shape[1] - 1,):
+        got = got[:, 1:]  # Under tl.Shifted, eval mode has no placeholder.
+      if want.shape != got.shape or want.ndim < 2:
+        if not path:
+          raise AssertionError(
+            f'The output {want.shape} is not one per position.'
+          )
+        continue
+      wrong = ~np.isclose(got, want, rtol, atol)
+      if wrong.any():
+        gaps.append(
+          _Gap(path, int(wrong.nonzero()[1].min()), abs(got - want).max())
+        )
+  return gaps
+
+
+def _require_close(
+  model: tl.Layer,
+  compare: Callable[[bool], tuple[Outputs, Outputs]],
+  atol: float,
+  rtol: float,
+  complaint: str,
+) -> float:
+  """Returns the largest difference, or raises with the layer where it begins."""
+  expected, actual = compare(False)
+  if not (gaps := _gaps(expected, actual, atol, rtol)):
+    return float(abs(expected[''][0] - actual[''][0]).max())
+  # Inner values are less well scaled than the output, so rounding is larger.
+  inner = _gaps(*compare(True), 10 * atol, 10 * rtol)
+  path, position, _ = (inner or gaps)[0]
+  layer = dict(tree.walk(model)).get(path)
+  culprit = (
+    f'{layer.name} (at {path}, created in {layer.site})' if layer else path
+  )
+  raise AssertionError(
+    f'{complaint}: outputs differ by up to {gaps[0].size:.2g}. '
+    + (
+      f'The first layer to differ is {culprit}, at position {position}.'
+      if path
+      else 'No one layer stands out, so this may be rounding.'
+    )
+  )
+
+
+def assert_eval_equals_predict(
+  model_fn: Callable[..., tl.Layer],
+  inputs: Tree = None,
+  *,
+  weights: tl.Layer | None = None,
+  mesh: sharding.MeshLike = None,
+  shift: int | None = None,
+  atol: float = 1e-5,
+  rtol: float = 1e-5,
+  seed: int = 0,
+) -> dict[str, float]:
+  """Decodes token by token, in uneven chunks, and with ragged, padded rows.
+
+  Padding is left out for a model with state, as the samplers leave it out.
+
+  Args:
+    model_fn: Builds a model or a single layer, given `mode`.
+    inputs: [batch, length, ...], or (source, target). By default, random ids.
+    weights: A layer to take the weights from. By default they are random.
+    mesh: Sizes such as 'data=2,model=4'; by default, one device.
+    shift: How many zeros predict mode is fed first; by default, as many as the
+      model's ShiftRight puts there.
+    atol: The absolute part of the tolerance.
+    rtol: The relative part.
+    seed: For the weights, the inputs and the padding.
+
+  Returns:
+    The largest difference from eval mode, for each way of decoding.
+  """
+  subject = _Subject(model_fn, inputs, weights, mesh, seed)
+  model, target = subject.model, subject.target
+  decoder = model_fn(mode='predict')
+  files.load(decoder, files.values_of(model), 'eval mode')
+  if shift is None:
+    shifts = [layer.n_positions for layer in tree.find(model, tl.ShiftRight)]
+    shift = sum(shifts) + len(tree.find(model, tl.Shifted))
+  fed = np.roll(target, shift, axis=1)
+  fed[:, :shift] = 0
+  evaluate, predict = (_Runner(m, subject.sources) for m in (model, decoder))
+
+  def compare(
+    chunks: list[np.ndarray], every_layer: bool
+  ) -> tuple[Outputs, Outputs]:
+    expected, _ = evaluate(target, model.state, None, every_layer)
+    return expected, _decode(predict, decoder.state, fed, chunks, every_layer)
+
+  schedules = _schedules(
+    target.shape, session.takes_padding(decoder), subject.rng
+  )
+  return {
+    how: _require_close(
+      model,
+      functools.partial(compare, chunks),
+      atol,
+      rtol,
+      f'Decoding {how} does not equal eval mode',
+    )
+    for how, chunks in schedules.items()
+  }
+
+
+def assert_causal(
+  model_fn: Callable[..., tl.Layer],
+  inputs: Tree = None,
+  *,
+  weights: tl.Layer | None = None,
+  mesh: sharding.MeshLike = None,
+  atol: float = 1e-5,
+  rtol: float = 1e-5,
+  seed: int = 0,
+) -> float:
+  """For each t, changes the inputs after t and compares the outputs up to t.
+
+  If the model shifts, input t changes too. The arguments are those of
+  `assert_eval_equals_predict`, and it returns the largest difference.
+  """
+  subject = _Subject(model_fn, inputs, weights, mesh, seed)
+  model, target = subject.model, subject.target
+  run = _Runner(model, subject.sources)
+  shifts = bool(tree.find(model, tl.ShiftRight) or tree.find(model, tl.Shifted))
+  other = subject.rng.permutation(target.ravel()).reshape(target.shape)
+
+  def compare(n_kept: int, every_layer: bool) -> tuple[Outputs, Outputs]:
+    changed = np.concatenate([target[:, :n_kept], other[:, n_kept:]], axis=1)
+
+    def early(x: np.ndarray) -> Outputs:
+      outputs, _ = run(x, model.state, None, every_layer)
+      return {
+        # A value that is not one for each position is compared at the output.
+        path: [
+          y[:, : n_kept + (shifts and y.shape[1] == x.shape[1])]
+          for y in values
+          if y.ndim > 1 and x.shape[1] - y.shape[1] in (0, 1)
+        ]
+        for path, values in outputs.items()
+      }
+
+    return early(target), early(changed)
+
+  return max(
+    _require_close(
+      model,
+      functools.partial(compare, n),
+      atol,
+      rtol,
+      f'Inputs from position {n} on change earlier outputs',
+    )
+    for n in range(not shifts, target.shape[1])
+  )

@@ -1,0 +1,62 @@
+"""Code that runs around training steps."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from jaxlm import decoding
+from jaxlm import layers as tl
+from jaxlm.layers import files
+from jaxlm.shapes import ShapeDtype
+from jaxlm.tokenizers import Tokenizer
+
+if TYPE_CHECKING:
+  from jaxlm.training.loop import Loop
+
+
+class TrainingStepCallback:
+  """A Loop is given the class, and builds it with itself as the argument."""
+
+  def __init__(self, loop: 'Loop') -> None:
+    self._loop = loop
+
+  def call_at(self, step: int) -> bool:
+    """Whether the other two methods run at this step."""
+    return True
+
+  def on_step_begin(self, step: int) -> None:
+    pass
+
+  def on_step_end(self, step: int) -> None:
+    """Runs before the step's evaluation and checkpoint."""
+
+
+class Samples(TrainingStepCallback):
+  """Logs a continuation of `prompt` every `period` steps."""
+
+  def __init__(
+    self,
+    loop: 'Loop',
+    model_fn: Callable[..., tl.Layer],
+    tokenizer: Tokenizer,
+    prompt: str,
+    period: int,
+    n_tokens: int = 64,
+  ) -> None:
+    super().__init__(loop)
+    self._model = model_fn(mode='predict')
+    self._generator = decoding.Generator(self._model, tokenizer)
+    self._prompt, self._period, self._n_tokens = prompt, period, n_tokens
+    tokenizer.encode(prompt)  # Fail now, and not at the first sample.
+
+  def call_at(self, step: int) -> bool:
+    return step % self._period == 0
+
+  def on_step_end(self, step: int) -> None:
+    values = files.values_of(self._loop.model)
+    files.load(
+      self._model, values, 'the train model', False, ShapeDtype((1, 1), 'int32')
+    )
+    pieces = self._generator(
+      [self._prompt], self._n_tokens, decoding.Sampling(temperature=0.8)
+    )
+    self._loop.log_sample(self._prompt + ''.join(str(p) for _, p in pieces))

@@ -1,0 +1,412 @@
+"""The training loop."""
+
+import collections
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlm import layers as tl
+from jaxlm import optimizers, shapes, sharding
+from jaxlm.checkpoints.runs import Run
+from jaxlm.kernels import hardware
+from jaxlm.layers import files
+from jaxlm.optimizers.trainer import Outcome
+from jaxlm.shapes import Tree
+from jaxlm.training import resuming
+from jaxlm.training.callbacks import TrainingStepCallback
+from jaxlm.training.evaluator import Evaluator
+from jaxlm.training.experiment import Experiment
+from jaxlm.training.history import History
+from jaxlm.training.reporter import Reporter, say
+from jaxlm.training.tasks import EvalTask, TrainTask
+
+Predicate = Callable[[int], bool]
+
+
+class Loop:
+  """Trains a model on some tasks, evaluates it, and saves and resumes it.
+
+  Steps count from 1. By default it evaluates and saves at step 1 and at each
+  multiple of the first task's `n_steps_per_checkpoint`.
+
+  Args:
+    model: Layers that already have weights keep them; the rest are drawn.
+    tasks: A TrainTask, or several. Each has optimizer slots of its own.
+    eval_model: The model in eval mode, which gets the trained weights. By
+      default it is `model` itself.
+    eval_tasks: An EvalTask, or several.
+    output_dir: The run folder. If it has a checkpoint, the Loop resumes.
+    checkpoint_at: The steps at which to save.
+    checkpoint_low_metric: Keeps the step where this metric was lowest.
+    checkpoint_high_metric: Keeps the step where this metric was highest.
+    permanent_checkpoint_at: The steps whose checkpoints are kept.
+    eval_at: The steps at which to evaluate and log.
+    which_task: Maps a step to a task's index; by default, they take turns.
+    n_devices: How many devices share the batch; by default, all.
+    random_seed: For the initial weights and dropout; by default, 0.
+    loss_chunk_size: Refused unless 0.
+    use_memory_efficient_trainer: Refused unless false.
+    adasum: Refused unless false.
+    callbacks: Subclasses of TrainingStepCallback.
+    mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
+    compute_dtype: 'float32', 'bfloat16' or 'auto'.
+    experiment: What to record in the run folder besides gin's bindings.
+  """
+
+  def __init__(
+    self,
+    model: tl.Layer,
+    tasks: TrainTask | Sequence[TrainTask],
+    eval_model: tl.Layer | None = None,
+    eval_tasks: EvalTask | Sequence[EvalTask] | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    checkpoint_at: Predicate | None = None,
+    checkpoint_low_metric: str | None = None,
+    checkpoint_high_metric: str | None = None,
+    permanent_checkpoint_at: Predicate | None = None,
+    eval_at: Predicate | None = None,
+    which_task: Callable[[int], int] | None = None,
+    n_devices: int | None = None,
+    random_seed: int | None = None,
+    loss_chunk_size: int = 0,
+    use_memory_efficient_trainer: bool = False,
+    adasum: bool = False,
+    callbacks: Sequence[Callable[['Loop'], TrainingStepCallback]] | None = None,
+    mesh: sharding.MeshLike = None,
+    compute_dtype: Any = 'float32',
+    experiment: Experiment | None = None,
+  ) -> None:
+    if loss_chunk_size or use_memory_efficient_trainer:
+      raise ValueError(
+        'loss_chunk_size and use_memory_efficient_trainer are not implemented; '
+        "a TrainTask's n_microbatches saves memory."
+      )
+    self.model, self.eval_model = model, eval_model or model
+    self.tasks = list(tasks) if isinstance(tasks, Sequence) else [tasks]
+    self.eval_tasks = (
+      [eval_tasks]
+      if isinstance(eval_tasks, EvalTask)
+      else list(eval_tasks or ())
+    )
+    self.mesh = sharding.make_mesh(mesh, n_devices)
+    self.n_devices, self.step = self.mesh.size, 0
+
+    first = self.tasks[0]
+    periodic = _at_1_and_every(first.n_steps_per_checkpoint)
+    self._checkpoint_at = checkpoint_at or periodic
+    self._eval_at = eval_at or periodic
+    self._permanent_at = permanent_checkpoint_at or _at_1_and_every(
+      first.n_steps_per_permanent_checkpoint
+    )
+    self._which_task = which_task or (lambda step: step % len(self.tasks))
+    self._goals = self._best_labels(
+      checkpoint_low_metric, checkpoint_high_metric
+    )
+    self._best: dict[str, float] = {}
+
+    self._run = None if output_dir is None else Run(output_dir)
+    self.output_dir = self._run and str(self._run.path)
+    self._experiment = experiment or Experiment()
+    self._reporter = Reporter(self._run)
+    self._latest: str | None = None  # The checkpoint that this state follows.
+    self._is_open = False
+    # What each task has measured since the last log, and the unchecked step.
+    self._sums: dict[int, Any] = collections.defaultdict(collections.Counter)
+    self._running: tuple[int, int, Outcome] | None = None
+    self._clock = 0.0
+
+    init_key, self._key = jax.random.split(jax.random.PRNGKey(random_seed or 0))
+    self._trainers = []
+    for task in self.tasks:
+      with_loss = tl.Serial(model, task.loss_layer)
+      with_loss.init(
+        shapes.signature(task.sample_batch), init_key, use_cache=True
+      )
+      self._trainers.append(
+        optimizers.Trainer(
+          with_loss,
+          task.optimizer,
+          adasum=adasum,
+          mesh=self.mesh,
+          compute_dtype=compute_dtype,
+          n_microbatches=task.n_microbatches,
+        )
+      )
+    if self.eval_model is not model:
+      files.load(self.eval_model, files.values_of(model), 'the train model')
+    self._evaluators = [
+      Evaluator(self.eval_model, task, self.mesh, compute_dtype)
+      for task in self.eval_tasks
+    ]
+    self._precision = (
+      'bfloat16' if hardware.compute_dtype(compute_dtype) else 'float32'
+    )
+    self.load_checkpoint()
+    self._callbacks = [make(self) for make in callbacks or ()]
+
+  def _best_labels(
+    self, low: str | None, high: str | None
+  ) -> dict[str, tuple[str, int]]:
+    """For each label of a best checkpoint, its metric and the sign to minimise."""
+    names = [name for task in self.eval_tasks for name in task.metric_names]
+    goals = {f'lowest_{low}': (low, 1), f'highest_{high}': (high, -1)}
+    for name, _ in goals.values():
+      if name is not None and name not in names:
+        raise ValueError(f'No metric is called {name!r}; there are {names}.')
+    return {
+      label: (name, sign) for label, (name, sign) in goals.items() if name
+    }
+
+  @property
+  def history(self) -> History:
+    return self._reporter.history
+
+  def run(self, n_steps: int = 1, conclude: bool = False) -> None:
+    """Trains for `n_steps` more; if `conclude`, evaluates and saves the last.
+
+    A bad batch or a non-finite loss raises, and saves nothing. SIGINT, SIGTERM
+    and the end of the training data save a checkpoint first.
+    """
+    last = self.step + n_steps
+    with self._opened(last), _deferred_signals() as signals:
+      self._clock = time.perf_counter()
+      try:
+        while self.step < last and not signals:
+          self._train_one_step()
+          self._after_step(conclude and self.step == last)
+      except EOFError:
+        self.save_checkpoint()
+        raise
+      finally:
+        self._settle()
+      if signals and self._run:
+        self.save_checkpoint()
+        self._run.wait()
+        say(f'Stopped and saved at step {self.step}.')
+    self._share_weights()
+
+  def _train_one_step(self) -> None:
+    step = self.step + 1
+    index = self._which_task(step)
+    task, trainer = self.tasks[index], self._trainers[index]
+    batch = task.next_batch()
+    self.step = step
+    callbacks = [c for c in self._callbacks if c.call_at(step)]
+    for callback in callbacks:
+      callback.on_step_begin(step)
+    outcome = trainer.start_step(
+      batch, self._key, step, task.learning_rate(step)
+    )
+    # The last step is checked while this one runs, so the device never waits.
+    self._settle()
+    self._running = step, index, outcome
+    if callbacks:
+      self._settle()
+      for callback in callbacks:
+        callback.on_step_end(step)
+      self._clock = time.perf_counter()
+
+  def _settle(self) -> None:
+    """Waits for the running step, and adds up what it measured."""
+    if self._running is None:
+      return
+    (step, index, outcome), self._running = self._running, None
+    try:
+      loss, stats, notes = outcome.checked()
+    except (FloatingPointError, tl.LayerError) as error:
+      kept = f' Checkpoint {self._latest} is kept.' if self._latest else ''
+      raise type(error)(f'Step {step}: {error}{kept}') from None
+    now = time.perf_counter()
+    tokens = sum(notes.totals[:1])
+    sums = {
+      **stats,
+      'loss': loss,
+      'tokens': tokens,
+      'seconds': now - self._clock,
+    }
+    self._sums[index].update({k: float(v) for k, v in sums.items()}, steps=1)
+    self._clock = now
+    self._reporter.advance(step, float(loss))
+
+  def _after_step(self, is_last: bool) -> None:
+    labels = [f'model_{self.step}'] if self._permanent_at(self.step) else []
+    evaluates = self._eval_at(self.step) or is_last
+    if evaluates:
+      self._log_training()
+      metrics = self.run_evals()
+      for label, (name, sign) in self._goals.items():
+        if sign * metrics.get(name, math.nan) < self._best.get(label, math.inf):
+          self._best[label] = sign * metrics[name]
+          labels.append(label)
+    if saves := bool(labels) or self._checkpoint_at(self.step) or is_last:
+      self._save(labels)
+    if evaluates or saves:
+      self._clock = time.perf_counter()
+
+  def _log_training(self) -> None:
+    self._settle()
+    for index, sums in sorted(self._sums.items()):
+      task, steps = self.tasks[index], sums['steps']
+      stats = {
+        'learning_rate': task.learning_rate(self.step),
+        'steps per second': steps / sums['seconds'],
+        'tokens per second': sums['tokens'] / sums['seconds'] or None,
+        **{k: sums[k] / steps for k in ('loss', 'gradients_l2', 'weights_l2')},
+      }
+      values = [(f'training/{k}', v) for k, v in stats.items() if v is not None]
+      values.insert(0, (task.loss_name, stats['loss']))
+      self._reporter.scalars(
+        self.step, 'train', _label(task, self.tasks), values
+      )
+    self._sums.clear()
+
+  def run_evals(self) -> dict[str, float]:
+    """Evaluates and logs. Of metrics with one name, it returns the first."""
+    metrics: dict[str, float] = {}
+    with self._opened(self.step):
+      self._share_weights()
+      for task, evaluator in zip(
+        self.eval_tasks, self._evaluators, strict=True
+      ):
+        if values := evaluator(self._key):
+          label = _label(task, self.eval_tasks)
+          self._reporter.scalars(self.step, 'eval', label, values)
+          metrics = dict(reversed(values)) | metrics
+    return metrics
+
+  def log_sample(self, text: str) -> None:
+    self._reporter.sample(self.step, text)
+
+  def update_weights_and_state(
+    self, weights: Tree = None, state: Tree = None
+  ) -> None:
+    if weights is not None:
+      self.model.weights = weights
+    if state is not None:
+      self.model.state = state
+    self._share_weights()
+
+  def _share_weights(self) -> None:
+    if self.eval_model is not self.model:
+      files.fill(
+        self.eval_model, files.values_of(self.model), 'the train model'
+      )
+
+  def save_checkpoint(self, basename: str = 'model') -> None:
+    """Saves now. One with another name than 'model' is kept for good."""
+    with self._opened(self.step):
+      self._save([basename])
+
+  def _save(self, labels: list[str]) -> None:
+    self._settle()
+    if self._run is not None:
+      trees, progress = resuming.capture(
+        self.model, self._trainers, self._streams()
+      )
+      progress |= {
+        'step': self.step,
+        'best': self._best,
+        'key': self._key.tolist(),
+      }
+      self._latest = self._run.save(trees, progress, labels)
+
+  def load_checkpoint(self) -> None:
+    """Resumes from the run folder's latest checkpoint, if it has one."""
+    run = self._run
+    if run is None or not run.manifest() or not (latest := run.latest()):
+      return
+    self._experiment.require_same(run)
+    progress = resuming.restore(
+      run, latest, self.model, self._trainers, self._streams()
+    )
+    self._latest, self.step, self._best = (
+      latest,
+      progress['step'],
+      progress['best'],
+    )
+    self._key = jax.device_put(np.uint32(progress['key']))
+    self._reporter.rewind(self.step)
+    self._share_weights()
+
+  def _streams(self) -> dict[str, Sequence[TrainTask | EvalTask]]:
+    return {'train': self.tasks, 'eval': self.eval_tasks}
+
+  @contextlib.contextmanager
+  def _opened(self, last_step: int) -> Iterator[None]:
+    """Holds the run folder. Nothing is written to it outside this."""
+    with contextlib.ExitStack() as stack:
+      if not self._is_open:
+        self._is_open = True
+        stack.callback(setattr, self, '_is_open', False)
+        if run := self._run:
+          stack.enter_context(run.locked())
+          if run.latest() != self._latest:
+            raise ValueError(
+              f'Another run has saved to {run.path} since this Loop read it. '
+              'Build a new Loop to resume from there.'
+            )
+          self._experiment.write(run)
+          stack.callback(self._finish_saving, run)
+        stack.enter_context(self._reporter.session(self.step, last_step))
+      yield
+
+  def _finish_saving(self, run: Run) -> None:
+    try:
+      run.wait()
+    finally:
+      self._latest = run.latest()
+
+  def describe(self) -> str:
+    """A line on the model, the hardware and where the run stands."""
+    kind = self.mesh.devices.flat[0].device_kind
+    split = ', '.join(f'{a}={n}' for a, n in self.mesh.shape.items() if n > 1)
+    return (
+      f'{tl.n_weights(self.model):,} weights, {self._precision} on '
+      f'{self.n_devices} x {kind}'
+      + (f' ({split})' if split else '')
+      + (f', resumed at step {self.step}.' if self._latest else '.')
+    )
+
+
+def _at_1_and_every(period: int | None) -> Predicate:
+  return lambda step: bool(period) and (step == 1 or step % (period or 1) == 0)
+
+
+def _label(task: TrainTask | EvalTask, tasks: Sequence[Any]) -> str:
+  return task.export_prefix or (
+    str(tasks.index(task)) if len(tasks) > 1 else ''
+  )
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+  """Holds back the first SIGINT or SIGTERM until the block ends."""
+  received: list[int] = []
+  handlers = {}
+
+  def restore() -> None:
+    for number, handler in handlers.items():
+      signal.signal(number, handler)
+
+  def defer(number: int, frame: Any) -> None:
+    received.append(number)
+    restore()
+
+  if threading.current_thread() is threading.main_thread():
+    for number in (signal.SIGINT, signal.SIGTERM):
+      if signal.getsignal(number) not in (None, signal.SIG_IGN):
+        handlers[number] = signal.signal(number, defer)
+  try:
+    yield received
+  finally:
+    restore()
+  if received:
+    signal.raise_signal(received[0])

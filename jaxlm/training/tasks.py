@@ -1,0 +1,152 @@
+"""What a Loop trains on and evaluates on."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from jaxlm import layers as tl
+from jaxlm.config import configurable
+from jaxlm.layers.combinators import Layers, as_layer
+from jaxlm.optimizers.base import as_optimizer
+from jaxlm.shapes import Tree
+from jaxlm.training.lr_schedules import Schedule
+
+
+class _Task:
+  """A stream of batches whose position can be saved."""
+
+  def __init__(
+    self,
+    labeled_data: Iterable[Tree],
+    sample_batch: Tree,
+    export_prefix: str | None,
+  ) -> None:
+    self.labeled_data, self.export_prefix = labeled_data, export_prefix
+    self._batches: Any = iter(labeled_data)
+    self._n_read = 0
+    self.sample_batch = (
+      self.next_batch() if sample_batch is None else sample_batch
+    )
+
+  def next_batch(self) -> Tree:
+    batch = next(self._batches, None)
+    if batch is None:
+      raise EOFError(
+        f'The data of a {type(self).__name__} ran out after {self._n_read} '
+        'batches. Make it repeat, with itertools.cycle for example.'
+      )
+    self._n_read += 1
+    return tuple(batch) if isinstance(batch, list) else batch
+
+  def position(self) -> dict[str, Any]:
+    seeks = hasattr(self._batches, 'get_state')
+    state = self._batches.get_state() if seeks else None
+    return {'batches': self._n_read, 'state': state}
+
+  def seek(self, position: dict[str, Any]) -> None:
+    """Grain's iterators jump there; others are read up to it."""
+    if position['state'] is not None and hasattr(self._batches, 'set_state'):
+      self._batches.set_state(position['state'])
+      self._n_read = position['batches']
+    while self._n_read < position['batches']:
+      self.next_batch()
+
+
+@configurable
+class TrainTask(_Task):
+  """Data, a loss and an optimizer.
+
+  Args:
+    labeled_data: Batches, such as (inputs, targets, weights). The model
+      replaces the top of one, and the loss takes the result.
+    loss_layer: Gives a scalar.
+    optimizer: An Optimizer, or an Optax transformation.
+    lr_schedule: A function of the step; by default, the optimizer's rate.
+    n_steps_per_checkpoint: The period of evaluations and checkpoints.
+    n_steps_per_permanent_checkpoint: The period of checkpoints that are kept.
+    loss_name: For the logs; by default, the loss layer's.
+    sample_batch: Gives the shapes. Without it, one batch is read for them.
+    export_prefix: Names the task's TensorBoard folder.
+    n_microbatches: Runs each batch in this many parts, to save memory.
+  """
+
+  def __init__(
+    self,
+    labeled_data: Iterable[Tree],
+    loss_layer: Layers,
+    optimizer: Any,
+    lr_schedule: Schedule | None = None,
+    n_steps_per_checkpoint: int = 100,
+    n_steps_per_permanent_checkpoint: int | None = None,
+    loss_name: str | None = None,
+    sample_batch: Tree = None,
+    export_prefix: str | None = None,
+    n_microbatches: int = 1,
+  ) -> None:
+    super().__init__(labeled_data, sample_batch, export_prefix)
+    self.loss_layer, self.optimizer = (
+      as_layer(loss_layer),
+      as_optimizer(optimizer),
+    )
+    self.lr_schedule, self.n_microbatches = lr_schedule, n_microbatches
+    self.n_steps_per_checkpoint = n_steps_per_checkpoint
+    self.n_steps_per_permanent_checkpoint = n_steps_per_permanent_checkpoint
+    self.loss_name = loss_name or self.loss_layer.name
+
+  def learning_rate(self, step: int) -> float | None:
+    """None for an Optax transformation, which keeps its rate to itself."""
+    if self.lr_schedule is not None:
+      return float(self.lr_schedule(step))
+    return self.optimizer.opt_params.get('learning_rate')
+
+
+@configurable
+class EvalTask(_Task):
+  """Data and metrics.
+
+  An iterator is read on from one evaluation to the next, and a metric is the
+  plain mean over its batches, as in Trax. A list or a Grain data set is read
+  from its start each time, and its batches count by their weights.
+
+  Args:
+    labeled_data: Batches, as for a TrainTask.
+    metrics: Layers that give scalars.
+    metric_names: For the logs; by default, the layers'.
+    n_eval_batches: How many batches an evaluation reads; None for all.
+    sample_batch: Gives the shapes. Without it, one batch is read for them.
+    export_prefix: Names the task's TensorBoard folder.
+  """
+
+  def __init__(
+    self,
+    labeled_data: Iterable[Tree],
+    metrics: Sequence[tl.Layer],
+    metric_names: Sequence[str] | None = None,
+    n_eval_batches: int | None = 1,
+    sample_batch: Tree = None,
+    export_prefix: str | None = None,
+  ) -> None:
+    super().__init__(labeled_data, sample_batch, export_prefix)
+    self.metrics = [as_layer(metric) for metric in metrics]
+    self.metric_names = list(metric_names or (m.name for m in self.metrics))
+    self.n_eval_batches = n_eval_batches
+    self.restarts = not isinstance(labeled_data, Iterator)
+    if len(self.metric_names) != len(self.metrics):
+      raise ValueError(
+        f'There are {len(self.metrics)} metrics but {len(self.metric_names)} names.'
+      )
+    if n_eval_batches is None and not self.restarts:
+      raise ValueError(
+        'An iterator cannot be read whole at each evaluation. Give a list, or '
+        'set n_eval_batches.'
+      )
+
+  def batches(self) -> Iterator[Tree]:
+    """The batches of one evaluation."""
+    source = self.labeled_data if self.restarts else _endless(self)
+    return itertools.islice(source, self.n_eval_batches)
+
+
+def _endless(task: _Task) -> Iterator[Tree]:
+  while True:
+    yield task.next_batch()

@@ -1,0 +1,253 @@
+"""`train`: a whole experiment, as a gin file describes it."""
+
+import functools
+import inspect
+import os
+import pathlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gin
+
+from jaxlm import config, data, optimizers, sharding, tokenizers
+from jaxlm import layers as tl
+from jaxlm.checkpoints import runs
+from jaxlm.config import configurable
+from jaxlm.decoding.generation import has_start_token
+from jaxlm.layers import tree
+from jaxlm.optimizers.base import as_optimizer
+from jaxlm.shapes import Tree
+from jaxlm.training import lr_schedules
+from jaxlm.training.callbacks import Samples
+from jaxlm.training.experiment import Experiment, same_tokenizer
+from jaxlm.training.loop import Loop
+from jaxlm.training.reporter import say
+from jaxlm.training.tasks import EvalTask, TrainTask
+
+
+class NamedStream(NamedTuple):
+  name: str
+  stream: Iterable[Tree]
+
+
+@configurable
+def named_stream(name: str, stream: Iterable[Tree]) -> NamedStream:
+  """An item of `train.additional_eval_streams`."""
+  return NamedStream(name, stream)
+
+
+@configurable
+def train(
+  output_dir: str | os.PathLike[str] | None,
+  model: Callable[..., tl.Layer] | None = None,
+  loss_fn: Any = tl.WeightedCategoryCrossEntropy,
+  inputs: data.Inputs | Callable[..., data.Inputs] = data.text_inputs,
+  optimizer: Any = optimizers.Adafactor,
+  lr_schedule_fn: Callable[[], lr_schedules.Schedule]
+  | None = lr_schedules.multifactor,
+  *,
+  steps: int = 1000,
+  checkpoints_at: Collection[int] | None = None,
+  permanent_checkpoints_at: Collection[int] | None = None,
+  eval_steps: int | None = 10,
+  eval_frequency: int = 100,
+  permanent_checkpoint_frequency: int | None = None,
+  random_seed: int | None = None,
+  save_graphs: bool = True,
+  metrics: Mapping[str, tl.Layer] | None = None,
+  checkpoint_highest: str | None = None,
+  checkpoint_lowest: str | None = None,
+  loss_chunk_size: int = 0,
+  use_memory_efficient_trainer: bool = False,
+  adasum: bool = False,
+  init_checkpoint: str | os.PathLike[str] | None = None,
+  callbacks: Sequence[Any] | None = None,
+  additional_train_tasks: Sequence[TrainTask] | None = None,
+  additional_eval_tasks: Sequence[EvalTask] | None = None,
+  additional_eval_streams: Sequence[NamedStream] | None = None,
+  mesh: sharding.MeshLike = None,
+  compute_dtype: str = 'float32',
+  n_microbatches: int = 1,
+  sample_prompt: str | None = None,
+) -> Loop:
+  """Trains up to step `steps`, resuming if it can, and returns the Loop.
+
+  Arguments that are not listed here go to Loop or to its tasks.
+
+  Args:
+    output_dir: The run folder.
+    model: A function of `mode`. In gin, `%vocab_size` is the tokenizer's.
+    loss_fn: A loss layer, or a function that makes one.
+    inputs: An Inputs, or a function that makes one.
+    optimizer: An optimizer or Optax transformation, or a function for one.
+    lr_schedule_fn: Makes the schedule. With None, or with an Optax
+      transformation, the optimizer's own rate holds.
+    steps: The step at which to stop, counting those of earlier runs.
+    eval_steps: The batches in an evaluation; None for all.
+    eval_frequency: The period of evaluations and checkpoints.
+    save_graphs: Has no effect, as in Trax's own Loop.
+    metrics: Layers by name.
+    init_checkpoint: A checkpoint or run folder to take the first weights from.
+      A run's tokenizer comes with them.
+    sample_prompt: If given, each evaluation logs a continuation of it.
+  """
+  if model is None:
+    raise ValueError(
+      'There is no model: bind train.model, as in `train.model = @DecoderLM`.'
+    )
+  if permanent_checkpoint_frequency and permanent_checkpoints_at:
+    raise ValueError(
+      'Set permanent_checkpoint_frequency or permanent_checkpoints_at, not both.'
+    )
+  mesh = sharding.make_mesh(mesh)
+  n_shards = sharding.n_batch_shards(mesh)
+  resumes = output_dir is not None and runs.Run(output_dir).latest()
+  # A run that resumes has the tokenizer that came with its first weights.
+  inputs = _build_inputs(
+    inputs, init_checkpoint and (output_dir if resumes else init_checkpoint)
+  )
+  text = inputs if isinstance(inputs, data.TextInputs) else None
+  if text and not config.is_bound('%vocab_size'):
+    gin.bind_parameter('%vocab_size', text.tokenizer.vocab_size)
+
+  train_model, eval_model = model(mode='train'), model(mode='eval')
+  if init_checkpoint and not resumes:
+    train_model.init_from_file(init_checkpoint, weights_only=False)
+  scored = (
+    (lambda layer: layer)
+    if has_start_token(train_model)
+    else _without_first_token
+  )
+
+  if (
+    inspect.isclass(optimizer)
+    or inspect.isroutine(optimizer)
+    or isinstance(optimizer, functools.partial)
+  ):
+    optimizer = optimizer()
+  optimizer = as_optimizer(optimizer)
+  if (
+    isinstance(optimizer, optimizers.Optax)
+    and lr_schedule_fn is lr_schedules.multifactor
+  ):
+    lr_schedule_fn = None
+  task = TrainTask(
+    inputs.train_stream(n_shards),
+    scored(loss_fn if isinstance(loss_fn, tl.Layer) else loss_fn()),
+    optimizer,
+    lr_schedule_fn() if lr_schedule_fn else None,
+    eval_frequency,
+    permanent_checkpoint_frequency,
+    loss_name='loss',
+    n_microbatches=n_microbatches,
+  )
+
+  metrics = metrics or _default_metrics(text)
+  layers, names = [scored(metric) for metric in metrics.values()], list(metrics)
+  streams = [
+    NamedStream('', inputs.eval_stream(n_shards)),
+    *(additional_eval_streams or ()),
+  ]
+  eval_tasks = [
+    EvalTask(stream, layers, names, eval_steps, export_prefix=name)
+    for name, stream in streams
+  ]
+  callbacks = list(callbacks or ())
+  if sample_prompt is not None:
+    if text is None:
+      raise ValueError('sample_prompt needs inputs with a tokenizer.')
+    callbacks.append(
+      lambda loop: Samples(
+        loop, model, text.tokenizer, sample_prompt, eval_frequency or steps
+      )
+    )
+
+  loop = Loop(
+    train_model,
+    [task, *(additional_train_tasks or ())],
+    eval_model,
+    [*eval_tasks, *(additional_eval_tasks or ())],
+    output_dir,
+    checkpoint_at=_among(checkpoints_at),
+    checkpoint_low_metric=checkpoint_lowest,
+    checkpoint_high_metric=checkpoint_highest,
+    permanent_checkpoint_at=_among(permanent_checkpoints_at),
+    random_seed=random_seed,
+    loss_chunk_size=loss_chunk_size,
+    use_memory_efficient_trainer=use_memory_efficient_trainer,
+    adasum=adasum,
+    callbacks=callbacks,
+    mesh=mesh,
+    compute_dtype=compute_dtype,
+    experiment=Experiment(
+      text and text.tokenizer,
+      text and text.fingerprint,
+      _gin_rebuilds(eval_model),
+    ),
+  )
+  if unused := config.unused_bindings():
+    say(f'Warning: nothing uses these gin bindings: {", ".join(unused)}.')
+  say(loop.describe())
+  if steps > loop.step:
+    loop.run(steps - loop.step, conclude=True)
+  else:
+    say(f'The run has already reached step {steps}.')
+  return loop
+
+
+def _build_inputs(
+  inputs: data.Inputs | Callable[..., data.Inputs], origin: Any
+) -> data.Inputs:
+  """Builds the inputs, with the tokenizer of the run `origin` if it has one."""
+  found = runs.find(pathlib.Path(origin).expanduser()) if origin else None
+  run = (
+    found[0] if found and (found[0].path / tokenizers.FILE).exists() else None
+  )
+  if callable(inputs):
+    takes = run and 'tokenizer' in inspect.signature(inputs).parameters
+    inputs = inputs(tokenizer=run.path) if run and takes else inputs()
+  if (
+    run
+    and isinstance(inputs, data.TextInputs)
+    and not same_tokenizer(inputs.tokenizer, run)
+  ):
+    raise ValueError(
+      f'The weights of {run.path} need the tokenizer stored there.'
+    )
+  return inputs
+
+
+def _default_metrics(text: data.TextInputs | None) -> dict[str, tl.Layer]:
+  loss = tl.WeightedCategoryCrossEntropy
+  metrics = {'loss': loss(None, 0.0), 'accuracy': tl.WeightedCategoryAccuracy()}
+  if text:
+    return metrics | {'bits_per_byte': tl.BitsPerByte(text.tokens_per_byte)}
+  return metrics | {
+    'sequence_accuracy': tl.MaskedSequenceAccuracy(),
+    'neg_log_perplexity': tl.Serial(loss(None, 0.0), tl.Negate()),
+  }
+
+
+def _without_first_token(metric: tl.Layer) -> tl.Layer:
+  """A model with no start token cannot predict a row's first token."""
+  unweight = tl.Fn('SkipFirst', lambda weights: weights.at[:, 0].set(0))
+  return tl.Serial(tl.Parallel(None, None, unweight), metric)
+
+
+def _among(steps: Collection[int] | None) -> Callable[[int], bool] | None:
+  return None if steps is None else steps.__contains__
+
+
+def _gin_rebuilds(model: tl.Layer) -> bool:
+  """Whether the stored config gives these layers; Python arguments may not."""
+
+  def outline(layer: tl.Layer) -> list[tuple[str, str]]:
+    return [(path, each.name) for path, each in tree.walk(layer)]
+
+  text = config.snapshot()
+  with config.isolated():
+    gin.parse_config(text)
+    try:
+      return outline(config.bound_model(text)(mode='eval')) == outline(model)
+    except (TypeError, ValueError):
+      return False
