@@ -1,6 +1,6 @@
 """`python -m jaxlm`."""
 
-from jaxlm.cli import main
+from jaxlm.cli import run
 
 if __name__ == '__main__':
-  main()
+  run()

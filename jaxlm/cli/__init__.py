@@ -51,6 +51,16 @@ def main(debug: bool) -> None:
   sys.path.append(os.getcwd())
 
 
+def run() -> None:
+  """The entry point of a process."""
+  # XLA's CPU backend maps its scratch memory anew at each step. With huge pages
+  # that costs next to nothing, but glibc reads the setting only at start-up.
+  if sys.platform == 'linux' and 'GLIBC_TUNABLES' not in os.environ:
+    os.environ['GLIBC_TUNABLES'] = 'glibc.malloc.hugetlb=1'
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+  main()
+
+
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 _mesh: _Decorator = click.option(
   '--mesh', metavar='AXES', help='Such as data=2,fsdp=2,model=2.'

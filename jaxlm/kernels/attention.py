@@ -1,43 +1,14 @@
-"""Softmax attention, with the kernel chosen by platform.
-
-Queries are [batch, heads, length, d_head]. Keys and values may have fewer
-heads, each of which serves a group of neighbouring query heads.
-"""
+"""Causal attention, with the kernel chosen by platform."""
 
 import logging
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm.kernels.dense_attention import Dropout, attend
+
 _log = logging.getLogger('jaxlm')
-
-
-class Dropout(NamedTuple):
-  rate: float
-  rng: Array
-
-
-def attend(
-  q: Array, k: Array, v: Array, visible: Array, dropout: Dropout | None = None
-) -> Array:
-  """Attends where `visible`, which broadcasts to [batch, heads, q, k]."""
-  batch, n_heads, length, d_head = q.shape
-  # Folding a group's heads into the length reads each key head once.
-  grouped = (batch, k.shape[1], -1)
-  scores = jnp.einsum(
-    'bhqd,bhkd->bhqk',
-    (q * d_head**-0.5).reshape(*grouped, d_head),
-    k,
-    preferred_element_type=jnp.float32,
-  ).reshape(batch, n_heads, length, -1)
-  weights = jax.nn.softmax(jnp.where(visible, scores, -1e30))
-  if dropout is not None:
-    keep = jax.random.bernoulli(dropout.rng, 1 - dropout.rate, weights.shape)
-    weights = jnp.where(keep, weights / (1 - dropout.rate), 0)
-  weights = weights.astype(v.dtype).reshape(*grouped, k.shape[2])
-  return (weights @ v).reshape(batch, n_heads, length, -1)
 
 
 def band(first: Array, last: Array, keys: Array) -> Array:
@@ -56,7 +27,8 @@ def attend_causally(
 ) -> Array:
   """Attends to a position and the `window - 1` before it, by default to all.
 
-  Rows with padding or several documents give their own mask as `visible`.
+  Shapes are those of `attend`. Rows with padding or several documents give
+  their own mask as `visible`.
   """
   obstacle = _obstacle_to_cudnn(q, dropout, visible)
   if obstacle is None:
@@ -70,10 +42,27 @@ def attend_causally(
       implementation='cudnn',
     ).swapaxes(1, 2)
   _log.info('Attention kernel: XLA (%s).', obstacle)
-  if visible is None:
-    index = jnp.arange(q.shape[2])[None]
-    visible = band(index + 1 - (window or index.size), index, index)
-  return attend(q, k, v, visible, dropout)
+  length = q.shape[2]
+  # Blocks of queries skip the keys that the mask hides from all of them.
+  size, blocks = max(256, -(-length // 8)), []
+  for start in range(0, length, size):
+    end = min(start + size, length)
+    first = max(start + 1 - window, 0) if window and visible is None else 0
+    if visible is None:
+      queries, keys = jnp.arange(start, end)[None], jnp.arange(first, end)[None]
+      shown = band(queries + 1 - (window or length), queries, keys)
+    else:
+      shown = visible[:, :, start:end, :end]
+    blocks.append(
+      attend(
+        q[:, :, start:end],
+        k[:, :, first:end],
+        v[:, :, first:end],
+        shown,
+        dropout and dropout.fold_in(start),
+      )
+    )
+  return jnp.concatenate(blocks, axis=2)
 
 
 def _obstacle_to_cudnn(

@@ -2,20 +2,30 @@
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import PureLayer
 
 
+@jax.custom_jvp
+def _relu(x: Array) -> Array:
+  return jnp.maximum(x, 0)
+
+
+# From the output, which the next layer stores anyway, and not from the input.
+_relu.defjvps(lambda dx, y, x: jnp.where(y > 0, dx, 0))
+
+
 @configurable
 def Relu() -> Layer:
-  return PureLayer(jax.nn.relu, name='Relu')
+  return PureLayer(_relu, name='Relu')
 
 
 @configurable
 def SquaredRelu() -> Layer:
-  return PureLayer(lambda x: jnp.square(jax.nn.relu(x)), name='SquaredRelu')
+  return PureLayer(lambda x: jnp.square(_relu(x)), name='SquaredRelu')
 
 
 @configurable

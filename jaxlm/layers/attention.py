@@ -5,6 +5,7 @@ Between layers, queries, keys and values are [batch, length, heads * d_head].
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -47,8 +48,10 @@ class _Heads(Layer):
       for x, n in ((q, self._n_heads), (k, n_kv_heads), (v, n_kv_heads))
     ]
 
-  def _dropout(self) -> kernels.Dropout | None:
-    return kernels.Dropout(self._rate, self.rng) if self._rate else None
+  def _dropout(self, q: Array) -> kernels.Dropout | None:
+    if not self._rate:
+      return None
+    return kernels.Dropout(self._rate, jax.random.split(self.rng, len(q)))
 
 
 def _merge(x: Array) -> Array:
@@ -103,7 +106,7 @@ class DotProductCausalAttention(_Heads):
       if not context.is_plain:
         visible = kernels.band(numbers - reach, numbers, numbers)
       return _merge(
-        kernels.attend_causally(q, k, v, window, self._dropout(), visible)
+        kernels.attend_causally(q, k, v, window, self._dropout(q), visible)
       )
 
     if window is None or q.shape[2] == 1:
@@ -141,7 +144,7 @@ class PureAttention(_Heads):
     if self._window is not None:
       distance = jnp.arange(q.shape[2])[:, None] - jnp.arange(k.shape[2])
       visible &= abs(distance) < self._window
-    y = kernels.attend(q, k, v, visible, self._dropout())
+    y = kernels.attend(q, k, v, visible, self._dropout(q))
     # A query that sees nothing must not read the padding instead.
     return _merge(y * visible.any(-1, keepdims=True)), mask
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
+from jaxlm.kernels import matmul
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Fn
@@ -41,6 +42,14 @@ class Dense(Leaf):
     super().__init__(
       module, f'Dense_{n_units}', weights, weight_dtype(use_bfloat16)
     )
+
+  def forward(self, x: Array) -> Array:
+    dtype = self.context.dtype
+    # The bias is added at its own precision, and so its gradient is summed.
+    y = self.run_module(
+      x, dot_general=lambda x, w, *_, **__: matmul.project(x, w, dtype)
+    )
+    return y.astype(dtype or y.dtype)
 
 
 @configurable
@@ -84,10 +93,7 @@ class Unembedding(Layer):
     self.sublayers[0].init(ShapeDtype(input_signature.shape[:-1], jnp.int32))
 
   def forward(self, x: Array) -> Array:
-    x, table = nn.dtypes.promote_dtype(
-      x, self.sublayers[0].weights, dtype=self.context.dtype
-    )
-    return jnp.einsum('...d,vd->...v', x, table)
+    return matmul.project(x, self.sublayers[0].weights.T, self.context.dtype)
 
 
 class Weights(Layer):

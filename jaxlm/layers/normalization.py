@@ -16,8 +16,14 @@ from jaxlm.shapes import Tree
 _SCALE = {'scale': (ConstantInitializer(1.0), ())}
 
 
+class _Norm(Leaf):
+  def forward(self, x: Array) -> Array:
+    # Recomputing a norm is quicker than storing what its gradient needs.
+    return jax.checkpoint(super().forward)(x)
+
+
 @configurable
-class LayerNorm(Leaf):
+class LayerNorm(_Norm):
   """Normalises the last axis, then applies a scale and a bias.
 
   With `center=False` it is Trax's RMS norm, which stores a bias but does not
@@ -44,7 +50,7 @@ class LayerNorm(Leaf):
 
 
 @configurable
-class RMSNorm(Leaf):
+class RMSNorm(_Norm):
   """Divides the last axis by its root mean square, then applies a scale."""
 
   def __init__(self, epsilon: float = 1e-6, affine: bool = True) -> None:

@@ -4,17 +4,44 @@ import re
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxlm.config import configurable
+from jaxlm.kernels import hardware
 from jaxlm.optimizers.base import Chain
 from jaxlm.shapes import Tree
 
 
+def _orthogonalise(grads: Tree) -> Tree:
+  """Five Newton-Schulz steps, which bring singular values close to 1.
+
+  Optax has this too, but takes each matrix alone and in float32. Stacked by
+  shape and in bfloat16, it runs and compiles several times faster.
+  """
+  matrices, layout = jax.tree.flatten(grads)
+  wide = [m.T if len(m) > m.shape[1] else m for m in matrices]
+  dtype = hardware.compute_dtype('auto') or jnp.float32
+  for shape in sorted({m.shape for m in wide}):
+    group = [i for i, m in enumerate(wide) if m.shape == shape]
+    x = jnp.stack([wide[i] for i in group])
+    x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-8
+
+    def improve(_: Array, x: Array) -> Array:
+      gram = x @ x.mT
+      return 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+
+    x = jax.lax.fori_loop(0, 5, improve, x.astype(dtype)).astype(jnp.float32)
+    for i, m in zip(group, x, strict=True):
+      d_in, d_out = matrices[i].shape
+      matrices[i] = (m.T if d_in > d_out else m) * max(1, d_out / d_in) ** 0.5
+  return layout.unflatten(matrices)
+
+
 @configurable
 class Muon(Chain):
-  """Orthogonalised momentum for hidden matrices, and AdamW for the rest.
+  """Orthogonalised momentum for hidden matrices, and Adam for the rest.
 
   Args:
     learning_rate: For the matrices.
@@ -49,16 +76,20 @@ class Muon(Chain):
     self._adam_ratio, self._adam_weights = adam_ratio, adam_weights
 
   def chain(self, step: Array, **p: Any) -> optax.GradientTransformation:
-    def layout(path: Any, weight: Array) -> Any:
+    def kind(path: Any, weight: Array) -> str:
       named = re.search(self._adam_weights, jax.tree_util.keystr(path))
-      is_hidden = weight.ndim == 2 and not named
-      return optax.contrib.MuonDimensionNumbers() if is_hidden else None
+      return 'muon' if weight.ndim == 2 and not named else 'adam'
 
-    def layouts(weights: Tree) -> Tree:
-      return jax.tree.map_with_path(layout, weights)
-
-    return optax.contrib.muon(
-      **p,
-      adam_learning_rate=self._adam_ratio * p['learning_rate'],
-      muon_weight_dimension_numbers=layouts,
+    muon = optax.chain(
+      optax.trace(p['beta'], nesterov=True),
+      optax.stateless(lambda grads, _: _orthogonalise(grads)),
+      optax.add_decayed_weights(p['weight_decay']),
+      optax.scale(-p['learning_rate']),
+    )
+    adam = optax.adam(
+      self._adam_ratio * p['learning_rate'], p['adam_b1'], p['adam_b2']
+    )
+    return optax.partition(
+      {'muon': muon, 'adam': adam},
+      lambda weights: jax.tree.map_with_path(kind, weights),
     )

@@ -77,6 +77,8 @@ class Reporter:
       stack.callback(log.setLevel, log.level)
       stack.callback(log.removeHandler, self._handler)
       stack.callback(self._close_boards)
+      stack.callback(setattr, log, 'propagate', log.propagate)
+      log.propagate = False
       log.setLevel(logging.INFO)
       log.addHandler(self._handler)
       stack.enter_context(self._bar)

@@ -1,0 +1,31 @@
+# Needs only Python 3.11 or newer. Everything is installed into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+RUN ?= runs/$(if $(TEXT),own-text,quickstart)
+export TEXT RUN
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/installed
+	$(BIN)/jaxlm train quickstart.gin --output-dir "$$RUN" $${TEXT:+--text "$$TEXT"}
+	$(BIN)/jaxlm sample "$$RUN" $(if $(TEXT),,--prompt 'def ') --max-new-tokens 600 --temperature 0.7
+
+test: $(VENV)/installed
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[lint]'
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+$(VENV)/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	@echo 'Installing jaxlm and JAX into $(VENV); this happens once.'
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@

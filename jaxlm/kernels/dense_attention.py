@@ -1,0 +1,134 @@
+"""Attention under any mask, in plain XLA, storing no scores for the gradient."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# With more scores than this in a row, a CPU takes one row at a time, so that
+# they stay in its cache.
+_MANY_SCORES = 2**17
+_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dropout:
+  """Drops attention weights, with a key for each row of the batch."""
+
+  rate: float = dataclasses.field(metadata={'static': True})
+  rngs: Array
+
+  def fold_in(self, n: int) -> 'Dropout':
+    return Dropout(
+      self.rate, jax.vmap(jax.random.fold_in, (0, None))(self.rngs, n)
+    )
+
+  def __call__(self, x: Array) -> Array:
+    draw = functools.partial(
+      jax.random.bernoulli, p=self.rate, shape=x.shape[1:]
+    )
+    return jnp.where(jax.vmap(draw)(self.rngs), 0, x / (1 - self.rate))
+
+
+def attend(
+  q: Array, k: Array, v: Array, visible: Array, dropout: Dropout | None = None
+) -> Array:
+  """Attends where `visible`, which broadcasts to [batch, heads, q, k].
+
+  Queries are [batch, heads, length, d_head]. Keys and values may have fewer
+  heads, each of which serves a group of neighbouring query heads.
+  """
+  visible = jnp.expand_dims(visible, range(4 - visible.ndim))
+  return _attend(q * q.shape[-1] ** -0.5, k, v, visible, dropout)
+
+
+def _scores(q: Array, k: Array) -> Array:
+  """[batch, heads, q, k]. A group's queries are folded, to read k only once."""
+  folded = _einsum('bhqd,bhkd->bhqk', _fold(q, k), k)
+  return folded.reshape(*q.shape[:3], -1)
+
+
+def _mix(weights: Array, v: Array) -> Array:
+  folded = _einsum('bhqk,bhkd->bhqd', _fold(weights, v), v)
+  return folded.reshape(*weights.shape[:3], -1)
+
+
+def _gather(weights: Array, x: Array, k: Array) -> Array:
+  """The transpose of `_mix`: from the queries' side to the keys'."""
+  return _einsum('bhqk,bhqd->bhkd', _fold(weights, k), _fold(x, k))
+
+
+def _fold(x: Array, like: Array) -> Array:
+  return x.reshape(*like.shape[:2], -1, x.shape[-1]).astype(like.dtype)
+
+
+def _forward(
+  q: Array, k: Array, v: Array, visible: Array, dropout: Dropout | None
+) -> tuple[Array, Array]:
+  scores = _scores(q, k) + jnp.where(visible, 0, -1e30)
+  top = scores.max(-1, keepdims=True)
+  weights = jnp.exp(scores - top)
+  total = weights.sum(-1, keepdims=True)
+  y = _mix(dropout(weights) if dropout else weights, v) / total
+  return y.astype(v.dtype), top + jnp.log(total)
+
+
+def _backward(
+  q: Array,
+  k: Array,
+  v: Array,
+  visible: Array,
+  dropout: Dropout | None,
+  y: Array,
+  log_normaliser: Array,
+  dy: Array,
+) -> tuple[Array, ...]:
+  drop = dropout or (lambda x: x)
+  scores = _scores(q, k) + jnp.where(visible, 0, -1e30)
+  weights = jnp.exp(scores - log_normaliser)
+  mean = (dy.astype(jnp.float32) * y).sum(-1, keepdims=True)
+  d_scores = weights * (drop(_scores(dy, v)) - mean)
+  grads = (
+    _mix(d_scores, k),
+    _gather(d_scores, q, k),
+    _gather(drop(weights), dy, v),
+  )
+  return tuple(grad.astype(q.dtype) for grad in grads)
+
+
+def _by_rows(f: Callable[..., Any], q: Array, k: Array, *rest: Any) -> Any:
+  n_scores = q.shape[1] * q.shape[2] * k.shape[2]
+  if jax.default_backend() != 'cpu' or n_scores < _MANY_SCORES:
+    return f(q, k, *rest)
+
+  def one_row(i: Array) -> Any:
+    row = jax.tree.map(
+      lambda x: x if len(x) == 1 else x[i][None], (q, k, *rest)
+    )
+    return jax.tree.map(lambda x: x[0], f(*row))
+
+  return jax.lax.map(one_row, jnp.arange(len(q)))
+
+
+@jax.custom_vjp
+def _attend(*args: Any) -> Array:
+  return _by_rows(_forward, *args)[0]
+
+
+def _attend_forward(*args: Any) -> tuple[Array, Any]:
+  y, log_normaliser = _by_rows(_forward, *args)
+  return y, (*args, y, log_normaliser)
+
+
+def _attend_backward(saved: Any, dy: Array) -> Any:
+  # Without the barrier, XLA would keep the forward scores and not redo them.
+  saved, dy = jax.lax.optimization_barrier((saved, dy))
+  return *_by_rows(_backward, *saved, dy), None, None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
