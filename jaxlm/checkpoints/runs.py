@@ -126,10 +126,11 @@ class Run:
   def restore(self, name: str, item: str) -> Tree:
     """Reads one of the trees given to `save` into host memory."""
     import orbax.checkpoint as ocp
+    from etils import epath
 
     folder = self._checkpoints / name
     with _reading(folder), ocp.PyTreeCheckpointer() as reader:
-      tree = reader.metadata(folder / item).item_metadata.tree
+      tree = reader.handler.metadata(epath.Path(folder / item)).tree
       on_host = jax.tree.map(
         lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree
       )

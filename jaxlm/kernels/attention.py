@@ -44,7 +44,7 @@ def attend_causally(
   _log.info('Attention kernel: XLA (%s).', obstacle)
   length = q.shape[2]
   # Blocks of queries skip the keys that the mask hides from all of them.
-  size, blocks = max(256, -(-length // 8)), []
+  size, blocks = max(128, -(-length // 8)), []
   for start in range(0, length, size):
     end = min(start + size, length)
     first = max(start + 1 - window, 0) if window and visible is None else 0

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-# With more scores than this in a row, a CPU takes one row at a time, so that
-# they stay in its cache.
-_MANY_SCORES = 2**17
+_MANY_SCORES = 2**19
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -101,34 +100,35 @@ def _backward(
   return tuple(grad.astype(q.dtype) for grad in grads)
 
 
-def _by_rows(f: Callable[..., Any], q: Array, k: Array, *rest: Any) -> Any:
-  n_scores = q.shape[1] * q.shape[2] * k.shape[2]
-  if jax.default_backend() != 'cpu' or n_scores < _MANY_SCORES:
+def _in_halves(f: Callable[..., Any], q: Array, k: Array, *rest: Any) -> Any:
+  """On a CPU, two independent halves of a batch keep more cores busy."""
+  n_scores = math.prod(q.shape[:3]) * k.shape[2]
+  if jax.default_backend() != 'cpu' or n_scores < _MANY_SCORES or len(q) == 1:
     return f(q, k, *rest)
 
-  def one_row(i: Array) -> Any:
-    row = jax.tree.map(
-      lambda x: x if len(x) == 1 else x[i][None], (q, k, *rest)
+  def half(rows: slice) -> Any:
+    return f(
+      *jax.tree.map(lambda x: x[rows] if len(x) > 1 else x, (q, k, *rest))
     )
-    return jax.tree.map(lambda x: x[0], f(*row))
 
-  return jax.lax.map(one_row, jnp.arange(len(q)))
+  halves = half(slice(len(q) // 2)), half(slice(len(q) // 2, None))
+  return jax.tree.map(lambda *xs: jnp.concatenate(xs), *halves)
 
 
 @jax.custom_vjp
 def _attend(*args: Any) -> Array:
-  return _by_rows(_forward, *args)[0]
+  return _in_halves(_forward, *args)[0]
 
 
 def _attend_forward(*args: Any) -> tuple[Array, Any]:
-  y, log_normaliser = _by_rows(_forward, *args)
+  y, log_normaliser = _in_halves(_forward, *args)
   return y, (*args, y, log_normaliser)
 
 
 def _attend_backward(saved: Any, dy: Array) -> Any:
   # Without the barrier, XLA would keep the forward scores and not redo them.
   saved, dy = jax.lax.optimization_barrier((saved, dy))
-  return *_by_rows(_backward, *saved, dy), None, None
+  return *_in_halves(_backward, *saved, dy), None, None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

@@ -11,7 +11,7 @@ from jaxlm.config import configurable
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.core import weight_dtype
-from jaxlm.layers.flax import Leaf
+from jaxlm.layers.flax import Leaf, Weight
 from jaxlm.shapes import Tree
 
 _SMALL = init.RandomNormalInitializer(1e-6)
@@ -39,11 +39,12 @@ class Conv(Leaf):
         f"'NHWC') does; got {dimension_numbers}."
       )
     axes = (None,) * len(kernel_size) + ('embed', 'mlp')
+    initializer = kernel_initializer or init.GlorotNormalInitializer()
     weights = {
-      'kernel': (kernel_initializer or init.GlorotNormalInitializer(), axes)
+      'kernel': Weight(initializer, (*kernel_size, None, filters), axes)
     }
     if use_bias:
-      weights['bias'] = bias_initializer, ('mlp',)
+      weights['bias'] = Weight(bias_initializer, (filters,), ('mlp',))
     module = nn.Conv(
       filters, tuple(kernel_size), strides, padding, use_bias=use_bias
     )
@@ -94,10 +95,6 @@ class CausalConv(Conv):
       use_bias=use_bias,
     )
     self.mode, self._width = mode, kernel_width
-
-  def init_weights_and_state(self, input_signature: Tree) -> None:
-    window = (1, self._width, input_signature.shape[-1])
-    super().init_weights_and_state(input_signature.replace(shape=window))
 
   def forward(self, x: Array) -> Array:
     delayed, self.cache = self.context.lookback(x, self._width - 1, self.cache)

@@ -13,7 +13,7 @@ from jaxlm.kernels import matmul
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Fn
-from jaxlm.layers.flax import Leaf
+from jaxlm.layers.flax import Leaf, Weight
 from jaxlm.shapes import ShapeDtype, Tree
 from jaxlm.sharding import Axes
 
@@ -35,9 +35,9 @@ class Dense(Leaf):
     use_bfloat16: bool = False,
     axes: Axes = ('embed', 'mlp'),
   ) -> None:
-    weights = {'kernel': (kernel_initializer, axes)}
+    weights = {'kernel': Weight(kernel_initializer, (None, n_units), axes)}
     if use_bias:
-      weights['bias'] = bias_initializer, axes[1:]
+      weights['bias'] = Weight(bias_initializer, (n_units,), axes[1:])
     module = nn.Dense(n_units, use_bias)
     super().__init__(
       module, f'Dense_{n_units}', weights, weight_dtype(use_bfloat16)
@@ -65,10 +65,13 @@ class Embedding(Leaf):
       -1, -2, 1.0, 'fan_out', 'uniform'
     ),
   ) -> None:
+    table = Weight(
+      kernel_initializer, (vocab_size, d_feature), ('vocab', 'embed')
+    )
     super().__init__(
       nn.Embed(vocab_size, d_feature),
       f'Embedding_{vocab_size}_{d_feature}',
-      {'embedding': (kernel_initializer, ('vocab', 'embed'))},
+      {'embedding': table},
       weight_dtype(use_bfloat16),
     )
     self.vocab_size = vocab_size

@@ -1,11 +1,12 @@
 """Flax Linen modules as layers."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxlm import shapes
@@ -41,10 +42,14 @@ class Flax(Layer):
     self._call_kwargs = call_kwargs
 
   def init_weights_and_state(self, input_signature: Tree) -> None:
+    def init(rng: Array) -> Tree:
+      inputs = optax.tree.zeros_like(shapes.abstract(input_signature))
+      return self.module.init(
+        rng, *self._arguments(inputs), **self._call_kwargs
+      )
+
     # Compiled, so that only the weights are computed and not the outputs.
-    variables = dict(
-      jax.jit(lambda rng: self._init(rng, input_signature))(self.rng)
-    )
+    variables = dict(jax.jit(init)(self.rng))
     boxes = jax.tree.leaves_with_path(
       variables.get('params'), is_leaf=lambda x: isinstance(x, nn.Partitioned)
     )
@@ -73,11 +78,11 @@ class Flax(Layer):
   def _arguments(self, inputs: Tree) -> tuple[Tree, ...]:
     return (inputs,) if self.n_in == 1 else tuple(inputs)
 
-  def _init(self, rng: Array, signature: Tree) -> Tree:
-    zeros = jax.tree.map(
-      lambda s: jnp.zeros(s.shape, s.dtype), shapes.abstract(signature)
-    )
-    return self.module.init(rng, *self._arguments(zeros), **self._call_kwargs)
+
+class Weight(NamedTuple):
+  initializer: Initializer
+  shape: tuple[int | None, ...]  # None stands for the width of the input.
+  axes: Axes = ()
 
 
 class Leaf(Flax):
@@ -92,27 +97,20 @@ class Leaf(Flax):
     self,
     module: nn.Module,
     name: str,
-    weights: Mapping[str, tuple[Initializer, Axes]],
+    weights: Mapping[str, Weight],
     dtype: Any = jnp.float32,
   ) -> None:
     super().__init__(module, name=name)
-    self.weight_axes = {name: axes for name, (_, axes) in weights.items()}
-    self._initializers = {name: init for name, (init, _) in weights.items()}
-    self._dtype = dtype
+    self.weight_axes = {name: weight.axes for name, weight in weights.items()}
+    self._specs, self._dtype = list(weights.values()), dtype
 
   def init_weights_and_state(self, input_signature: Tree) -> None:
-    rng = self.rng
-    variables = jax.eval_shape(lambda: self._init(rng, input_signature))
-    weights = tuple(
-      draw(
-        init,
-        variables['params'][name].shape,
-        jax.random.fold_in(rng, i),
-        self._dtype,
-      )
-      for i, (name, init) in enumerate(self._initializers.items())
-    )
-    self.weights = weights[0] if len(weights) == 1 else weights
+    weights = []
+    for i, (initializer, shape, _) in enumerate(self._specs):
+      sizes = [input_signature.shape[-1] if n is None else n for n in shape]
+      rng = jax.random.fold_in(self.rng, i)
+      weights.append(draw(initializer, sizes, rng, self._dtype))
+    self.weights = weights[0] if len(weights) == 1 else tuple(weights)
 
   def forward(self, inputs: Tree) -> Tree:
     return self.run_module(inputs, dtype=self.context.dtype)

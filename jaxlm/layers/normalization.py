@@ -9,11 +9,11 @@ from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.layers.base import Layer
-from jaxlm.layers.flax import Leaf
+from jaxlm.layers.flax import Leaf, Weight
 from jaxlm.layers.initializers import ConstantInitializer
 from jaxlm.shapes import Tree
 
-_SCALE = {'scale': (ConstantInitializer(1.0), ())}
+_SCALE = {'scale': Weight(ConstantInitializer(1.0), (None,))}
 
 
 class _Norm(Leaf):
@@ -40,13 +40,8 @@ class LayerNorm(_Norm):
       if center
       else nn.RMSNorm(epsilon, use_scale=affine)
     )
-    weights = {**_SCALE, 'bias': (ConstantInitializer(0.0), ())}
+    weights = {**_SCALE, 'bias': Weight(ConstantInitializer(0.0), (None,))}
     super().__init__(module, 'LayerNorm', weights if affine else {})
-
-  def init_weights_and_state(self, input_signature: Tree) -> None:
-    if self.weight_axes:
-      d_feature = input_signature.shape[-1]
-      self.weights = jnp.ones(d_feature), jnp.zeros(d_feature)
 
 
 @configurable

@@ -1,0 +1,319 @@
+"""The commands, and gin experiments through them."""
+
+import json
+import math
+import os
+import pathlib
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+
+import click.testing
+import gin
+import pytest
+from helpers import ROOT, assert_same, tiny_lm
+from test_loop import contents
+
+import jaxlm
+from jaxlm import checkpoints, cli, config, data
+from jaxlm import layers as tl
+from jaxlm.checkpoints.runs import Run
+from jaxlm.supervised import trainer_lib
+
+CONFIG = """
+include 'quickstart.gin'
+context = 16
+text_inputs.tokenizer = 'char'
+text_inputs.batch_size = 8
+DecoderLM:
+  d_model = 16
+  d_ff = 16
+  n_layers = 1
+  dropout = 0.1
+train.optimizer = @Adam
+train.compute_dtype = 'float32'
+train.mesh = 'data=1'
+train.eval_frequency = 10
+train.sample_prompt = None
+"""
+TEXT = pathlib.Path(textwrap.__file__).read_text()[:1500]  # 10 steps an epoch.
+
+
+def invoke(*args):
+  gin.clear_config()
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(os, 'environ', os.environ.copy())
+    patch.setattr(sys, 'path', sys.path.copy())
+    return click.testing.CliRunner().invoke(
+      cli.main, list(map(str, args)), catch_exceptions=False
+    )
+
+
+def succeed(*args):
+  result = invoke(*args)
+  assert result.exit_code == 0, result.output
+  return result
+
+
+def refuse(*args):
+  result = invoke(*args)
+  assert (result.exit_code, result.stdout) == (1, ''), result.output
+  return result.stderr.splitlines()[-1]
+
+
+def train(folder, run='run', steps=15):
+  return [
+    'train',
+    folder / 'tiny.gin',
+    '--text',
+    folder / 'text',
+    '--output-dir',
+    folder / run,
+    '--steps',
+    steps,
+  ]
+
+
+def logged(run, mode='eval'):
+  rows = map(json.loads, (run / 'metrics.jsonl').read_text().splitlines())
+  return [row for row in rows if row['mode'] == mode]
+
+
+@pytest.fixture(scope='module')
+def trained(tmp_path_factory):
+  folder = tmp_path_factory.mktemp("it's a %folder")
+  (folder / 'tiny.gin').write_text(CONFIG, 'utf-8-sig', newline='\r\n')
+  (folder / 'text').write_text(TEXT)
+  result = succeed(*train(folder), '-p', "train.sample_prompt='the'")
+  for expected in (
+    'tokens/s',
+    'bits_per_byte',
+    "sample 'the",
+    'Attention kernel: ',
+  ):
+    assert expected in result.stderr
+  return folder
+
+
+@pytest.fixture
+def folder(trained, tmp_path):
+  return shutil.copytree(trained, tmp_path / 'copy')
+
+
+@pytest.mark.quick
+def test_train_sample_eval_and_check(folder):
+  run, rows = folder / 'run', logged(folder / 'run')
+  assert rows[-1]['step'] == 15
+  assert rows[-1]['loss'] < rows[0]['loss']
+  assert rows[-1]['bits_per_byte'] == pytest.approx(
+    rows[-1]['loss'] / math.log(2)
+  )
+
+  lm = jaxlm.load(run)
+  output = succeed(
+    'sample', run, '--prompt', 'the', '--top-k', 5, '--seed', 2
+  ).stdout
+  assert output == f'the{lm.generate(["the"], 200, top_k=5, seed=2)[0]}\n'
+  assert len(output) == 204
+
+  report = json.loads(succeed('eval', run, '--text', folder / 'text').stdout)
+  assert report['tokens'] == len(TEXT)
+  assert report['loss'] == pytest.approx(-lm.score([TEXT])[0].mean())
+  # Training's held-out loss is the mean over rows of the context's length.
+  held_out = [TEXT[i : i + 16] for i in range(1350, 1500, 16)]
+  nats = -sum(scores.sum() for scores in lm.score(held_out))
+  assert rows[-1]['loss'] == pytest.approx(nats / 150, rel=1e-5)
+  assert succeed('check', run).stdout.count('ok  ') == 4
+
+
+def test_the_same_command_resumes_bit_for_bit(folder):
+  assert 'resumed at step 15' in succeed(*train(folder, steps=30)).stderr
+  succeed(*train(folder, 'straight', 30))
+  for item in ('model', 'trainers'):
+    assert_same(
+      *(Run(folder / r).restore('30', item) for r in ('run', 'straight'))
+    )
+  before = contents(folder)
+  assert 'already reached' in succeed(*train(folder)).stderr
+  assert contents(folder) == before
+
+
+def test_the_stored_config_alone_reproduces_the_run(trained, tmp_path):
+  succeed('train', trained / 'run' / 'config.gin', '--output-dir', tmp_path)
+  assert_same(
+    checkpoints.read(tmp_path).weights,
+    checkpoints.read(trained / 'run').weights,
+  )
+
+
+def test_init_from_brings_the_weights_and_the_tokenizer(folder):
+  (folder / 'text').write_text(TEXT[-1500:].lower().replace('t', 'e'))
+  frozen = [
+    '-p',
+    'cosine.max_value=0',
+    '-p',
+    'cosine.min_value=0',
+    '-p',
+    'Adam.weight_decay_rate=0',
+  ]
+  for steps in (1, 2):
+    succeed(
+      *train(folder, 'tuned', steps), '--init-from', folder / 'run', *frozen
+    )
+  assert_same(
+    *(jaxlm.load(folder / r).score(['the end']) for r in ('run', 'tuned'))
+  )
+
+
+@pytest.mark.parametrize(
+  ('arguments', 'message'),
+  [
+    (['-p', 'DecoderLN.d_model=8'], "'DecoderLN'"),
+    (['-p', 'DecoderLM.d_modle=8'], "'d_modle'"),
+    (['-p', 'train.model=@Nope'], 'Nope'),
+    (['-p', "train.mesh='data"], 'not valid gin'),
+    (
+      [
+        '-p',
+        'DecoderLM.norm=@final/LayerNorm',
+        '-p',
+        'finl/LayerNorm.epsilon=1',
+      ],
+      "Did you mean 'final'",
+    ),
+    (['-p', 'DecoderLM.d_model=%widht'], 'widht'),
+    (['-p', 'DecoderLM.max_len=8'], 'max_len=8'),
+    (['-p', 'DecoderLM.vocab_size=9'], 'outside'),
+    (['--text', 'nowhere.txt'], 'no text file'),
+    (['--mesh', 'rows=2'], 'data, fsdp, model'),
+    (['--mesh', 'data=3'], 'multiple of 3'),
+    (['missing.gin'], 'ships quickstart.gin'),
+  ],
+)
+def test_mistakes_get_one_message(folder, arguments, message):
+  assert message in refuse(*train(folder, 'new'), *arguments)
+  assert not (folder / 'new' / 'checkpoints').exists()
+
+
+def test_an_error_in_a_file_names_its_line_and_an_unused_binding_warns(folder):
+  assert 'Muon.adam_ratio' in succeed(*train(folder)).stderr
+  (folder / 'tiny.gin').write_text('\n\nDecoderLM.depth = 2')
+  assert 'tiny.gin, line 3' in refuse(*train(folder))
+
+
+def test_another_experiment_is_refused_with_the_difference(folder):
+  before = contents(folder / 'run')
+  message = refuse(*train(folder, steps=20), '-p', 'cosine.max_value=0.5')
+  assert 'cosine.max_value was 0.02 and is now 0.5' in message
+  assert 'Adam.b1 was 0.9' in refuse(
+    *train(folder, steps=20), '-p', 'Adam.b1=0.5'
+  )
+  (folder / 'text').write_text(TEXT[::-1])
+  assert 'the text is another' in refuse(*train(folder, steps=20))
+  assert contents(folder / 'run') == before
+
+
+def test_own_layers_are_checked_and_imported_only_on_request(
+  folder, monkeypatch
+):
+  source = """
+    import gin, jax.numpy as jnp
+    from jaxlm import layers as tl
+
+    @gin.configurable
+    def Smear():
+      return tl.Fn('Smear', lambda x: jnp.cumsum(x, axis=1))
+  """
+  (folder / 'smear.py').write_text(textwrap.dedent(source))
+  monkeypatch.chdir(folder)
+  bindings = ['-p', 'import smear', '-p', 'DecoderLM.ff_activation=@Smear']
+  result = invoke('check', 'tiny.gin', *bindings)
+  assert result.exit_code == 1
+  assert 'Smear (at block_0.FeedForward.Smear' in result.stderr
+  succeed(*train(folder, 'own', 1), *bindings)
+  assert '--import smear' in refuse('sample', 'own')
+  succeed('sample', 'own', '--import', 'smear')
+
+
+def test_loading_ignores_and_keeps_the_callers_gin(trained):
+  expected = jaxlm.load(trained / 'run').score(['the'])
+  gin.bind_parameter('DecoderLM.ff_activation', tl.Tanh)
+  assert_same(jaxlm.load(trained / 'run').score(['the']), expected)
+  assert gin.query_parameter('DecoderLM.ff_activation') is tl.Tanh
+
+
+def test_a_model_from_python_is_not_rebuilt_wrongly(trained, tmp_path):
+  config.parse([str(trained / 'tiny.gin')])
+  inputs = data.text_inputs(trained / 'text')
+  model_fn = lambda mode: tiny_lm.func(
+    inputs.tokenizer.vocab_size, **tiny_lm.keywords, mode=mode
+  )
+  loop = trainer_lib.train(tmp_path, model_fn, inputs=inputs, steps=1)
+  with pytest.raises(ValueError, match='built in Python'):
+    jaxlm.load(tmp_path)
+  assert_same(
+    jaxlm.LanguageModel(model_fn, tmp_path, tmp_path).model().weights,
+    loop.model.weights,
+  )
+
+
+def test_every_shipped_config_builds():
+  files = sorted((ROOT / 'gin').glob('*.gin'))
+  assert files
+  for file in files:
+    config.parse([file.name], ['vocab_size = 65'])
+    model = config.bound_model(gin.config_str())(mode='train')
+    signature = jaxlm.shapes.ShapeDtype((2, 8), 'int32')
+    assert model.output_signature(signature).shape == (2, 8, 65)
+
+
+def test_help_imports_no_jax():
+  command = [
+    sys.executable,
+    '-X',
+    'importtime',
+    '-m',
+    'jaxlm',
+    'train',
+    '--help',
+  ]
+  result = subprocess.run(command, capture_output=True, text=True, check=True)
+  assert '--output-dir' in result.stdout
+  assert ' click\n' in result.stderr
+  assert ' jax\n' not in result.stderr
+
+
+def test_killed_processes_resume_to_the_same_weights(folder):
+  env = os.environ | {'XDG_CACHE_HOME': str(folder / 'cache')}
+
+  def launch(run, signal_number=None, after=0):
+    arguments = [
+      *map(str, train(folder, run, 60)),
+      '-p',
+      'train.eval_frequency=3',
+    ]
+    command = [sys.executable, '-m', 'jaxlm', *arguments]
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE) as process:
+      # A save starts as soon as an evaluation has been logged.
+      for count, _ in enumerate(
+        line for line in process.stderr if b' eval ' in line
+      ):
+        if signal_number and count == after:
+          process.send_signal(signal_number)
+    return process.returncode
+
+  assert launch('unbroken') == 0
+  assert any((folder / 'cache' / 'jaxlm').iterdir())
+  for number, after in (
+    (signal.SIGKILL, 3),
+    (signal.SIGTERM, 1),
+    (signal.SIGKILL, 2),
+  ):
+    assert launch('broken', number, after) == -number
+  assert launch('broken') == 0
+  assert_same(
+    *(checkpoints.read(folder / r).weights for r in ('broken', 'unbroken'))
+  )
+  assert logged(folder / 'broken') == logged(folder / 'unbroken')

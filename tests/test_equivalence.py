@@ -1,0 +1,232 @@
+"""Eval equals predict. Every model and layer that decodes joins MODELS."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import TINY, assert_close, floats, ids, ready
+
+from jaxlm import layers as tl
+from jaxlm import models, testing
+
+pytestmark = pytest.mark.accelerator
+
+SIZE = dict(vocab_size=12, n_layers=2, **TINY)
+decoder = functools.partial(models.DecoderLM, **SIZE)
+
+
+def between_embedding_and_head(*makers):
+  return lambda mode: tl.Serial(
+    tl.ShiftRight(mode=mode),
+    tl.Embedding(12, 16),
+    [make(mode=mode) for make in makers],
+    tl.Dense(12),
+  )
+
+
+def one_block_twice(mode):
+  block = tl.Residual(tl.LayerNorm(), tl.CausalAttention(16, 2, mode=mode))
+  return [block, tl.Chunk(block, 2)]
+
+
+class RunningMean(tl.Layer):
+  def __init__(self, mode):
+    super().__init__(mode=mode)
+
+  def forward(self, x):
+    sums = jnp.cumsum(self.context.mask(x), axis=1)
+    sums += 0 if self.cache is None else self.cache
+    self.cache = sums[:, -1:]
+    return sums / (self.positions(x)[..., None] + 1)
+
+
+class TraxStyleCounter(tl.Layer):
+  def __init__(self, mode):
+    super().__init__()
+    self._mode = mode
+
+  def init_weights_and_state(self, input_signature):
+    if self._mode == 'predict':
+      self.state = jnp.zeros((), jnp.int32)
+
+  def forward(self, x):
+    positions = jnp.arange(x.shape[1])
+    if self._mode == 'predict':
+      positions += self.state
+      self.state += x.shape[1]
+    return x + jnp.sin(positions)[:, None]
+
+
+MODELS = {
+  'TransformerLM': functools.partial(models.TransformerLM, **SIZE),
+  'TransformerDecoder': functools.partial(models.TransformerDecoder, **SIZE),
+  'Transformer': functools.partial(
+    models.Transformer, 12, n_encoder_layers=1, n_decoder_layers=2, **TINY
+  ),
+  'modern': functools.partial(decoder, n_heads=4, n_kv_heads=2, qk_norm=True),
+  'windowed': functools.partial(decoder, window=(3, 8), d_head=6),
+  'like GPT-2': functools.partial(
+    decoder,
+    positions='learned',
+    norm=tl.LayerNorm,
+    ff_activation=tl.FastGelu,
+    gated=False,
+    use_bias=True,
+    tie_embeddings=True,
+    start_token=False,
+  ),
+  'like CTRL': functools.partial(
+    decoder,
+    positions='sinusoidal',
+    scale_embeddings=True,
+    head_bias=True,
+    start_token=False,
+  ),
+  'convolutions': between_embedding_and_head(
+    functools.partial(tl.CausalConv, 16, 4),
+    functools.partial(tl.CausalAttention, 16, 2, use_dconv=True),
+  ),
+  'shared block': between_embedding_and_head(one_block_twice),
+  'own layer': between_embedding_and_head(RunningMean),
+  'Trax-style state': between_embedding_and_head(TraxStyleCounter),
+}
+every_model = pytest.mark.parametrize('name', MODELS)
+
+
+@every_model
+@pytest.mark.quick
+def test_on_one_device(name):
+  gaps = testing.assert_eval_equals_predict(MODELS[name])
+  assert len(gaps) == 3 - (name == 'Trax-style state')
+  assert max(gaps.values()) < 1e-5
+
+
+@every_model
+def test_sharded(name):
+  meshes = {2: 'model=2', 4: 'data=2,model=2', 8: 'data=2,fsdp=2,model=2'}
+  if jax.device_count() not in meshes:
+    pytest.skip('It needs 2, 4 or 8 devices.')
+  gaps = testing.assert_eval_equals_predict(
+    MODELS[name], mesh=meshes[jax.device_count()]
+  )
+  assert max(gaps.values()) < 1e-5
+
+
+@every_model
+def test_causal(name):
+  assert testing.assert_causal(MODELS[name]) < 1e-6
+
+
+@pytest.mark.parametrize(
+  'name', ['TransformerLM', 'windowed', 'like GPT-2', 'convolutions']
+)
+def test_packed_and_padded_rows_give_what_each_document_gives_alone(name):
+  tokens = ids(2, 20)
+  model = tl.Accelerate(ready(MODELS[name](mode='eval'), tokens))
+  segments = np.repeat([[1, 2], [1, 1]], 10, axis=1)
+  valid = np.ones((2, 20), bool)
+  valid[0, [0, 4, 18, 19]] = valid[1, ::2] = False
+  packed = model(tokens, context=tl.Context(valid, segments))
+  for row, segment in [(0, 1), (0, 2), (1, 1)]:
+    own = valid[row] & (segments[row] == segment)
+    assert_close(packed[row][own], model(tokens[row][own][None])[0])
+
+
+def test_source_padding_changes_nothing():
+  source, target = 1 + ids(1, 5), ids(1, 6)
+  model = ready(MODELS['Transformer'](mode='eval'), (source, target))
+  encoder = ready(models.TransformerEncoder(**SIZE, mode='eval'), source)
+  model, encoder = tl.Accelerate(model), tl.Accelerate(encoder)
+  padded = np.pad(source, [(0, 0), (0, 4)])
+  assert_close(model((padded, target))[0], model((source, target))[0])
+  assert_close(encoder(padded), encoder(source))
+
+
+@pytest.mark.parametrize('prefill', [[7], [8], [9], [25], [3, 4], [9, 16]])
+def test_a_ring_that_wraps(prefill):
+  x = floats(2, sum(prefill) + 20, 8)
+  make = functools.partial(tl.CausalAttention, 8, 2, window=8, rotary=tl.Rotary)
+  whole, stepwise = ready(make(mode='eval'), x), make(mode='predict')
+  stepwise.weights = whole.weights
+  chunks = np.split(x, np.cumsum(prefill + [1] * 19), axis=1)
+  outputs = np.concatenate([tl.Accelerate(stepwise)(c) for c in chunks], axis=1)
+  assert_close(outputs, tl.Accelerate(whole)(x))
+  assert max(leaf.size for leaf in jax.tree.leaves(stepwise.state)) == 2 * 8 * 8
+
+
+@pytest.mark.parametrize(
+  ('dtype', 'bound'), [(None, 1e-5), (jnp.bfloat16, 0.1)]
+)
+def test_256_steps(dtype, bound):
+  tokens, context = ids(2, 256), tl.Context(dtype=dtype)
+  whole = ready(decoder(max_len=256, mode='eval'), tokens)
+  stepwise = tl.Accelerate(decoder(max_len=256, mode='predict'))
+  stepwise.weights = whole.weights
+  fed = np.pad(tokens, [(0, 0), (1, 0)])
+  steps = [stepwise(fed[:, t : t + 1], context=context) for t in range(256)]
+  expected = tl.Accelerate(whole)(tokens, context=context)
+  assert abs(np.float32(np.concatenate(steps, 1) - expected)).max() < bound
+
+
+class Forgetful(RunningMean):
+  def forward(self, x):
+    return jnp.cumsum(x, axis=1)
+
+
+class ReadsPadding(RunningMean):
+  def forward(self, x):
+    sums = jnp.cumsum(x, axis=1) + (0 if self.cache is None else self.cache)
+    self.cache = sums[:, -1:]
+    return sums
+
+
+class OneTokenAtATime(RunningMean):
+  def forward(self, x):
+    sums = jnp.cumsum(x, axis=1) + (0 if self.cache is None else self.cache)
+    self.cache = sums[:, :1]
+    return sums
+
+
+class Peeks(RunningMean):
+  def forward(self, x):
+    return x + 1e-2 * jnp.roll(x, -1, axis=1)
+
+
+def with_fault(layer, start_token):
+  def attention(d_model, mode, **options):
+    return [tl.CausalAttention(d_model, mode=mode, **options), layer(mode)]
+
+  return functools.partial(
+    decoder, attention=attention, start_token=start_token
+  )
+
+
+@pytest.mark.parametrize(
+  ('layer', 'how', 'start_token'),
+  [
+    (Forgetful, 'token by token', True),
+    (Forgetful, 'token by token', False),
+    (OneTokenAtATime, 'in uneven chunks', True),
+    (ReadsPadding, 'with ragged', True),
+  ],
+)
+def test_a_broken_layer_is_named(layer, how, start_token):
+  name = layer.__name__
+  with pytest.raises(
+    AssertionError, match=rf'{how}.* {name} \(at block_0.{name},'
+  ):
+    testing.assert_eval_equals_predict(with_fault(layer, start_token))
+
+
+@pytest.mark.parametrize('start_token', [True, False])
+def test_a_leak_from_the_future_is_named(start_token):
+  with pytest.raises(AssertionError, match=r'Peeks \(at block_0.Peeks,'):
+    testing.assert_causal(with_fault(Peeks, start_token))
+
+
+def test_a_bare_layer_can_be_checked():
+  assert testing.assert_eval_equals_predict(RunningMean, floats(3, 9, 4))
+  with pytest.raises(AssertionError, match='Forgetful'):
+    testing.assert_eval_equals_predict(Forgetful, floats(3, 9, 4))
