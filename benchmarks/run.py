@@ -92,8 +92,8 @@ def race(title, contestants, rounds, text=None):
       verdict = 'meets' if met else 'MISSES'
       notes.append(f'{ratio:.2f}x {name} ({verdict} {c.rivals[name]}x)')
     print(
-      f'  {c.name:36} {median:7,.{digits}f} {spread:15} {c.megabytes:6,.0f} MB  '
-      + ', '.join(notes)
+      f'  {c.name:36} {median:7,.{digits}f} {spread:15} '
+      f'{c.megabytes:6,.0f} MB  ' + ', '.join(notes)
     )
 
 

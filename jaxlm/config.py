@@ -47,10 +47,14 @@ class Reference(NamedTuple):
 
 
 class _Unresolved(config_parser.ParserDelegate):
+  def __init__(self) -> None:
+    self.macros: list[str] = []
+
   def configurable_reference(self, name: str, evaluate: bool) -> Reference:
     return Reference('@', name, evaluate)
 
   def macro(self, name: str) -> Reference:
+    self.macros.append(name)
     return Reference('%', name)
 
 
@@ -74,7 +78,7 @@ def bindings(text: str) -> dict[str, Any]:
 
 
 def parse(files: Iterable[str], overrides: Iterable[str] = ()) -> None:
-  """Parses gin files, then single bindings. A bare name may be a shipped file."""
+  """Parses files, then single bindings. A bare name may be a shipped file."""
   for file in files:
     _parse_file(file, ())
   for override in overrides:
@@ -133,8 +137,17 @@ def is_bound(key: str) -> bool:
   return True
 
 
+def require_macros() -> None:
+  """Names any `%macro` that has no value, which gin's own error does not."""
+  reader = _Unresolved()
+  list(config_parser.ConfigParser(gin.config_str(), reader))
+  for name in reader.macros:
+    if not is_bound(f'%{name}') and not is_bound(name):
+      raise ValueError(f'The gin macro %{name} is used but never defined.')
+
+
 def unused_bindings() -> list[str]:
-  """Bindings that nothing has read yet. One under an unknown scope is an error."""
+  """Bindings that nothing has read. One in an unknown scope is an error."""
   written = gin.config_str()
   used = bindings(gin.operative_config_str())
   # Gin records a scoped call under the caller's whole scope.

@@ -249,7 +249,9 @@ def _listed(prompts: Iterable[Prompt]) -> list[Prompt]:
 
 
 def _stops(stop: Stop) -> Collection[int | str]:
-  return () if stop is None else [stop] if isinstance(stop, int | str) else stop
+  if isinstance(stop, int | np.integer | str):
+    return [stop]
+  return () if stop is None else stop
 
 
 def stored_model(text: str, imports: Iterable[str] = ()) -> ModelFn:

@@ -209,7 +209,7 @@ def _require_close(
   rtol: float,
   complaint: str,
 ) -> float:
-  """Returns the largest difference, or raises with the layer where it begins."""
+  """Returns the largest difference, or raises and says where it begins."""
   expected, actual = compare(False)
   if not (gaps := _gaps(expected, actual, atol, rtol)):
     return float(abs(expected[''][0] - actual[''][0]).max())

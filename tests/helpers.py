@@ -41,7 +41,7 @@ def ready(layer, inputs, seed=0):
 
 
 def lm_batches(rows=8, length=8, seed=0):
-  """Endless batches in which each row counts up, so that they can be learned."""
+  """Endless batches whose rows count up, so that they can be learned."""
   rng = np.random.default_rng(seed)
   while True:
     tokens = (

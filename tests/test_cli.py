@@ -1,5 +1,6 @@
 """The commands, and gin experiments through them."""
 
+import functools
 import json
 import math
 import os
@@ -13,11 +14,11 @@ import textwrap
 import click.testing
 import gin
 import pytest
-from helpers import ROOT, assert_same, tiny_lm
+from helpers import ROOT, TINY, assert_same
 from test_loop import contents
 
 import jaxlm
-from jaxlm import checkpoints, cli, config, data
+from jaxlm import checkpoints, cli, config, data, models
 from jaxlm import layers as tl
 from jaxlm.checkpoints.runs import Run
 from jaxlm.supervised import trainer_lib
@@ -247,9 +248,7 @@ def test_loading_ignores_and_keeps_the_callers_gin(trained):
 def test_a_model_from_python_is_not_rebuilt_wrongly(trained, tmp_path):
   config.parse([str(trained / 'tiny.gin')])
   inputs = data.text_inputs(trained / 'text')
-  model_fn = lambda mode: tiny_lm.func(
-    inputs.tokenizer.vocab_size, **tiny_lm.keywords, mode=mode
-  )
+  model_fn = functools.partial(models.TransformerLM, 99, n_layers=1, **TINY)
   loop = trainer_lib.train(tmp_path, model_fn, inputs=inputs, steps=1)
   with pytest.raises(ValueError, match='built in Python'):
     jaxlm.load(tmp_path)

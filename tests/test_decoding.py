@@ -137,7 +137,7 @@ def test_rows_stop_on_their_own_and_bans_hold():
     list(itertools.takewhile(lambda t: t not in (4, 9), r)) for r in free
   ]
   assert len({len(row) for row in stopped}) > 1
-  assert set(sum(lm.generate(PROMPTS, 50, ban=range(10)), [])) == {10, 11}
+  assert set(np.ravel(lm.generate(PROMPTS, 50, ban=range(10)))) == {10, 11}
   assert lm.generate(PROMPTS, 0) == [[]] * 3
   assert lm.generate([]) == []
 

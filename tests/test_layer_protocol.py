@@ -25,7 +25,7 @@ SIGNATURE = shapes.signature(X)
 
 
 class Scale(tl.Layer):
-  """As a Trax user would write it: NumPy in init, and an attribute set there."""
+  """As a Trax user might write it, with NumPy and an attribute in init."""
 
   def init_weights_and_state(self, input_signature):
     self._offset = jnp.arange(input_signature.shape[-1])

@@ -208,12 +208,15 @@ def test_muon_agrees_with_optax_and_leaves_the_head_to_adam():
     }
     for i in range(2)
   )
-  ours = moves(optimizers.Muon(0.1, adam_ratio=0.5), weights, *grads)
+  ours = moves(
+    optimizers.Muon(0.1, adam_ratio=0.5, dtype='float32'), weights, *grads
+  )
   theirs = moves(optimizers.Optax(optax.contrib.muon(0.1)), weights, *grads)
-  for name in 'abc':  # Ours runs in bfloat16 where the hardware has it.
-    assert np.linalg.norm(ours[name] - theirs[name]) < 0.05 * np.linalg.norm(
-      theirs[name]
-    )
+  rounded = moves(optimizers.Muon(0.1, dtype='bfloat16'), weights, *grads)
+  for name, size in {'a': 0.1, 'b': 0.1 * 3**0.5, 'c': 0.1 * 3**0.5}.items():
+    assert_close(ours[name], theirs[name])
+    # The iteration's fixed band is from 0.68 to 1.2.
+    assert abs(np.linalg.svdvals(rounded[name] / size) - 0.94).max() < 0.28
   assert_close(ours['head.kernel'], -0.05 * np.sign(grads[0]['head.kernel']))
 
 

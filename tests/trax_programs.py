@@ -25,8 +25,8 @@ def _layers(tl):
   nearly[:, 4] += 1 - 2 * (nearly[:, 4] > 0)
   scored, guessed = (x, targets, weights), (x, nearly, weights)
   plain = (
-    'Relu LeakyRelu Elu Selu Gelu FastGelu Swish Sigmoid Tanh HardSigmoid '
-    'HardTanh Softplus Exp LogSoftmax Softmax Mean Sum Max Min Flatten LayerNorm'
+    'Relu LeakyRelu Elu Selu Gelu FastGelu Swish Sigmoid Tanh HardSigmoid Exp '
+    'HardTanh Softplus LogSoftmax Softmax Mean Sum Max Min Flatten LayerNorm'
   )
   return {
     **{name: (getattr(tl, name)(), x) for name in plain.split()},

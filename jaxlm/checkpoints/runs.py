@@ -189,8 +189,8 @@ class Run:
       yield
     except Exception as error:
       raise OSError(
-        f'Could not save step {self._saving} in {self.path}; earlier checkpoints are '
-        f'untouched. {error}'
+        f'Could not save step {self._saving} in {self.path}; earlier '
+        f'checkpoints are untouched. {error}'
       ) from error
 
 

@@ -1,4 +1,4 @@
-"""The `jaxlm` command. Each subcommand imports what it needs, so help is quick."""
+"""The `jaxlm` command. Imports wait for a subcommand, so that help is quick."""
 
 import os
 import sys
@@ -47,6 +47,7 @@ def main(debug: bool) -> None:
   cache = os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache')
   os.environ.setdefault('JAX_COMPILATION_CACHE_DIR', f'{cache}/jaxlm')
   os.environ.setdefault('JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS', '0')
+  os.environ.setdefault('JAX_COMPILATION_CACHE_MAX_SIZE', str(2**31))
   # So that a config can import the user's own module; last, to shadow nothing.
   sys.path.append(os.getcwd())
 
@@ -223,7 +224,8 @@ def evaluate(source: str, text: str, **loading: Any) -> None:
 @click.option(
   '--tolerance',
   type=float,
-  help='Absolute and relative.  [default: 1e-5; for a run, whose logits are larger, 1e-4]',
+  help='Absolute and relative. By default 1e-5; for a run, whose logits are '
+  'larger, 1e-4.',
 )
 @_mesh
 @_bindings
@@ -248,6 +250,7 @@ def check(
     _parse(sources, bindings)
     if not config.is_bound('%vocab_size'):
       gin.bind_parameter('%vocab_size', 256)
+    config.require_macros()
     model_fn, weights = config.bound_model(gin.config_str()), None
     model_fn(mode='eval')
     config.unused_bindings()
@@ -257,7 +260,7 @@ def check(
     model_fn = language_model.load(sources[0], imports=imports).model
     weights = model_fn(mode='eval')
   tolerance = tolerance or (1e-5 if weights is None else 1e-4)
-  options = {
+  options: dict[str, Any] = {
     'weights': weights,
     'mesh': mesh,
     'atol': tolerance,

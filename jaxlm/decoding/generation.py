@@ -134,7 +134,7 @@ class Generator:
   ) -> Iterator[_Row]:
     repeats: collections.Counter[tuple[int, ...]] = collections.Counter()
     for prompt in prompts:
-      ids = encode(prompt, self._tokenizer).tolist()
+      ids: list[int] = encode(prompt, self._tokenizer).tolist()
       tokens, source = ([], ids) if self._model.n_in > 1 else (ids, [])
       if not ids and not has_start_token(self._model):
         raise ValueError('This model has no start token, so it needs a prompt.')

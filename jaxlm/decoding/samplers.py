@@ -108,7 +108,8 @@ def _blocks(
     )
   if inputs is not None and (np.ndim(inputs) != 2 or len(inputs) != batch_size):
     raise ValueError(
-      f'inputs must be [batch_size={batch_size}, length], not {np.shape(inputs)}.'
+      f'inputs must be [batch_size={batch_size}, length], '
+      f'not {np.shape(inputs)}.'
     )
   prompt, source = np.full((batch_size, 1), start_id, np.int32), None
   if model.n_in > 1:

@@ -57,13 +57,13 @@ def _keep_top(logits: Array, mass: Array, target: Array) -> Array:
     kept = jnp.where(ranks >= cut | bit, mass, 0).sum(-1, keepdims=True)
     return jnp.where(kept >= target, cut | bit, cut), None
 
-  high_to_low = 1 << np.arange(32, dtype=np.uint32)[::-1]
+  high_to_low = 1 << jnp.arange(32, dtype=jnp.uint32)[::-1]
   cut, _ = jax.lax.scan(try_bit, jnp.zeros_like(ranks[:, :1]), high_to_low)
   return jnp.where(ranks >= cut, logits, -jnp.inf)
 
 
 def narrow(logits: Array, settings: Sampling) -> Array:
-  """Applies a positive temperature, top-k and top-p to [batch, vocab] logits."""
+  """Applies temperature, top-k and top-p to [batch, vocab] logits."""
 
   def top_k(logits: Array) -> Array:
     return _keep_top(logits, jnp.ones(()), settings.top_k)
@@ -73,7 +73,8 @@ def narrow(logits: Array, settings: Sampling) -> Array:
     target = jnp.maximum(settings.top_p - 1e-6, 1e-30)
     return _keep_top(logits, jax.nn.softmax(logits), target)
 
-  logits = (logits - logits.max(-1, keepdims=True)) / settings.temperature
+  temperature = jnp.maximum(settings.temperature, 1e-30)  # Or 0 / 0.
+  logits = (logits - logits.max(-1, keepdims=True)) / temperature
   logits = jax.lax.cond(settings.top_k > 0, top_k, lambda x: x, logits)
   return jax.lax.cond(settings.top_p < 1, top_p, lambda x: x, logits)
 

@@ -134,7 +134,7 @@ def _steps(
     return i + 1, tokens.at[:, i].set(token), cursor
 
   tokens = jnp.zeros((len(cursor.logits), _MAX_STEPS), jnp.int32)
-  return jax.lax.while_loop(unfinished, step, (0, tokens, cursor))
+  return jax.lax.while_loop(unfinished, step, (jnp.int32(0), tokens, cursor))
 
 
 class Session:
@@ -185,7 +185,7 @@ class Session:
     self,
     settings: sampling.Sampling,
     keys: np.ndarray,
-    counts: Sequence[int],
+    counts: Sequence[int] | np.ndarray,
     stop: Collection[int] = (),
     ban: Collection[int] = (),
     seen: Sequence[Any] = (),

@@ -1,4 +1,4 @@
-"""Attention under any mask, in plain XLA, storing no scores for the gradient."""
+"""Attention under any mask, in plain XLA. Its gradient stores no scores."""
 
 import dataclasses
 import functools

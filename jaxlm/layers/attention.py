@@ -40,7 +40,7 @@ class _Heads(Layer):
     self._rate = dropout_rate(dropout, mode)
 
   def _split(self, q: Array, k: Array, v: Array) -> list[Array]:
-    """Gives [batch, heads, length, d_head] each; k and v may have fewer heads."""
+    """To [batch, heads, length, d_head]; k and v may have fewer heads."""
     n_kv_heads = k.shape[-1] // _head_size(q.shape[-1], self._n_heads)
     dtype = self.context.dtype or jnp.result_type(q, k, v)
     return [

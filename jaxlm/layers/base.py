@@ -347,7 +347,7 @@ class Layer:
     """
     outer = frame.current()
     rng = self._rng if rng is None else rng
-    run = frame.Pass(parent=outer and outer.run, outputs=outputs)
+    run = frame.Pass(parent=frame.current_pass(), outputs=outputs)
     root = frame.Call(run, rng, outer.context if outer else Context())
     with frame.inside(root):
       self.weights, self.state = weights, state

@@ -108,7 +108,8 @@ class Parallel(_Combinator):
     super().__init__(n_in, n_out, name, sublayers=layers)
 
   def forward(self, inputs: Tree) -> Tree:
-    stack, outputs = _stack(inputs, self.n_in), []
+    stack = _stack(inputs, self.n_in)
+    outputs: list[Tree] = []
     for layer in self.sublayers:
       outputs.extend(_feed(layer, stack))
       stack = stack[layer.n_in :]

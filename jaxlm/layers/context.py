@@ -21,8 +21,8 @@ class Context:
     dtype: The dtype of matrix products; None keeps that of their operands.
   """
 
-  valid: Array | None = None
-  segments: Array | None = None
+  valid: Array | np.ndarray | None = None
+  segments: Array | np.ndarray | None = None
   dtype: Any = dataclasses.field(default=None, metadata={'static': True})
 
   @property
@@ -34,7 +34,7 @@ class Context:
     """Replaces the padding of `x`, [batch, length, ...], with `fill`."""
     return x if self.valid is None else _where(self.valid, x, fill)
 
-  def count(self, length: int) -> Array | int:
+  def count(self, length: int) -> Any:
     """The number of real tokens in each row, [batch, 1]."""
     return length if self.valid is None else self.valid.sum(1, keepdims=True)
 
@@ -85,7 +85,7 @@ class Context:
     return delayed, line[rows, self.count(length) + jnp.arange(n)]
 
 
-def _where(condition: Array, x: Array, fill: float) -> Array:
+def _where(condition: Any, x: Array, fill: float) -> Array:
   condition = jnp.expand_dims(condition, range(2, x.ndim))
   return jnp.where(condition, x, jnp.asarray(fill, x.dtype))
 

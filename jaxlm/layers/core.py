@@ -144,7 +144,7 @@ class Dropout(Layer):
     self._rate = dropout_rate(rate, mode)
     self._shared_axes = tuple(shared_axes or ())
 
-  def forward(self, x: Array) -> Array:
+  def forward(self, x: Array) -> Tree:
     if not self._rate:
       return x
     module = nn.Dropout(self._rate, self._shared_axes, deterministic=False)

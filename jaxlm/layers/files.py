@@ -45,8 +45,7 @@ def load(
     signature = shapes.splice_signatures(signature[: layer.n_in])
 
   # In a pass of its own, so that a mismatch leaves the layer as it was.
-  outer = frame.current()
-  trial = frame.Pass(parent=outer and outer.run)
+  trial = frame.Pass(parent=frame.current_pass())
   key = layer.rng
   with frame.inside(frame.Call(trial, None)):
     initialiser = Initialiser(layer, shapes_only=True)

@@ -104,13 +104,18 @@ def inside(call: Call) -> Iterator[None]:
     _current.reset(token)
 
 
+def current_pass() -> Pass | None:
+  call = current()
+  return None if call is None else call.run
+
+
 def resolve(own: Slot) -> Slot:
   """The slot that reads and writes go to just now."""
-  call = current()
-  return own if call is None else call.run.slot(own)
+  run = current_pass()
+  return own if run is None else run.slot(own)
 
 
 def initialising() -> bool:
   """Whether the running pass only finds shapes, and so needs no transforms."""
-  call = current()
-  return call is not None and call.run.init is not None
+  run = current_pass()
+  return run is not None and run.init is not None

@@ -28,8 +28,7 @@ class Initialiser:
   def __init__(
     self, root: 'Layer', keep: bool = False, shapes_only: bool = False
   ) -> None:
-    outer = frame.current()
-    self._drawn = frame.Pass(parent=outer and outer.run, init=self)
+    self._drawn = frame.Pass(parent=frame.current_pass(), init=self)
     self._layers = tree.unique(root)
     self._keep, self._shapes_only = keep, shapes_only
     self._done: set[frame.Slot] = set()

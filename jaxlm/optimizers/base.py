@@ -62,7 +62,7 @@ class Optimizer:
   ) -> tuple[Tree, Tree]:
     """`update` for a whole tree."""
     return _map_to_pair(
-      lambda *arrays: self.update(step, *arrays, opt_params),
+      lambda g, w, s: self.update(step, g, w, s, opt_params),
       grads,
       weights,
       slots,

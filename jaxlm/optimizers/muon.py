@@ -14,7 +14,7 @@ from jaxlm.optimizers.base import Chain
 from jaxlm.shapes import Tree
 
 
-def _orthogonalise(grads: Tree) -> Tree:
+def _orthogonalise(grads: Tree, dtype: Any) -> Tree:
   """Five Newton-Schulz steps, which bring singular values close to 1.
 
   Optax has this too, but takes each matrix alone and in float32. Stacked by
@@ -22,7 +22,6 @@ def _orthogonalise(grads: Tree) -> Tree:
   """
   matrices, layout = jax.tree.flatten(grads)
   wide = [m.T if len(m) > m.shape[1] else m for m in matrices]
-  dtype = hardware.compute_dtype('auto') or jnp.float32
   for shape in sorted({m.shape for m in wide}):
     group = [i for i, m in enumerate(wide) if m.shape == shape]
     x = jnp.stack([wide[i] for i in group])
@@ -36,7 +35,7 @@ def _orthogonalise(grads: Tree) -> Tree:
     for i, m in zip(group, x, strict=True):
       d_in, d_out = matrices[i].shape
       matrices[i] = (m.T if d_in > d_out else m) * max(1, d_out / d_in) ** 0.5
-  return layout.unflatten(matrices)
+  return jax.tree.unflatten(layout, matrices)
 
 
 @configurable
@@ -52,6 +51,7 @@ class Muon(Chain):
     adam_b2: Adam's second.
     adam_weights: Matrices whose names match this pattern go to Adam too.
     clip_grad_norm: If given, larger gradients are scaled to this global norm.
+    dtype: Of the orthogonalisation: 'float32', 'bfloat16' or 'auto'.
   """
 
   def __init__(
@@ -64,6 +64,7 @@ class Muon(Chain):
     adam_b2: float = 0.99,
     adam_weights: str = r'\b(embedding|table|head)\b',
     clip_grad_norm: float | None = None,
+    dtype: Any = 'auto',
   ) -> None:
     super().__init__(
       learning_rate,
@@ -73,6 +74,7 @@ class Muon(Chain):
       adam_b1=adam_b1,
       adam_b2=adam_b2,
     )
+    self._dtype = hardware.compute_dtype(dtype) or jnp.float32
     self._adam_ratio, self._adam_weights = adam_ratio, adam_weights
 
   def chain(self, step: Array, **p: Any) -> optax.GradientTransformation:
@@ -82,7 +84,7 @@ class Muon(Chain):
 
     muon = optax.chain(
       optax.trace(p['beta'], nesterov=True),
-      optax.stateless(lambda grads, _: _orthogonalise(grads)),
+      optax.stateless(lambda grads, _: _orthogonalise(grads, self._dtype)),
       optax.add_decayed_weights(p['weight_decay']),
       optax.scale(-p['learning_rate']),
     )

@@ -18,6 +18,9 @@ from jaxlm.layers.errors import Notes
 from jaxlm.optimizers.base import Params, as_optimizer
 from jaxlm.shapes import Tree
 
+# device_put may share buffers even when told not to.
+_copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
+
 
 class Outcome(NamedTuple):
   """What a step reports; it may still be running."""
@@ -72,6 +75,8 @@ class Trainer:
       raise ValueError('adasum is not implemented.')
     if n_microbatches < 1:
       raise ValueError(f'n_microbatches must be positive: {n_microbatches}.')
+    if 'predict' in tree.modes(model_with_loss):
+      raise ValueError("A model to train is built with mode='train'.")
     if not tl.named(model_with_loss):
       raise ValueError(
         'The model has no weights to train; call its init first.'
@@ -152,7 +157,7 @@ class Trainer:
     values = [model.weights, model.state, self._slots]
     for i, copy in enumerate((exposed, exposed, self._slots_exposed)):
       if copy:
-        values[i] = jax.device_put(values[i], self._places[i], may_alias=False)
+        values[i] = _copy(jax.device_put(values[i], self._places[i]))
     (model.weights, model.state, self._slots), outcome = self._step(
       tuple(values), batch, rng, np.int32(step), params
     )
@@ -174,7 +179,7 @@ class Trainer:
     return sharding.shard_batch(batch, self.mesh)
 
   def _nested(self, named: dict[str, Any]) -> Tree:
-    return self._layout.unflatten([named[name] for name in self._names])
+    return jax.tree.unflatten(self._layout, [named[n] for n in self._names])
 
   def _pure_step(
     self, old: Tree, batch: Tree, rng: Array, step: Array, params: Params
@@ -190,9 +195,7 @@ class Trainer:
     )
     is_sound = jnp.isfinite(loss + stats['gradients_l2']) & notes.hold()
     new = self._nested(weights), state, slots
-    if jax.tree.structure(state) == jax.tree.structure(old[1]):
-      new = optax.tree.where(is_sound, new, old)
-    return new, Outcome(loss, stats, notes)
+    return optax.tree.where(is_sound, new, old), Outcome(loss, stats, notes)
 
   def _gradient(
     self, weights: Tree, state: Tree, batch: Tree, rng: Array

@@ -27,7 +27,7 @@ class Tokenizer(abc.ABC):
 
 
 class Detokenizer:
-  """Turns the ids that follow `prompt` into text, never splitting a character."""
+  """Turns the ids after `prompt` into text, never splitting a character."""
 
   def __init__(self, tokenizer: Tokenizer, prompt: Ids = ()) -> None:
     self._tokenizer = tokenizer

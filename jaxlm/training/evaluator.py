@@ -32,10 +32,11 @@ class Evaluator:
 
   def _measure(self, values: Tree, batch: Tree, rng: jax.Array) -> Tree:
     model, *metrics = self._layers
-    stack, _, notes = model.apply(batch, *values[0], rng, self._context)
+    (weights, state), *rest = values
+    stack, _, notes = model.apply(batch, weights, state, rng, self._context)
     readings = []
-    for metric, own in zip(metrics, values[1:], strict=True):
-      outputs, _, more = metric.apply(stack, *own, rng, self._context)
+    for metric, (weights, state) in zip(metrics, rest, strict=True):
+      outputs, _, more = metric.apply(stack, weights, state, rng, self._context)
       total = more.totals[0] if len(more.totals) == 1 else 1.0
       readings.append((jax.tree.leaves(outputs)[0].mean(), total))
       notes.absorb(more)

@@ -8,7 +8,7 @@ import gin
 from jaxlm import config, tokenizers
 from jaxlm.checkpoints.runs import Run
 
-# These say when to stop, log or save, and where to run; a resume may change them.
+# When to stop, log or save, and where to run: a resume may change these.
 _FREE_ARGUMENTS = {
   'train': {
     'steps',
@@ -69,7 +69,8 @@ class Experiment:
     # A default that only one side lists is for code that only it has called.
     keys = {*stored['bound'], *current['bound'], *(old.keys() & new.keys())}
     changes = [
-      f'{key} was {old.get(key, "unset")!r} and is now {new.get(key, "unset")!r}'
+      f'{key} was {old.get(key, "unset")!r} '
+      f'and is now {new.get(key, "unset")!r}'
       for key in sorted(keys)
       if not _is_free(key) and old.get(key, ...) != new.get(key, ...)
     ]

@@ -155,7 +155,7 @@ class Loop:
   def _best_labels(
     self, low: str | None, high: str | None
   ) -> dict[str, tuple[str, int]]:
-    """For each label of a best checkpoint, its metric and the sign to minimise."""
+    """Each best checkpoint's label, metric, and sign to minimise."""
     names = [name for task in self.eval_tasks for name in task.metric_names]
     goals = {f'lowest_{low}': (low, 1), f'highest_{high}': (high, -1)}
     for name, _ in goals.values():
@@ -390,7 +390,7 @@ def _label(task: TrainTask | EvalTask, tasks: Sequence[Any]) -> str:
 def _deferred_signals() -> Iterator[list[int]]:
   """Holds back the first SIGINT or SIGTERM until the block ends."""
   received: list[int] = []
-  handlers = {}
+  handlers: dict[int, Any] = {}
 
   def restore() -> None:
     for number, handler in handlers.items():

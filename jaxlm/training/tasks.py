@@ -133,7 +133,8 @@ class EvalTask(_Task):
     self.restarts = not isinstance(labeled_data, Iterator)
     if len(self.metric_names) != len(self.metrics):
       raise ValueError(
-        f'There are {len(self.metrics)} metrics but {len(self.metric_names)} names.'
+        f'There are {len(self.metrics)} metrics but '
+        f'{len(self.metric_names)} names.'
       )
     if n_eval_batches is None and not self.restarts:
       raise ValueError(

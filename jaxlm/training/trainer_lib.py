@@ -1,6 +1,5 @@
 """`train`: a whole experiment, as a gin file describes it."""
 
-import functools
 import inspect
 import os
 import pathlib
@@ -97,7 +96,7 @@ def train(
     )
   if permanent_checkpoint_frequency and permanent_checkpoints_at:
     raise ValueError(
-      'Set permanent_checkpoint_frequency or permanent_checkpoints_at, not both.'
+      'Set one of permanent_checkpoint_frequency and permanent_checkpoints_at.'
     )
   mesh = sharding.make_mesh(mesh)
   n_shards = sharding.n_batch_shards(mesh)
@@ -110,20 +109,20 @@ def train(
   if text and not config.is_bound('%vocab_size'):
     gin.bind_parameter('%vocab_size', text.tokenizer.vocab_size)
 
+  if not text and config.is_bound('jaxlm.data.text_inputs.path'):
+    raise ValueError('A text was given, but train.inputs is not @text_inputs.')
+  config.require_macros()
+
   train_model, eval_model = model(mode='train'), model(mode='eval')
   if init_checkpoint and not resumes:
-    train_model.init_from_file(init_checkpoint, weights_only=False)
+    train_model.init_from_file(init_checkpoint, weights_only=True)
   scored = (
     (lambda layer: layer)
     if has_start_token(train_model)
     else _without_first_token
   )
 
-  if (
-    inspect.isclass(optimizer)
-    or inspect.isroutine(optimizer)
-    or isinstance(optimizer, functools.partial)
-  ):
+  if callable(optimizer):
     optimizer = optimizer()
   optimizer = as_optimizer(optimizer)
   if (
@@ -180,8 +179,8 @@ def train(
     mesh=mesh,
     compute_dtype=compute_dtype,
     experiment=Experiment(
-      text and text.tokenizer,
-      text and text.fingerprint,
+      text.tokenizer if text else None,
+      text.fingerprint if text else None,
       _gin_rebuilds(eval_model),
     ),
   )
