@@ -1,4 +1,4 @@
-"""Runs each page's `python` and `sh` blocks in order; `gin` blocks are files."""
+"""Runs the `python` and `sh` blocks of each page; `gin` blocks are files."""
 
 import os
 import pathlib
