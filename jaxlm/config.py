@@ -1,12 +1,13 @@
 """Gin: registering, parsing, checking and replaying configurations."""
 
 import contextlib
+import contextvars
 import difflib
 import importlib.util
 import pathlib
 import re
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import gin
@@ -33,6 +34,35 @@ def configurable(target: T) -> T:
   module = target.__module__
   public = _GIN_MODULES.get(module, '.'.join(module.split('.')[:2]))
   return gin.configurable(module=public)(target)
+
+
+_vocab_size = contextvars.ContextVar[int | None]('vocab_size', default=None)
+
+
+@configurable
+def tokenizer_vocab_size() -> int:
+  """For gin files: the size of the tokenizer that the model is built for."""
+  if (size := _vocab_size.get()) is None:
+    raise ValueError(
+      '@tokenizer_vocab_size() has a value only in `train` with text inputs. '
+      'Bind the size itself.'
+    )
+  return size
+
+
+def with_vocab_size(
+  model_fn: Callable[..., T], size: int | None
+) -> Callable[..., T]:
+  """`model_fn`, during which `@tokenizer_vocab_size()` is `size`."""
+
+  def build(mode: str) -> T:
+    token = _vocab_size.set(size)
+    try:
+      return model_fn(mode=mode)
+    finally:
+      _vocab_size.reset(token)
+
+  return build
 
 
 class Reference(NamedTuple):
@@ -77,12 +107,34 @@ def bindings(text: str) -> dict[str, Any]:
   }
 
 
-def parse(files: Iterable[str], overrides: Iterable[str] = ()) -> None:
+def settings(text: str) -> dict[str, Any]:
+  """The arguments that `text` binds, with macros replaced by their values."""
+  values = bindings(text)
+
+  def expand(value: Any) -> Any:
+    if isinstance(value, Reference):
+      is_macro = value.sigil == '%' and value.name in values
+      return expand(values[value.name]) if is_macro else value
+    if isinstance(value, dict):
+      return {key: expand(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+      return tuple(map(expand, value))
+    return value
+
+  return {key: expand(value) for key, value in values.items() if '.' in key}
+
+
+def parse(files: Iterable[str], overrides: Sequence[str] = ()) -> None:
   """Parses files, then single bindings. A bare name may be a shipped file."""
   for file in files:
     _parse_file(file, ())
   for override in overrides:
     _parse_text(override, f'-p {override!r}', ())
+  used = _macros(gin.config_str())
+  for override in overrides:
+    for name in bindings(override):
+      if '.' not in name and name not in used:
+        raise ValueError(f'-p {override!r}: nothing uses a macro %{name}.')
 
 
 def _parse_file(name: str, parents: tuple[pathlib.Path, ...]) -> None:
@@ -103,30 +155,34 @@ def _parse_file(name: str, parents: tuple[pathlib.Path, ...]) -> None:
 def _parse_text(
   source: str | bytes, origin: str, parents: tuple[pathlib.Path, ...]
 ) -> None:
-  """Feeds gin a statement at a time, so that an error can name its line."""
+  """Follows includes itself, so that they are found beside their file."""
   try:
     text = source if isinstance(source, str) else source.decode('utf-8-sig')
     lines = re.split(r'\r\n?|\n', text)
     statements = _statements('\n'.join(lines))
   except (SyntaxError, UnicodeError) as error:
-    raise ValueError(f'{origin} is not valid gin: {error}') from None
-  # A block's bindings are parsed with its header.
-  heads = [
-    s for s in statements if not lines[s.location.line_num - 1][:1].isspace()
-  ]
-  starts = [s.location.line_num - 1 for s in heads]
-  for statement, start, end in zip(
-    heads, starts, [*starts[1:], None], strict=False
-  ):
-    if isinstance(statement, config_parser.IncludeStatement):
-      _parse_file(statement.filename, parents)
-      continue
+    cause = ' '.join(str(error).split())
+    if 'malformed node' in cause:
+      cause = (
+        'a string needs quotes that the shell keeps, and a reference an @.'
+      )
+    raise ValueError(f'{origin} is not valid gin: {cause}') from None
+
+  def feed(start: int, end: int | None) -> None:
     try:
-      gin.parse_config('\n'.join(lines[start:end]))
+      gin.parse_config('\n' * start + '\n'.join(lines[start:end]))
     except (ValueError, KeyError, ImportError) as error:
-      cause = str(error).splitlines()[0]
-      where = f'{origin}, line {start + 1}' if parents else origin
-      raise ValueError(f'{where}: {cause}') from None
+      line = re.search(r'bindings string line (\d+)', str(error))
+      where = f'{origin}, line {line[1]}' if line and parents else origin
+      raise ValueError(f'{where}: {str(error).splitlines()[0]}') from None
+
+  start = 0
+  for statement in statements:
+    if isinstance(statement, config_parser.IncludeStatement):
+      feed(start, statement.location.line_num - 1)
+      _parse_file(statement.filename, parents)
+      start = statement.location.line_num
+  feed(start, None)
 
 
 def is_bound(key: str) -> bool:
@@ -137,11 +193,15 @@ def is_bound(key: str) -> bool:
   return True
 
 
+def _macros(text: str) -> list[str]:
+  reader = _Unresolved()
+  list(config_parser.ConfigParser(text, reader))
+  return reader.macros
+
+
 def require_macros() -> None:
   """Names any `%macro` that has no value, which gin's own error does not."""
-  reader = _Unresolved()
-  list(config_parser.ConfigParser(gin.config_str(), reader))
-  for name in reader.macros:
+  for name in _macros(gin.config_str()):
     if not is_bound(f'%{name}') and not is_bound(name):
       raise ValueError(f'The gin macro %{name} is used but never defined.')
 
@@ -195,17 +255,14 @@ def isolated() -> Iterator[None]:
 
 def bound_model(text: str) -> Any:
   """What `train.model` is in `text`, which must have been parsed."""
-  values = bindings(text)
+  values = settings(text)
   key = next((k for k in values if f'.{k}'.endswith('.train.model')), None)
   if key is None:
     raise ValueError('The config does not bind train.model.')
   value = values[key]
-  while isinstance(value, Reference) and value.sigil == '%':
-    value = values.get(value.name)
-  if not isinstance(value, Reference):
+  if not isinstance(value, Reference) or value.called or value.sigil != '@':
     raise ValueError(f'train.model must be like @DecoderLM, not {value!r}.')
-  function = gin.get_configurable(value.name)
-  return function() if value.called else function
+  return gin.get_configurable(value.name)
 
 
 def replay(text: str, imports: Iterable[str] = ()) -> None:

@@ -49,12 +49,13 @@ class LanguageModel:
     self.tokenizer = None if tokenizer is None else tokenizers.load(tokenizer)
     self._model_fn, self._dtype = model_fn, hardware.compute_dtype(dtype)
     self._eval = model_fn(mode='eval')
+    generation.require_shift(self._eval)
     if isinstance(weights, tl.Layer):
-      files.load(self._eval, files.values_of(weights), 'the given layer')
+      files.adopt(self._eval, weights)
     else:
       self._eval.init_from_file(weights)
     if mesh is not None:
-      tl.shard(self._eval, mesh)
+      tl.place(self._eval, mesh)
     self._mesh = sharding.mesh_of(self._eval.weights)
     self.has_start_token = generation.has_start_token(self._eval)
     decoder = model_fn(mode='predict')
@@ -66,9 +67,7 @@ class LanguageModel:
     model = self._model_fn(mode=mode)
     one_token = splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
     signature = one_token if mode == 'predict' else None
-    files.load(
-      model, files.values_of(self._eval), 'eval mode', False, signature
-    )
+    files.adopt(model, self._eval, signature)
     return model
 
   def logits(self, tokens: Any, source: Any = None) -> Array:
@@ -254,7 +253,7 @@ def _stops(stop: Stop) -> Collection[int | str]:
   return () if stop is None else stop
 
 
-def stored_model(text: str, imports: Iterable[str] = ()) -> ModelFn:
+def _stored_model(text: str, imports: Iterable[str]) -> ModelFn:
   """The model of a stored gin config, built apart from the caller's own."""
 
   def model_fn(mode: str) -> tl.Layer:
@@ -288,7 +287,8 @@ def load(
       f'{source} is not a run folder: it has no run.json.'
     )
   run, _ = found
-  if not run.manifest()['model_from_gin']:
+  manifest = run.manifest()
+  if not manifest['model_from_gin']:
     raise ValueError(
       f'The model of {source} was built in Python, so its config does not '
       'describe it. Use jaxlm.LanguageModel(model_fn, folder).'
@@ -296,5 +296,6 @@ def load(
   if tokenizer is None and (run.path / tokenizers.FILE).exists():
     tokenizer = run.path
   imports = [imports] if isinstance(imports, str) else imports
-  model_fn = stored_model(run.read_text('config.gin') or '', imports)
+  model_fn = _stored_model(run.read_text('config.gin') or '', imports)
+  model_fn = config.with_vocab_size(model_fn, manifest['vocab_size'])
   return LanguageModel(model_fn, source, tokenizer, dtype, mesh)

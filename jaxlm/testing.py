@@ -30,10 +30,12 @@ class _Subject:
     weights: tl.Layer | None,
     mesh: sharding.MeshLike,
     seed: int,
+    length: int,
   ) -> None:
     self.rng = np.random.default_rng(seed)
     self.model = model = model_fn(mode='eval')
-    inputs = self._random_ids() if inputs is None else inputs
+    self.max_len = tl.max_len(model_fn(mode='predict'))
+    inputs = self._random_ids(length) if inputs is None else inputs
     *self.sources, self.target = map(
       np.asarray, inputs if isinstance(inputs, tuple) else [inputs]
     )
@@ -41,26 +43,24 @@ class _Subject:
       shapes.signature([*self.sources, self.target])
     )
     if weights is not None:
-      files.load(
-        model, files.values_of(weights), 'weights', False, self.signature
-      )
+      files.adopt(model, weights, self.signature)
     else:
       model.init(self.signature, jax.random.PRNGKey(seed))
       # Weights that start at zero would hide the layers before them.
       model.weights = jax.tree.map(self._jitter, model.weights)
     if mesh is not None:
-      tl.shard(model, mesh)
+      tl.place(model, mesh)
 
   def _jitter(self, weight: Any) -> jax.Array:
     spread = 0.5 / max(weight.shape[:-1], default=25) ** 0.5
     noise = self.rng.normal(0, spread, weight.shape)
     return jax.device_put((np.asarray(weight) + noise).astype(weight.dtype))
 
-  def _random_ids(self) -> Tree:
+  def _random_ids(self, length: int) -> Tree:
     sizes = [layer.vocab_size for layer in tree.find(self.model, tl.Embedding)]
     if not sizes:
       raise ValueError('The model has no Embedding, so give `inputs`.')
-    length = min(tl.max_len(self.model) or 24, 24)
+    length = min(self.max_len or length, length)
     target = self.rng.integers(min(sizes), size=(4, length), dtype=np.int32)
     if self.model.n_in == 1:
       return target
@@ -74,7 +74,7 @@ class _Runner:
   """A model compiled at full precision, giving every layer's outputs."""
 
   def __init__(self, model: tl.Layer, sources: Sequence[np.ndarray]) -> None:
-    self._model, self._sources = model, sources
+    self.model, self._sources = model, sources
     self._mesh = sharding.mesh_of(model.weights)
     self._order: list[str] = []
     self._program = jax.jit(self._apply, static_argnums=0)
@@ -82,7 +82,7 @@ class _Runner:
   def _apply(self, every_layer: bool, *args: Any) -> Any:
     taps: dict[str, Tree] = {}
     inputs, weights, state, context = args
-    y, state, notes = self._model.apply(
+    y, state, notes = self.model.apply(
       inputs, weights, state, None, context, taps
     )
     floats = {
@@ -106,7 +106,7 @@ class _Runner:
     )
     with jax.default_matmul_precision('highest'):
       outputs, state, notes = self._program(
-        every_layer, inputs, self._model.weights, state, context
+        every_layer, inputs, self.model.weights, state, context
       )
     notes.enforce()
     outputs = jax.device_get(outputs)
@@ -212,7 +212,8 @@ def _require_close(
   """Returns the largest difference, or raises and says where it begins."""
   expected, actual = compare(False)
   if not (gaps := _gaps(expected, actual, atol, rtol)):
-    return float(abs(expected[''][0] - actual[''][0]).max())
+    want, got = expected[''][0], actual[''][0]
+    return float(abs(want[want != got] - got[want != got]).max(initial=0))
   # Inner values are less well scaled than the output, so rounding is larger.
   inner = _gaps(*compare(True), 10 * atol, 10 * rtol)
   path, position, _ = (inner or gaps)[0]
@@ -236,6 +237,7 @@ def assert_eval_equals_predict(
   *,
   weights: tl.Layer | None = None,
   mesh: sharding.MeshLike = None,
+  length: int = 256,
   shift: int | None = None,
   atol: float = 1e-5,
   rtol: float = 1e-5,
@@ -250,6 +252,8 @@ def assert_eval_equals_predict(
     inputs: [batch, length, ...], or (source, target). By default, random ids.
     weights: A layer to take the weights from. By default they are random.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
+    length: Of the random ids, if max_len allows. A fault that needs a longer
+      sequence, as with a larger window, is not found.
     shift: How many zeros predict mode is fed first; by default, as many as the
       model's ShiftRight puts there.
     atol: The absolute part of the tolerance.
@@ -259,10 +263,10 @@ def assert_eval_equals_predict(
   Returns:
     The largest difference from eval mode, for each way of decoding.
   """
-  subject = _Subject(model_fn, inputs, weights, mesh, seed)
+  subject = _Subject(model_fn, inputs, weights, mesh, seed, length)
   model, target = subject.model, subject.target
   decoder = model_fn(mode='predict')
-  files.load(decoder, files.values_of(model), 'eval mode')
+  files.adopt(decoder, model)
   if shift is None:
     shifts = [layer.n_positions for layer in tree.find(model, tl.ShiftRight)]
     shift = sum(shifts) + len(tree.find(model, tl.Shifted))
@@ -297,45 +301,57 @@ def assert_causal(
   *,
   weights: tl.Layer | None = None,
   mesh: sharding.MeshLike = None,
+  length: int = 256,
   atol: float = 1e-5,
   rtol: float = 1e-5,
   seed: int = 0,
 ) -> float:
-  """For each t, changes the inputs after t and compares the outputs up to t.
+  """Changes the inputs after t and compares the outputs up to t.
 
-  If the model shifts, input t changes too. The arguments are those of
+  It does so in eval and in train mode, for up to 32 values of t. If the model
+  shifts, input t changes too. The arguments are those of
   `assert_eval_equals_predict`, and it returns the largest difference.
   """
-  subject = _Subject(model_fn, inputs, weights, mesh, seed)
+  subject = _Subject(model_fn, inputs, weights, mesh, seed, length)
   model, target = subject.model, subject.target
-  run = _Runner(model, subject.sources)
+  trained = model_fn(mode='train')
+  files.adopt(trained, model)
   shifts = bool(tree.find(model, tl.ShiftRight) or tree.find(model, tl.Shifted))
   other = subject.rng.permutation(target.ravel()).reshape(target.shape)
 
-  def compare(n_kept: int, every_layer: bool) -> tuple[Outputs, Outputs]:
-    changed = np.concatenate([target[:, :n_kept], other[:, n_kept:]], axis=1)
+  def early(run: _Runner, x: np.ndarray, n: int, every_layer: bool) -> Outputs:
+    outputs, _ = run(x, run.model.state, None, every_layer)
+    return {
+      path: [
+        y[:, : n + (shifts and y.shape[1] == x.shape[1])]
+        for y in values
+        if y.ndim > 1 and x.shape[1] - y.shape[1] in (0, 1)
+      ]
+      for path, values in outputs.items()
+    }
 
-    def early(x: np.ndarray) -> Outputs:
-      outputs, _ = run(x, model.state, None, every_layer)
-      return {
-        # A value that is not one for each position is compared at the output.
-        path: [
-          y[:, : n_kept + (shifts and y.shape[1] == x.shape[1])]
-          for y in values
-          if y.ndim > 1 and x.shape[1] - y.shape[1] in (0, 1)
-        ]
-        for path, values in outputs.items()
-      }
+  def compare(
+    run: _Runner, n: int, every_layer: bool
+  ) -> tuple[Outputs, Outputs]:
+    changed = np.concatenate([target[:, :n], other[:, n:]], axis=1)
+    return early(run, target, n, every_layer), early(
+      run, changed, n, every_layer
+    )
 
-    return early(target), early(changed)
-
+  first, *later = range(not shifts, target.shape[1])
+  cuts = [first, *sorted(subject.rng.permutation(later)[:31].tolist())]
+  runs = {
+    'eval': _Runner(model, subject.sources),
+    'train': _Runner(trained, subject.sources),
+  }
   return max(
     _require_close(
-      model,
-      functools.partial(compare, n),
+      run.model,
+      functools.partial(compare, run, n),
       atol,
       rtol,
-      f'Inputs from position {n} on change earlier outputs',
+      f'In {mode} mode, inputs from position {n} on change earlier outputs',
     )
-    for n in range(not shifts, target.shape[1])
+    for mode, run in runs.items()
+    for n in cuts
   )

@@ -14,7 +14,7 @@ import textwrap
 import click.testing
 import gin
 import pytest
-from helpers import ROOT, TINY, assert_same
+from helpers import ROOT, assert_same
 from test_loop import contents
 
 import jaxlm
@@ -190,6 +190,10 @@ def test_init_from_brings_the_weights_and_the_tokenizer(folder):
     (['--text', 'nowhere.txt'], 'no text file'),
     (['--mesh', 'rows=2'], 'data, fsdp, model'),
     (['--mesh', 'data=3'], 'multiple of 3'),
+    (['-p', ' contxt=32'], 'macro %contxt'),
+    (['-p', 'text_inputs.tokenizer=char'], 'needs quotes'),
+    (['-p', "train.model='DecoderLM'"], 'function of `mode`'),
+    (['-p', 'DecoderLM.n_heads=0'], 'ZeroDivisionError'),
     (['missing.gin'], 'ships quickstart.gin'),
   ],
 )
@@ -212,7 +216,7 @@ def test_another_experiment_is_refused_with_the_difference(folder):
     *train(folder, steps=20), '-p', 'Adam.b1=0.5'
   )
   (folder / 'text').write_text(TEXT[::-1])
-  assert 'the text is another' in refuse(*train(folder, steps=20))
+  assert "the data's text was" in refuse(*train(folder, steps=20))
   assert contents(folder / 'run') == before
 
 
@@ -248,7 +252,7 @@ def test_loading_ignores_and_keeps_the_callers_gin(trained):
 def test_a_model_from_python_is_not_rebuilt_wrongly(trained, tmp_path):
   config.parse([str(trained / 'tiny.gin')])
   inputs = data.text_inputs(trained / 'text')
-  model_fn = functools.partial(models.TransformerLM, 99, n_layers=1, **TINY)
+  model_fn = functools.partial(models.DecoderLM, 99, n_heads=4)
   loop = trainer_lib.train(tmp_path, model_fn, inputs=inputs, steps=1)
   with pytest.raises(ValueError, match='built in Python'):
     jaxlm.load(tmp_path)
@@ -258,12 +262,54 @@ def test_a_model_from_python_is_not_rebuilt_wrongly(trained, tmp_path):
   )
 
 
+def test_indented_statements_and_includes_keep_their_order(tmp_path):
+  (tmp_path / 'a.gin').write_text('train.steps = 1\ntrain.eval_steps = 1')
+  indented = "  train.steps = 2\n  train.mesh = 'x'\n"
+  (tmp_path / 'b.gin').write_text(
+    indented + "include 'a.gin'\ntrain.eval_steps = 3"
+  )
+  config.parse([str(tmp_path / 'b.gin')], [' train.random_seed = 4'])
+  assert config.bindings(gin.config_str()) == {
+    'train.steps': 1,
+    'train.mesh': 'x',
+    'train.eval_steps': 3,
+    'train.random_seed': 4,
+  }
+
+
+def test_gins_own_entry_point_and_a_second_text_in_one_process(tmp_path):
+  bindings = ["text_inputs.tokenizer = 'char'", 'DecoderLM.n_layers = 0']
+  gin.parse_config_files_and_bindings(
+    [ROOT / 'gin' / 'quickstart.gin'], bindings
+  )
+  for letters in ('ab', 'abcde'):
+    (tmp_path / 'text').write_text(letters * 200)
+    loop = trainer_lib.train(
+      None, inputs=data.text_inputs(tmp_path / 'text'), steps=1
+    )
+    assert len(tl.named(loop.model)['Embedding.embedding']) == len(letters)
+
+
+def test_steps_and_checkpoint_settings_may_change_through_macros(folder):
+  arguments = [
+    '-p',
+    'n=16',
+    '-p',
+    'train.steps=%n',
+    '-p',
+    "train.checkpoint_lowest='loss'",
+  ]
+  assert 'resumed at step 15' in succeed(*train(folder)[:-2], *arguments).stderr
+
+
 def test_every_shipped_config_builds():
   files = sorted((ROOT / 'gin').glob('*.gin'))
   assert files
   for file in files:
-    config.parse([file.name], ['vocab_size = 65'])
-    model = config.bound_model(gin.config_str())(mode='train')
+    config.parse([file.name])
+    model = config.with_vocab_size(config.bound_model(gin.config_str()), 65)(
+      'train'
+    )
     signature = jaxlm.shapes.ShapeDtype((2, 8), 'int32')
     assert model.output_signature(signature).shape == (2, 8, 65)
 

@@ -216,6 +216,18 @@ def test_text_streams_whole_characters_and_stops_on_strings():
     (lambda lm: lm.generate([[1]], temperature=-1), 'temperature'),
     (lambda lm: lm.generate([[1]], top_p=1.5), 'top_p'),
     (lambda lm: lm.generate([[1]], ban=range(12)), 'banned'),
+    (lambda lm: lm.generate([[1]], ban=['a']), 'integer'),
+    (lambda lm: lm.generate([[1]], stop=12), 'below 12'),
+    (
+      lambda lm: jaxlm.LanguageModel(MODELS['TransformerDecoder'], None),
+      'ShiftRight',
+    ),
+    (
+      lambda lm: autoregressive_sample(
+        tl.Serial(tiny_lm(mode='predict'), tl.CausalConv(2))
+      ),
+      'CausalConv .* train mode',
+    ),
   ],
 )
 def test_bad_requests(call, message):

@@ -226,6 +226,21 @@ def test_a_leak_from_the_future_is_named(start_token):
     testing.assert_causal(with_fault(Peeks, start_token))
 
 
+def test_a_late_fault_and_a_leak_in_training_alone_are_found():
+  def attention(d_model, mode, **options):
+    options['window'] = 32 if mode == 'predict' else None
+    leak = Peeks(mode) if mode == 'train' else None
+    return [tl.CausalAttention(d_model, mode=mode, **options), leak]
+
+  model_fn = functools.partial(
+    decoder, attention=attention, max_len=64, n_layers=1
+  )
+  with pytest.raises(AssertionError, match=r'DotProductCausal.* position 32'):
+    testing.assert_eval_equals_predict(model_fn)
+  with pytest.raises(AssertionError, match=r'In train mode.*Peeks'):
+    testing.assert_causal(model_fn)
+
+
 def test_a_bare_layer_can_be_checked():
   assert testing.assert_eval_equals_predict(RunningMean, floats(3, 9, 4))
   with pytest.raises(AssertionError, match='Forgetful'):

@@ -35,7 +35,7 @@ class Scale(tl.Layer):
     self.state = {'calls': jnp.zeros((), jnp.int32)}
 
   def forward(self, x):
-    self.state = {'calls': self.state['calls'] + 1}
+    self.state['calls'] += 1
     self.scratch = x
     return x * self.weights + self._offset
 
@@ -211,6 +211,57 @@ def test_own_composites_train_and_decode(composite, tmp_path):
   assert np.any(jax.tree.leaves(grads)[0])
 
 
+class HidesItsLayers(tl.Layer):
+  def init_weights_and_state(self, input_signature):
+    self.weights = [
+      tl.Dense(3, use_bias=False).init(input_signature)[0] for _ in 'ab'
+    ]
+
+  def forward(self, x):
+    return tl.Dense(3, use_bias=False)(x, weights=self.weights[0])
+
+
+class StartsAtZero(tl.Serial):
+  def init_weights_and_state(self, input_signature):
+    super().init_weights_and_state(input_signature)
+    self.weights = jax.tree.map(lambda w: 0 * w, self.weights)
+
+
+def test_nested_inits(tmp_path):
+  model = tl.Serial(
+    HidesItsLayers(), HidesItsLayers(), StartsAtZero(tl.Dense(2))
+  )
+  weights, _ = model.init(SIGNATURE)
+  assert len({float(w.sum()) for w in jax.tree.leaves(weights[:2])}) == 4
+  assert_same(model(X), np.zeros((4, 2)))
+  assert model.weights_and_state_signature(SIGNATURE)[0] == shapes.signature(
+    weights
+  )
+
+
+def test_each_layer_keeps_its_own_cache():
+  inner = tiny_lm(mode='predict')
+  model = tl.Accelerate(ready(tl.Serial(inner, tl.LogSoftmax()), ids(1, 1)))
+  fresh, first = inner.state, model(ids(1, 2))
+  assert len(inner.state) == len(fresh)
+  inner.state = fresh
+  assert_same(model(ids(1, 2)), first)
+
+
+def test_a_cache_that_would_grow_or_be_lost_is_refused():
+  class Grows(tl.Layer):
+    def forward(self, x):
+      self.cache = x if self.cache is None else jnp.hstack([self.cache, x])
+      return x
+
+  layer = Grows(mode='predict')
+  layer(X)
+  with pytest.raises(tl.LayerError, match='keep its shapes'):
+    layer(X)
+  with pytest.raises(tl.LayerError, match='sublayers'):
+    tl.Fn('Hides', lambda x: Grows(mode='predict')(x))(X)
+
+
 def test_assigning_a_saved_state_rewinds_a_decoder():
   model = tl.Accelerate(ready(tiny_lm(mode='predict'), ids(1, 1)))
   fresh, first = model.state, model(ids(3, 4))
@@ -262,6 +313,10 @@ def test_a_position_past_max_len_is_refused_and_leaves_the_state():
   with pytest.raises(tl.LayerError, match=r'position 32 .* max_len=32'):
     model(ids(1, 1))
   assert_same(model.state, full)
+  rotary = tl.Rotary(2, max_len=3, mode='predict')
+  pair, step = (floats(1, 2, 2),) * 2, jax.jit(rotary.pure_fn)
+  _, state = step(pair, (), (), None)
+  assert np.isnan(step(pair, (), state, None)[0]).all()
 
 
 def test_printed_tree():
@@ -302,7 +357,7 @@ def test_flax_modules_bring_weights_state_and_axes():
     {'params': weights, **state}, X, X, True, mutable=['batch_stats']
   )
   assert_close((layer((X, X)), layer.state), expected)
-  tl.shard(layer, {'model': jax.device_count()})
+  tl.place(layer, {'model': jax.device_count()})
   kernel = tl.named(layer)['Flax.Dense_0.kernel']
   assert kernel.addressable_shards[0].data.shape == (3, 8 // jax.device_count())
 
@@ -311,6 +366,8 @@ def test_initializers_have_the_stated_variance():
   for initializer, variance in [
     (tl.GlorotUniformInitializer(), 2 / 500),
     (tl.GlorotNormalInitializer(scale=3.0), 6 / 500),
+    (tl.KaimingUniformInitializer(), 2 / 400),
+    (tl.OrthogonalInitializer(), 1 / 400),
     (tl.LeCunNormalInitializer(), 1 / 400),
     (tl.ScaledInitializer(-1, -2, 1.0, 'fan_out', 'truncated_normal'), 1 / 100),
   ]:

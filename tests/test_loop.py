@@ -97,6 +97,35 @@ def test_resuming_is_bit_for_bit_with_dropout(tmp_path):
   assert b'metrics/loss' in events
 
 
+def test_a_seed_covers_data_from_the_global_generator(tmp_path):
+  def batches():
+    while True:
+      yield next(lm_batches(seed=np.random.randint(1000)))
+
+  make_loop(tmp_path, batches(), random_seed=1).run(4)
+  loops = []
+  for folder, n_steps in ((tmp_path, 2), (None, 6)):
+    loops.append(make_loop(folder, batches(), random_seed=1))
+    loops[-1].run(n_steps)
+  assert_same(*(loop.model.weights for loop in loops))
+
+
+def test_branching_and_the_users_own_files(run, tmp_path):
+  branch = make_loop(tmp_path / 'branch')
+  branch.load_checkpoint(run, 'model.pkl.gz')
+  assert branch.step == 4
+  branch.model.save_to_file(run / 'model.pkl.gz')
+  own = [run / 'tokenizer.json', run / 'checkpoints' / '4_backup']
+  for path in own:
+    path.write_text('mine')
+  loop = make_loop(run)
+  loop.run(4)
+  assert all(path.exists() for path in own)
+  assert_same(
+    tiny_lm().init_from_file(run / 'model.pkl.gz')[0], loop.model.weights
+  )
+
+
 def test_resuming_on_another_mesh(run):
   one, eight = (
     make_loop(),
@@ -229,7 +258,10 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(
   ):
     loop.run(8)
   assert contents(run / 'checkpoints') == before
-  assert all(np.isfinite(w).all() for w in jax.tree.leaves(loop.model.weights))
+  assert loop.step == bad_step - 1
+  sound = make_loop()
+  sound.run(loop.step)
+  assert_same(loop.model.weights, sound.model.weights)
 
 
 @pytest.mark.parametrize('n_steps', [4, 9])

@@ -80,7 +80,7 @@ def test_microbatches_are_weighted_by_their_tokens(mesh):
 def test_microbatches_lower_compiled_memory():
   def scratch(t, batch=next(lm_batches(256, 32))):
     values = t.model_with_loss.weights, t.model_with_loss.state, t.slots
-    step = t._step.lower(values, batch, KEY, 0, t.optimizer.opt_params)
+    step = t._step.lower(values, batch, KEY, 0, t.optimizer.opt_params, True)
     return step.compile().memory_analysis().temp_size_in_bytes
 
   assert scratch(trainer(n_microbatches=8)) < scratch(trainer()) / 4
@@ -127,6 +127,15 @@ def test_a_bad_batch_raises_and_changes_nothing(item, value, error, message):
   assert_same((t.model_with_loss.weights, t.slots), before)
 
 
+def test_binary_loss_on_probabilities():
+  inputs = (
+    np.float32([[0.2], [0.9], [0.0]]),
+    np.array([0, 1, 1]),
+    np.float32([1, 3, 0]),
+  )
+  assert_close(tl.BinaryCrossEntropyLoss()(inputs), -np.log(0.8 * 0.9**3) / 4)
+
+
 def test_a_target_without_weight_may_be_anything():
   inputs = floats(1, 2, 5), np.array([[3, -100]]), np.float32([[1, 0]])
   expected = -jax.nn.log_softmax(inputs[0])[0, 0, 3]
@@ -140,7 +149,12 @@ def test_bfloat16_has_no_float32_products_and_keeps_float32_weights():
   assert 0 < abs(losses - exact).max() < 0.05
   assert {w.dtype for w in jax.tree.leaves(weights)} == {np.dtype('float32')}
   step = t._step.lower(
-    (weights, (), t.slots), BATCH, KEY, 0, t.optimizer.opt_params
+    (weights, t.model_with_loss.state, t.slots),
+    BATCH,
+    KEY,
+    0,
+    t.optimizer.opt_params,
+    True,
   )
   products = [
     line for line in step.as_text().splitlines() if 'dot_general' in line

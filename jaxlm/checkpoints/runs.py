@@ -24,6 +24,7 @@ from jaxlm.shapes import Tree
 
 MANIFEST = 'run.json'
 _NAME = r'\d+(_\d+)?'  # A step, and a count if it was saved more than once.
+_DISPOSABLE = rf'{_NAME}(\.orbax-checkpoint-tmp[-\d]*)?(\.deleted)*'
 # A folder that has any of these but no manifest is somebody else's.
 _OURS = (
   'checkpoints',
@@ -38,8 +39,15 @@ def find(path: pathlib.Path) -> tuple['Run', str] | None:
   """Reads `RUN` or `RUN/LABEL[.pkl.gz]` as a run and a checkpoint's label."""
   if (path / MANIFEST).exists():
     return Run(path), 'model'
-  if (path.parent / MANIFEST).exists() and not path.exists():
-    return Run(path.parent), path.name.removesuffix('.pkl.gz')
+  if not (path.parent / MANIFEST).exists():
+    return None
+  run, label = Run(path.parent), path.name.removesuffix('.pkl.gz')
+  if not path.exists():
+    return run, label
+  # Trax's Loop would have overwritten a `model.pkl.gz` that was saved earlier.
+  if label == 'model' and (latest := run.latest()):
+    saved = (path.parent / 'checkpoints' / latest).stat().st_mtime
+    return (run, label) if saved > path.stat().st_mtime else None
   return None
 
 
@@ -108,8 +116,8 @@ class Run:
     with _reading(folder):
       return json.loads((folder / 'progress' / 'metadata').read_bytes())
 
-  def read(self, label: str = 'model') -> Saved:
-    """The latest model, or that of a label such as 'model_100'."""
+  def resolve(self, label: str = 'model') -> str:
+    """The name of the latest checkpoint, or of a label such as 'model_100'."""
     self.manifest()
     if not (latest := self.latest()):
       raise FileNotFoundError(f'{self.path} has no checkpoint yet.')
@@ -118,7 +126,19 @@ class Run:
       raise FileNotFoundError(
         f'{self.path} has no checkpoint {label!r}, only {", ".join(labels)}.'
       )
-    name = labels[label]
+    return labels[label]
+
+  def read(self, label: str = 'model') -> Saved:
+    """A labelled model, even while a live run replaces its checkpoints."""
+    while True:
+      name = self.resolve(label)
+      try:
+        return self.read_model(name)
+      except ValueError:
+        if self.resolve(label) == name:
+          raise
+
+  def read_model(self, name: str) -> Saved:
     signature = common.signature_from_json(self.progress(name)['signature'])
     model = self.restore(name, 'model')
     return Saved(model['weights'], model['state'], signature)
@@ -179,9 +199,9 @@ class Run:
   def _prune(self, latest: str) -> None:
     kept = self.progress(latest)['labels'].values()
     for path in list(self._checkpoints.iterdir()):
-      if path.name not in kept and re.match(_NAME, path.name):
+      if path.name not in kept and re.fullmatch(_DISPOSABLE, path.name):
         # Renamed first, so that no reader meets half a checkpoint.
-        shutil.rmtree(path.rename(f'{path}.old'))
+        shutil.rmtree(path.rename(f'{path}.deleted'))
 
   @contextlib.contextmanager
   def _writing(self) -> Iterator[None]:

@@ -27,7 +27,10 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
   path = pathlib.Path(path).expanduser()
   path.parent.mkdir(parents=True, exist_ok=True)
   with common.replacing(path) as draft:
+    draft.touch()
+    mode = draft.stat().st_mode  # The library ignores the umask.
     safetensors.numpy.save_file(arrays, draft, {'jaxlm': json.dumps(header)})
+    draft.chmod(mode)
 
 
 def read(path: pathlib.Path) -> Saved:

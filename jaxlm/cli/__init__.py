@@ -9,7 +9,6 @@ import click
 
 _MISTAKES = (
   ValueError,
-  TypeError,
   OSError,
   EOFError,
   ImportError,
@@ -22,13 +21,16 @@ class _Commands(click.Group):
   def invoke(self, ctx: click.Context) -> Any:
     try:
       return super().invoke(ctx)
-    except BrokenPipeError:
+    except (BrokenPipeError, click.ClickException, click.exceptions.Exit):
       raise
-    except _MISTAKES as error:
+    except Exception as error:
       if ctx.params['debug']:
         raise
       # Gin appends every configurable that was on the stack.
       message = str(error).split('\n  In call to configurable')[0]
+      if not isinstance(error, _MISTAKES):
+        kind = type(error).__name__
+        message = f'{kind}: {message} (`jaxlm --debug ...` shows where.)'
       raise click.ClickException(message) from None
 
 
@@ -227,12 +229,19 @@ def evaluate(source: str, text: str, **loading: Any) -> None:
   help='Absolute and relative. By default 1e-5; for a run, whose logits are '
   'larger, 1e-4.',
 )
+@click.option(
+  '--length',
+  default=256,
+  type=click.IntRange(2),
+  help='Of the test sequences, if max_len allows.',
+)
 @_mesh
 @_bindings
 @_imports
 def check(
   sources: tuple[str, ...],
   tolerance: float | None,
+  length: int,
   mesh: str | None,
   bindings: tuple[str, ...],
   imports: tuple[str, ...],
@@ -248,10 +257,9 @@ def check(
     for module in imports:
       importlib.import_module(module)
     _parse(sources, bindings)
-    if not config.is_bound('%vocab_size'):
-      gin.bind_parameter('%vocab_size', 256)
     config.require_macros()
-    model_fn, weights = config.bound_model(gin.config_str()), None
+    model_fn = config.with_vocab_size(config.bound_model(gin.config_str()), 256)
+    weights = None
     model_fn(mode='eval')
     config.unused_bindings()
   elif len(sources) > 1 or bindings:
@@ -263,6 +271,7 @@ def check(
   options: dict[str, Any] = {
     'weights': weights,
     'mesh': mesh,
+    'length': length,
     'atol': tolerance,
     'rtol': tolerance,
   }

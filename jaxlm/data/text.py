@@ -46,7 +46,7 @@ class TextInputs(Inputs):
   Attributes:
     tokenizer: What made the ids.
     tokens_per_byte: The ratio in the held-out part.
-    fingerprint: Changes if the text does.
+    identity: The text's hash and the settings that decide the batches.
   """
 
   def __init__(
@@ -75,7 +75,13 @@ class TextInputs(Inputs):
     self._batch_size, self._length, self._seed = batch_size, length, seed
     self.tokenizer = tokenizer
     self.tokens_per_byte = len(self._held_out) / len(text[cut:].encode())
-    self.fingerprint = hashlib.sha256(text.encode()).hexdigest()[:16]
+    self.identity = {
+      'text': hashlib.sha256(text.encode()).hexdigest()[:16],
+      'batch_size': batch_size,
+      'length': length,
+      'held_out': held_out,
+      'seed': seed,
+    }
     super().__init__(lambda _: self._shuffled(), lambda _: self._in_order())
 
   def _batch(self, tokens: np.ndarray, starts: np.ndarray) -> Batch:

@@ -22,6 +22,14 @@ def has_start_token(model: tl.Layer) -> bool:
   return not tree.find(model, tl.Shifted)
 
 
+def require_shift(model: tl.Layer) -> None:
+  if has_start_token(model) and not tree.find(model, tl.ShiftRight):
+    raise ValueError(
+      'A language model begins with tl.ShiftRight, so that output t predicts '
+      'token t; this one has none.'
+    )
+
+
 def window_size(model: tl.Layer) -> int:
   """How many tokens a model can read or write at once."""
   return (tl.max_len(model) or _NO_LIMIT) + (not has_start_token(model))
@@ -80,6 +88,7 @@ class Generator:
   def __init__(
     self, model: tl.Layer, tokenizer: Tokenizer | None = None, dtype: Any = None
   ) -> None:
+    require_shift(model)
     self._model, self._tokenizer, self._dtype = model, tokenizer, dtype
     self._window = window_size(model)
 
@@ -99,7 +108,12 @@ class Generator:
       raise ValueError('max_new_tokens and seed cannot be negative.')
     settings = settings.checked()
     stop_texts = [s for s in stop if isinstance(s, str)]
-    stop_ids = {int(s) for s in stop if not isinstance(s, str)}
+    stop_ids = set(
+      session.as_ids(
+        [s for s in stop if not isinstance(s, str)], 'stop'
+      ).tolist()
+    )
+    ban = session.as_ids(list(ban), 'ban').tolist()
     if '' in stop_texts:
       raise ValueError('A stop string cannot be empty.')
     rows = dict(enumerate(self._rows(prompts, wanted, seed, bool(stop_texts))))
@@ -111,6 +125,8 @@ class Generator:
       started, counts = self._prefill(list(batch.values()))
       keys = np.stack([row.key for row in batch.values()])
       seen = [row.tokens for row in batch.values()]
+      if any(i >= started.vocab_size for i in (*ban, *stop_ids)):
+        raise ValueError(f'stop and ban take ids below {started.vocab_size}.')
       unknown = self._unknown_ids(started.vocab_size)
       for block in started.sample(
         settings, keys, counts, stop_ids, [*ban, *unknown], seen, latency

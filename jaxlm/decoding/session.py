@@ -157,6 +157,7 @@ class Session:
     while isinstance(model, tl.Accelerate):
       model = model.sublayer
     if 'prefill' not in model.programs:
+      _require_no_training_layers(model)
       model.programs['prefill'] = hardware.jit(
         functools.partial(_prefill, model)
       )
@@ -179,6 +180,8 @@ class Session:
       self._weights, model.state, tokens, self._source, context
     )
     notes.enforce()
+    if np.isnan(self._logits).any():
+      raise FloatingPointError('The model gives NaN; its weights are broken.')
     self.vocab_size = self._logits.shape[1]
 
   def sample(
@@ -234,6 +237,16 @@ class Session:
       if n < n_steps:
         return
       n_steps = int(np.clip(latency * n / seconds, 1, _MAX_STEPS))
+
+
+def _require_no_training_layers(model: tl.Layer) -> None:
+  """Such a layer would take each step for a whole sequence."""
+  for path, layer in tree.walk(model):
+    if layer.mode == 'train' and not isinstance(layer, tl.Dropout):
+      raise ValueError(
+        f'{layer.name} (at {path}, created in {layer.site}) is in train mode. '
+        "Pass it the model's mode."
+      )
 
 
 def _members(ids: Collection[int], vocab_size: int) -> np.ndarray:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm.kernels import hardware
 from jaxlm.kernels.dense_attention import Dropout, attend
 
 _log = logging.getLogger('jaxlm')
@@ -72,6 +73,7 @@ def _obstacle_to_cudnn(
   obstacles = {
     f'on {device.platform.upper()}': 'NVIDIA' not in device.device_kind,
     'cuDNN needs bfloat16': q.dtype != jnp.bfloat16,
+    'cuDNN needs an Ampere or newer GPU': not hardware.has_bfloat16(),
     'cuDNN needs a head size that is a multiple of 8, up to 128': (
       q.shape[-1] % 8 or q.shape[-1] > 128
     ),

@@ -1,6 +1,5 @@
 """What the hardware offers: compute precision and compiler settings."""
 
-import functools
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 
-@functools.cache
 def has_bfloat16() -> bool:
   """Whether bfloat16 products are native here, and so faster than float32."""
   device = jax.devices()[0]

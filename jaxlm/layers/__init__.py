@@ -27,7 +27,13 @@ from jaxlm.layers.attention import (
   PaddingMask,
   PureAttention,
 )
-from jaxlm.layers.base import Layer
+from jaxlm.layers.base import (
+  EMPTY_STATE,
+  EMPTY_WEIGHTS,
+  GET_STATE_FROM_CACHE,
+  GET_WEIGHTS_FROM_CACHE,
+  Layer,
+)
 from jaxlm.layers.combinators import (
   Add,
   Branch,
@@ -71,6 +77,9 @@ from jaxlm.layers.core import (
   ToFloat,
   Unembedding,
   Weights,
+  log_softmax,
+  logsoftmax_sample,
+  one_hot,
 )
 from jaxlm.layers.errors import LayerError
 from jaxlm.layers.feed_forward import FeedForward
@@ -79,8 +88,11 @@ from jaxlm.layers.initializers import (
   ConstantInitializer,
   GlorotNormalInitializer,
   GlorotUniformInitializer,
+  KaimingNormalInitializer,
+  KaimingUniformInitializer,
   LeCunNormalInitializer,
   LeCunUniformInitializer,
+  OrthogonalInitializer,
   RandomNormalInitializer,
   RandomUniformInitializer,
   ScaledInitializer,
@@ -88,6 +100,7 @@ from jaxlm.layers.initializers import (
 from jaxlm.layers.metrics import (
   Accuracy,
   BinaryCrossEntropy,
+  BinaryCrossEntropyLoss,
   BitsPerByte,
   CategoryAccuracy,
   CategoryCrossEntropy,
@@ -109,5 +122,5 @@ from jaxlm.layers.positions import (
   SinusoidalPositions,
 )
 from jaxlm.layers.shift import Shifted, ShiftRight
-from jaxlm.layers.tree import max_len, n_weights, named, shard
+from jaxlm.layers.tree import max_len, n_weights, named, place
 from jaxlm.layers.wrappers import Accelerate, Cache, Chunk

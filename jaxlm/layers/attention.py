@@ -253,6 +253,7 @@ def AttentionQKV(
   dropout: float = 0.0,
   mode: str = 'train',
   cache_KV_in_predict: bool = False,
+  *,
   n_kv_heads: int | None = None,
   d_head: int | None = None,
   window: int | None = None,
@@ -292,11 +293,18 @@ def Attention(
   use_bias: bool = True,
 ) -> Layer:
   """Masked self-attention: (x, mask) -> (output, mask)."""
-  options = n_kv_heads, d_head, window, qk_norm, use_bias
-  return Serial(
-    Select([0, 0, 0]),
-    AttentionQKV(d_feature, n_heads, dropout, mode, False, *options),
+  attention = AttentionQKV(
+    d_feature,
+    n_heads,
+    dropout,
+    mode,
+    n_kv_heads=n_kv_heads,
+    d_head=d_head,
+    window=window,
+    qk_norm=qk_norm,
+    use_bias=use_bias,
   )
+  return Serial(Select([0, 0, 0]), attention)
 
 
 def PaddingMask(pad: int = 0) -> Layer:

@@ -1,7 +1,6 @@
 """The layer protocol."""
 
 import contextlib
-import copy
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,13 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm import checkpoints, shapes
-from jaxlm.layers import files, frame, printing, tree
+from jaxlm.layers import files, frame, gradients, printing, tree
 from jaxlm.layers.context import Clock, Context
 from jaxlm.layers.errors import Bound, LayerError, Notes, creation_site
 from jaxlm.layers.initialiser import Initialiser
 from jaxlm.shapes import Tree
 from jaxlm.sharding import Axes
 
+EMPTY_WEIGHTS = EMPTY_STATE = ()
+GET_WEIGHTS_FROM_CACHE = GET_STATE_FROM_CACHE = tree.Shared()
 MODES = ('train', 'eval', 'predict')
 
 
@@ -74,7 +75,7 @@ class Layer:
     self.site = creation_site()
     self.mode = mode
     self.sublayers_to_print = sublayers_to_print
-    self.label: str | None = None
+    self.given_name: str | None = None
     self.slot = frame.Slot()
     self.input_signature: Tree = None
     self.traced_outputs: Tree = None
@@ -88,7 +89,17 @@ class Layer:
     raise NotImplementedError(f'{type(self).__name__} defines no forward.')
 
   def init_weights_and_state(self, input_signature: Tree) -> None:
-    """Sets `self.weights` and `self.state`, drawing on `self.rng`."""
+    """Sets `self.weights` and `self.state`, drawing on `self.rng`.
+
+    Sublayers need no help: each is initialised when it is first called. An
+    override that wants their weights calls this first.
+    """
+    if self.sublayers and self._has_own_init:
+      self.init(input_signature)
+
+  @property
+  def _has_own_init(self) -> bool:
+    return type(self).init_weights_and_state is not Layer.init_weights_and_state
 
   def backward(
     self,
@@ -122,14 +133,21 @@ class Layer:
     return self._sublayers
 
   @property
-  def key(self) -> str:
+  def path_name(self) -> str:
     """This layer's part of a path."""
-    return self.label or type(self).__name__
+    return self.given_name or type(self).__name__
 
   def named(self, label: str) -> Self:
     """Sets the layer's part of its weights' names, and returns the layer."""
-    self.label, self.transparent = label, False
+    self.given_name, self.transparent = label, False
     return self
+
+  def __copy__(self) -> Self:
+    twin = object.__new__(type(self))
+    vars(twin).update(
+      vars(self), slot=dataclasses.replace(self.slot), programs={}
+    )
+    return twin
 
   def __repr__(self) -> str:
     return printing.render(self)
@@ -193,13 +211,30 @@ class Layer:
     Only predict mode stores anything. Arrays have the batch axis first.
     """
     call = self._call()
-    return None if call is None else call.run.cache.get(call.path)
+    return None if call is None else self._caches().get(call.use)
 
   @cache.setter
   def cache(self, cache: Tree) -> None:
     call = self._call()
-    if call is not None and self.mode == 'predict':
-      call.run.cache[call.path] = cache
+    if call is None:
+      raise AttributeError('`cache` is the decode cache, which `forward` sets.')
+    if self.mode == 'predict':
+      old, new = shapes.abstract((call.past.get(call.use, cache), cache))
+      if old != new:
+        raise ValueError(
+          f'A cache must keep its shapes, but {printing.describe(old)} became '
+          f'{printing.describe(new)}.'
+        )
+      self._store(call.use, cache)
+
+  def _caches(self) -> dict[str, Tree]:
+    return frame.resolve(tree.unwrap(self).slot).cache
+
+  def _store(self, name: str, value: Tree) -> None:
+    frame.resolve(tree.unwrap(self).slot).cache = {
+      **self._caches(),
+      name: value,
+    }
 
   @property
   def notes(self) -> Notes:
@@ -216,8 +251,8 @@ class Layer:
     if call is not None and self.mode == 'predict':
       if context.segments is not None:
         raise ValueError('Predict mode takes one document in each row.')
-      name = f'{call.path}:clock'
-      clock = call.run.old_cache.get(name)
+      name = f'{call.use}.clock'
+      clock = call.past.get(name)
       count = jnp.zeros((len(x), 1), jnp.int32)
       if clock is not None:
         if len(clock.count) != len(x):
@@ -227,7 +262,7 @@ class Layer:
           )
         count = clock.count
         positions = context.mask(positions + count)
-      call.run.cache[name] = Clock(count + context.count(length), self.max_len)
+      self._store(name, Clock(count + context.count(length), self.max_len))
     if self.max_len is not None:
       complaint = f'position {{value}} does not fit in max_len={self.max_len}.'
       self.require_below(self.max_len, positions, complaint)
@@ -257,7 +292,7 @@ class Layer:
     signature = shapes.signature(input_signature)
     call = frame.current()
     if call is not None and call.run.init is not None:
-      call.run.init.draw(self, signature, call.key if rng is None else rng)
+      call.run.init.draw_nested(self, signature, call, rng)
     else:
       self._rng = self._rng if rng is None else rng
       initialiser = Initialiser(self, keep=use_cache)
@@ -269,6 +304,14 @@ class Layer:
     """Infers the outputs' shapes, and changes no weights or state."""
     initialiser = Initialiser(self, keep=True, shapes_only=True)
     return initialiser.trace(self, input_signature, self._rng)
+
+  def weights_and_state_signature(
+    self, input_signature: Tree
+  ) -> tuple[Tree, Tree]:
+    """The shapes that `init` would give, without storing anything."""
+    with frame.inside(frame.Call(frame.Pass(frame.current_pass()), None)):
+      Initialiser.for_loading(self, input_signature)
+      return shapes.signature((self.weights, self.state))
 
   def save_to_file(
     self,
@@ -328,7 +371,9 @@ class Layer:
 
     `use_cache` is Trax's switch for shared weights, which here always resolve.
     """
-    outputs, state, _ = self.apply(x, weights, state, rng, context)
+    outputs, state, notes = self.apply(x, weights, state, rng, context)
+    if notes.extremes and frame.current() is None:
+      outputs = notes.poison(outputs)  # The caller's jit cannot raise.
     return outputs, state
 
   def apply(
@@ -351,10 +396,8 @@ class Layer:
     root = frame.Call(run, rng, outer.context if outer else Context())
     with frame.inside(root):
       self.weights, self.state = weights, state
-      slot = run.slot(tree.unwrap(self).slot)
-      run.old_cache, run.cache = slot.cache, dict(slot.cache)
       y = self._run(x, root, context, rng, custom_gradient)
-      slot.cache = run.cache
+      run.require_no_cache_outside(tree.unique(self))
       return Result(y, self.state, run.notes)
 
   def _run(
@@ -366,7 +409,7 @@ class Layer:
     custom_gradient: bool = True,
   ) -> Tree:
     run = caller.run
-    path, scope = caller.scope.enter(self.key, self.transparent)
+    path, scope = caller.scope.enter(self.path_name, self.transparent)
     key = caller.key if rng is None else rng
     context = context or caller.context
     call = frame.Call(run, key, context, scope, path, self.slot, rng)
@@ -374,6 +417,16 @@ class Layer:
       run.init.prepare(
         self, shapes.signature(x), dataclasses.replace(call, own_key=None)
       )
+    owner, kind = tree.unwrap(self).slot, type(self).__name__
+    call.use, call.past = (
+      f'{kind}_{run.uses[owner, kind]}',
+      run.slot(owner).cache,
+    )
+    run.uses[owner, kind] += 1
+    # Copies, so that `forward` may change the state or an attribute in place.
+    slot, bound = run.slot(self.slot), object.__new__(type(self))
+    slot.state = jax.tree.map(lambda leaf: leaf, slot.state)
+    vars(bound).update(vars(self))
     with self.blamed('forward', path, x), frame.inside(call):
       if (
         self.has_backward
@@ -381,41 +434,14 @@ class Layer:
         and run.init is None
         and 'predict' not in tree.modes(self)
       ):
-        y = self._forward_with_custom_gradient(x)
+        y = gradients.forward_with_custom_gradient(self, x)
       else:
-        # On a copy, so that no attribute set in `forward` outlives the pass.
-        y = copy.copy(self).forward(x)
+        y = bound.forward(x)
     if run.init is not None:
       self.traced_outputs = shapes.signature(y)
     if run.outputs is not None:
       run.outputs[path] = y
     return y
-
-  def _forward_with_custom_gradient(self, x: Tree) -> Tree:
-    def primal(*args: Tree) -> Result:
-      x, weights, state, rng, context = args
-      return self.apply(x, weights, state, rng, context, custom_gradient=False)
-
-    def forward(*args: Tree) -> tuple[Result, Tree]:
-      result = primal(*args)
-      return result, (args, result)
-
-    def backward(saved: Tree, grads: Result) -> Tree:
-      (x, weights, state, rng, context), (y, new_state, _) = saved
-      call = frame.Call(frame.Pass(), rng, context, slot=self.slot, own_key=rng)
-      with self.blamed('backward', self.key, x), frame.inside(call):
-        self.weights, self.state = weights, state
-        dx, dw = self.backward(
-          x, y, grads.outputs, weights, state, new_state, rng
-        )
-      return dx, dw if jax.tree.leaves(weights) else weights, None, None, None
-
-    function = jax.custom_vjp(primal)
-    function.defvjp(forward, backward)
-    result = function(x, self.weights, self.state, self.rng, self.context)
-    self.state = result.state
-    self.notes.absorb(result.notes)
-    return result.outputs
 
   def _call(self) -> frame.Call | None:
     call = frame.current()
@@ -430,10 +456,9 @@ class Layer:
       raise
     except Exception as error:
       slot = frame.resolve(self.slot)
-      draws = type(self).init_weights_and_state
       unready = (
         method == 'forward'
-        and draws is not Layer.init_weights_and_state
+        and self._has_own_init
         and not (slot.initialised or jax.tree.leaves(self.weights))
       )
       cause = (
@@ -444,5 +469,5 @@ class Layer:
       )
       raise LayerError(
         f'{self.name} (at {path}, created in {self.site}) failed in {method} '
-        f'on {printing.describe(shapes.signature(inputs))}: {cause}'
+        f'on {printing.describe(inputs)}: {cause}'
       ) from error

@@ -63,8 +63,8 @@ class _Combinator(Layer):
     self.transparent = name is None
 
   @property
-  def key(self) -> str:
-    return self.label or self.name
+  def path_name(self) -> str:
+    return self.given_name or self.name
 
   def shown_as(self, name: str, children: Sequence[Layer]) -> Layer:
     self._name, self.sublayers_to_print = name, children
@@ -176,7 +176,7 @@ def Select(
 ) -> Layer:
   """Pops `n_in` items and pushes those at `indices`."""
   n_in = max(indices) + 1 if n_in is None else n_in
-  if not all(0 <= i < n_in for i in indices):
+  if not all(-n_in <= i < n_in for i in indices):
     raise ValueError(f'Select cannot take {indices} from {n_in} inputs.')
 
   def select(inputs: Tree) -> Tree:

@@ -68,6 +68,7 @@ class Context:
     Returns:
       The n + 1 delayed copies of `x`, and the `past` for the next chunk.
     """
+    x = jnp.asarray(x)
     batch, length, *features = x.shape
     if past is None:
       past = jnp.zeros((batch, n, *features), x.dtype)

@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlm.config import configurable
@@ -77,6 +78,8 @@ class Embedding(Leaf):
     self.vocab_size = vocab_size
 
   def forward(self, ids: Array) -> Array:
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+      raise ValueError('Ids must be integers.')
     size = self.vocab_size
     complaint = f'id {{value}} is outside the vocabulary of {size} ids.'
     self.require_below(size, ids, complaint)
@@ -125,7 +128,7 @@ class Weights(Layer):
 
 def dropout_rate(rate: float, mode: str) -> float:
   """The rate that applies in `mode`."""
-  if not 0 <= rate < 1:
+  if mode == 'train' and not 0 <= rate < 1:
     raise ValueError(f'A dropout rate is at least 0 and below 1, not {rate}.')
   return rate if mode == 'train' else 0.0
 
@@ -149,6 +152,15 @@ class Dropout(Layer):
       return x
     module = nn.Dropout(self._rate, self._shared_axes, deterministic=False)
     return module.apply({}, x, rng=self.rng)
+
+
+log_softmax, one_hot = jax.nn.log_softmax, jax.nn.one_hot
+
+
+def logsoftmax_sample(log_probs: Any, temperature: float = 1.0) -> Any:
+  """Samples on the last axis, with NumPy's global generator; 0 is greedy."""
+  noise = np.random.gumbel(size=np.shape(log_probs))
+  return np.argmax(log_probs + temperature * noise, axis=-1)
 
 
 def Flatten(n_axes_to_keep: int = 1) -> Layer:

@@ -83,6 +83,17 @@ class Notes:
     ]
     return jnp.all(jnp.array(verdicts, bool))
 
+  def poison(self, outputs: Any) -> Any:
+    """Turns floating-point outputs to NaN unless every bound holds."""
+    return jax.tree.map(
+      lambda x: (
+        jnp.where(self.hold(), x, jnp.nan)
+        if jnp.issubdtype(jnp.result_type(x), jnp.floating)
+        else x
+      ),
+      outputs,
+    )
+
   def enforce(self) -> None:
     """Raises a LayerError for the first bound that does not hold."""
     for bound, extremes in self.extremes.items():

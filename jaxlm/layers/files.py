@@ -46,11 +46,8 @@ def load(
 
   # In a pass of its own, so that a mismatch leaves the layer as it was.
   trial = frame.Pass(parent=frame.current_pass())
-  key = layer.rng
   with frame.inside(frame.Call(trial, None)):
-    initialiser = Initialiser(layer, shapes_only=True)
-    initialiser.draw(layer, shapes.signature(signature), key)
-    initialiser.commit()
+    Initialiser.for_loading(layer, signature)
     fill(layer, saved, path, weights_only)
   for own, slot in trial.slots.items():
     vars(frame.resolve(own)).update(vars(slot))
@@ -59,6 +56,25 @@ def load(
 def values_of(layer: 'Layer') -> checkpoints.Saved:
   weights, state = tree.named(layer), tree.named(layer, 'state')
   return checkpoints.Saved(weights, state, layer.input_signature)
+
+
+def adopt(layer: 'Layer', source: 'Layer', signature: Tree = None) -> None:
+  """Initialises `layer` with the values of the same model in another mode."""
+  if source.input_signature is None and signature is None:
+    raise ValueError(f'{source.name} has no weights yet; call its init first.')
+  load(layer, values_of(source), 'the other mode', True, signature)
+  share(layer, source)
+
+
+def share(layer: 'Layer', source: 'Layer') -> None:
+  """Copies all weights, and any state that has the same name and shape."""
+  weights, state = tree.named(source), tree.named(source, 'state')
+  fits = {
+    name: state[name]
+    for name, own in tree.named(layer, 'state').items()
+    if name in state and np.shape(state[name]) == np.shape(own)
+  }
+  fill(layer, checkpoints.Saved(weights, fits, None), 'the other mode')
 
 
 def fill(

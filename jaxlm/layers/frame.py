@@ -4,18 +4,19 @@ A pass holds its own copy of every slot that it touches. That is what makes
 `pure_fn` pure, and, as slots are found by identity, what makes sharing work.
 """
 
+import collections
 import contextlib
 import contextvars
 import dataclasses
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import jax
 from jax import Array
 
 from jaxlm.layers.context import Context
-from jaxlm.layers.errors import Notes
+from jaxlm.layers.errors import LayerError, Notes
 from jaxlm.shapes import Tree
 
 
@@ -25,7 +26,7 @@ class Slot:
 
   weights: Tree = ()
   state: Tree = ()
-  # The decode cache of the layer and all under it, if it was called directly.
+  # The decode cache of each use of the layer. It is replaced, never changed.
   cache: dict[str, Tree] = dataclasses.field(default_factory=dict)
   initialised: bool = False
   # Whether a caller may hold these arrays, so that they must not be donated.
@@ -57,8 +58,9 @@ class Pass:
   parent: 'Pass | None' = None
   init: Any = None  # The Initialiser, if this pass is there to find shapes.
   slots: dict[Slot, Slot] = dataclasses.field(default_factory=dict)
-  old_cache: dict[str, Tree] = dataclasses.field(default_factory=dict)
-  cache: dict[str, Tree] = dataclasses.field(default_factory=dict)
+  uses: collections.Counter[Any] = dataclasses.field(
+    default_factory=collections.Counter
+  )
   notes: Notes = dataclasses.field(default_factory=Notes)
   outputs: dict[str, Tree] | None = None  # Every layer's, if asked for.
 
@@ -67,6 +69,16 @@ class Pass:
       outer = own if self.parent is None else self.parent.slot(own)
       self.slots[own] = dataclasses.replace(outer)
     return self.slots[own]
+
+  def require_no_cache_outside(self, kept: Container[Slot]) -> None:
+    """Raises if a layer has written a cache that no state will carry."""
+    for own, slot in self.slots.items():
+      before = own if self.parent is None else self.parent.slot(own)
+      if own not in kept and slot.cache and slot.cache is not before.cache:
+        raise LayerError(
+          f'The cache of {", ".join(slot.cache)} would be lost: list that '
+          "layer among its caller's sublayers."
+        )
 
 
 @dataclasses.dataclass
@@ -80,6 +92,10 @@ class Call:
   path: str = ''
   slot: Slot | None = None
   own_key: Array | None = None  # Overrides the one derived from the path.
+  use: str = ''  # Files this use's cache in the slot.
+  past: dict[str, Tree] = dataclasses.field(
+    default_factory=dict
+  )  # The caches on entry.
 
   @property
   def rng(self) -> Array:

@@ -35,6 +35,13 @@ class Initialiser:
     with core.take_current_trace() as trace:
       self._trace = trace
 
+  @classmethod
+  def for_loading(cls, layer: 'Layer', signature: Tree) -> None:
+    """Gives `layer` fresh state, and weights of which only shapes are sure."""
+    initialiser = cls(layer, shapes_only=True)
+    initialiser.draw(layer, shapes.signature(signature), layer._rng)
+    initialiser.commit()
+
   def trace(self, layer: 'Layer', signature: Tree, key: Array | None) -> Tree:
     """Initialises all that a call of `layer` reaches; gives its signature."""
     # What the layers write as they run is abstract, so it goes to a spare pass.
@@ -48,6 +55,20 @@ class Initialiser:
       self.trace(layer, signature, key)
     else:
       self._draw_own(layer, signature, frame.Call(self._drawn, key))
+
+  def draw_nested(
+    self, layer: 'Layer', signature: Tree, call: frame.Call, key: Array | None
+  ) -> None:
+    """Serves an `init` that another layer calls from its own."""
+    if key is None and layer.slot in self._layers:
+      key = call.key
+    elif key is None:  # It has no path in the tree, so its caller gives it one.
+      path, _ = call.scope.enter('init', transparent=True)
+      key = dataclasses.replace(call, path=f'{call.path}/{path}').rng
+    # The caller may well compute with the weights.
+    shapes_only, self._shapes_only = self._shapes_only, False
+    self.draw(layer, signature, key)
+    self._shapes_only = shapes_only
 
   def commit(self) -> None:
     """Hands the layers what was drawn for them."""

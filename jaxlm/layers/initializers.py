@@ -87,3 +87,22 @@ def LeCunUniformInitializer(
   out_dim: int = -1, in_dim: int = -2, scale: float = 1.0
 ) -> Initializer:
   return ScaledInitializer(out_dim, in_dim, scale, 'fan_in', 'uniform')
+
+
+@configurable
+def KaimingNormalInitializer(
+  out_dim: int = -1, in_dim: int = -2, param: float = 0.0
+) -> Initializer:
+  return LeCunNormalInitializer(out_dim, in_dim, 2 / math.hypot(1, param))
+
+
+@configurable
+def KaimingUniformInitializer(
+  out_dim: int = -1, in_dim: int = -2, param: float = 0.0
+) -> Initializer:
+  return LeCunUniformInitializer(out_dim, in_dim, 2 / math.hypot(1, param))
+
+
+@configurable
+def OrthogonalInitializer(stddev: float = 1.0) -> Initializer:
+  return lambda shape, rng: jax.nn.initializers.orthogonal(stddev)(rng, shape)

@@ -39,12 +39,14 @@ class Metric(Layer):
     self._f, self._categorical = f, categorical
 
   @property
-  def key(self) -> str:
-    return self.label or self.name
+  def path_name(self) -> str:
+    return self.given_name or self.name
 
   def forward(self, inputs: tuple[Array, ...]) -> Array:
     outputs, targets, *rest = inputs
     weights = rest[0] if rest else jnp.ones(targets.shape)
+    if not self._categorical and outputs.shape == (*targets.shape, 1):
+      outputs = outputs[..., 0]
     expected = outputs.shape[:-1] if self._categorical else outputs.shape
     if targets.shape != expected:
       raise ValueError(f'Expected targets of shape {expected}.')
@@ -138,6 +140,16 @@ def BinaryCrossEntropy() -> Layer:
   """Takes logits, and targets of 0 or 1."""
   loss = optax.sigmoid_binary_cross_entropy
   return Metric('BinaryCrossEntropy', loss, weighted=False)
+
+
+@configurable
+def BinaryCrossEntropyLoss() -> Layer:
+  """Takes probabilities, targets of 0 or 1, and weights."""
+
+  def loss(p: Array, targets: Array) -> Array:
+    return -jnp.log(jnp.where(targets, p, 1 - p))
+
+  return Metric('BinaryCrossEntropyLoss', loss)
 
 
 @configurable

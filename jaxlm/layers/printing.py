@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from jaxlm import shapes
 from jaxlm.layers import frame, tree
 from jaxlm.shapes import Tree
 
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
   from jaxlm.layers.base import Layer
 
 
-def describe(signature: Tree) -> str:
+def describe(arrays: Tree) -> str:
+  signature = shapes.signature(arrays)
   return ', '.join(map(str, jax.tree.leaves(signature))) or 'nothing'
 
 
@@ -26,7 +28,9 @@ def render(layer: 'Layer') -> str:
 def _rows(
   layer: 'Layer', indent: str, seen: set[frame.Slot]
 ) -> Iterator[tuple[str, str]]:
-  text = indent + (f'{layer.label}: ' if layer.label else '') + layer.name
+  text = (
+    indent + (f'{layer.given_name}: ' if layer.given_name else '') + layer.name
+  )
   text += f'_in{layer.n_in}' * (layer.n_in != 1)
   text += f'_out{layer.n_out}' * (layer.n_out != 1)
   facts = []

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxlm import sharding
@@ -24,7 +25,7 @@ class Shared(NamedTuple):
 
 
 class WithCache(NamedTuple):
-  """The state of a model that has begun to decode."""
+  """The state of a layer that has begun to decode."""
 
   state: Tree
   cache: dict[str, Tree]
@@ -34,7 +35,9 @@ def walk(
   layer: 'Layer', scope: frame.Scope | None = None
 ) -> Iterator[tuple[str, 'Layer']]:
   """Yields the path of every use of every layer, depth first."""
-  path, scope = (scope or frame.Scope()).enter(layer.key, layer.transparent)
+  path, scope = (scope or frame.Scope()).enter(
+    layer.path_name, layer.transparent
+  )
   yield path, layer
   for sublayer in layer.sublayers:
     yield from walk(sublayer, scope)
@@ -143,7 +146,7 @@ def shardings(layer: 'Layer', mesh: Mesh) -> dict[str, NamedSharding]:
   }
 
 
-def shard(layer: 'Layer', mesh: sharding.MeshLike) -> None:
+def place(layer: 'Layer', mesh: sharding.MeshLike) -> None:
   """Moves a layer's weights and state onto a mesh."""
   mesh = sharding.make_mesh(mesh)
   assign(layer, 'weights', jax.device_put(named(layer), shardings(layer, mesh)))
@@ -151,7 +154,7 @@ def shard(layer: 'Layer', mesh: sharding.MeshLike) -> None:
 
 
 def n_weights(layer: 'Layer') -> int:
-  return sum(weight.size for weight in named(layer).values())
+  return sum(np.size(weight) for weight in named(layer).values())
 
 
 def modes(layer: 'Layer') -> set[str]:

@@ -95,6 +95,12 @@ class Accelerate(Wrapper):
   def _mesh(self) -> jax.sharding.Mesh:
     return sharding.make_mesh(n_devices=self._n_devices)
 
+  def replicate_weights(self, weights: Tree) -> None:
+    self.weights = weights
+
+  def replicate_state(self, state: Tree) -> None:
+    self.state = state
+
   def forward(self, inputs: Tree) -> Tree:
     return self.sublayer(inputs)
 

@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
   loss: Array
   stats: dict[str, Array]
   notes: Notes
+  is_sound: Array
 
   def checked(self) -> 'Outcome':
     """Waits for the step, and raises if it had to be skipped."""
@@ -107,6 +108,7 @@ class Trainer:
     self.slots = jax.jit(
       self.optimizer.new_slots, out_shardings=self._places[2]
     )(jax.device_put(weights, places))
+    self._true = jax.device_put(np.True_, everywhere)
     self._step = hardware.jit(
       self._pure_step,
       donate_argnums=0,
@@ -134,13 +136,21 @@ class Trainer:
 
     A bad id or a non-finite loss raises, and changes nothing.
     """
-    loss, stats, _ = self.start_step(batch, rng, step, learning_rate).checked()
+    loss, stats, *_ = self.start_step(batch, rng, step, learning_rate).checked()
     return loss, {**stats, 'loss': loss}
 
   def start_step(
-    self, batch: Tree, rng: Array, step: int, learning_rate: float | None
+    self,
+    batch: Tree,
+    rng: Array,
+    step: int,
+    learning_rate: float | None,
+    after: Outcome | None = None,
   ) -> Outcome:
-    """`one_step` without the wait. Its key is `rng` with `step` folded in."""
+    """`one_step` without the wait. Its key is `rng` with `step` folded in.
+
+    If the unchecked step `after` was skipped, so is this one.
+    """
     params = dict(self.optimizer.opt_params)
     if learning_rate is not None:
       if 'learning_rate' not in params:
@@ -159,7 +169,12 @@ class Trainer:
       if copy:
         values[i] = _copy(jax.device_put(values[i], self._places[i]))
     (model.weights, model.state, self._slots), outcome = self._step(
-      tuple(values), batch, rng, np.int32(step), params
+      tuple(values),
+      batch,
+      rng,
+      np.int32(step),
+      params,
+      self._true if after is None else after.is_sound,
     )
     self._slots_exposed = False
     for holder in self._holders:
@@ -182,7 +197,13 @@ class Trainer:
     return jax.tree.unflatten(self._layout, [named[n] for n in self._names])
 
   def _pure_step(
-    self, old: Tree, batch: Tree, rng: Array, step: Array, params: Params
+    self,
+    old: Tree,
+    batch: Tree,
+    rng: Array,
+    step: Array,
+    params: Params,
+    is_sound: Array,
   ) -> tuple[Tree, Outcome]:
     weights, state, slots = old
     weights = dict(zip(self._names, jax.tree.leaves(weights), strict=True))
@@ -193,9 +214,11 @@ class Trainer:
     weights, slots, stats = self.optimizer.tree_update(
       step, grads, weights, slots, params, store_slots=False
     )
-    is_sound = jnp.isfinite(loss + stats['gradients_l2']) & notes.hold()
+    is_sound &= jnp.isfinite(loss + stats['gradients_l2']) & notes.hold()
     new = self._nested(weights), state, slots
-    return optax.tree.where(is_sound, new, old), Outcome(loss, stats, notes)
+    return optax.tree.where(is_sound, new, old), Outcome(
+      loss, stats, notes, is_sound
+    )
 
   def _gradient(
     self, weights: Tree, state: Tree, batch: Tree, rng: Array

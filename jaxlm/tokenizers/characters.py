@@ -22,7 +22,8 @@ class CharTokenizer(Tokenizer):
     except KeyError as error:
       raise ValueError(
         f'The character {error} is not among the {self.vocab_size} that this '
-        "tokenizer was made from. The 'byte' tokenizer takes any text."
+        'tokenizer was made from. Remove it, or train a new model with the '
+        "'byte' tokenizer, which takes any text."
       ) from None
 
   def decode(self, ids: Ids) -> str:

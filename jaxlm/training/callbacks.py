@@ -52,10 +52,7 @@ class Samples(TrainingStepCallback):
     return step % self._period == 0
 
   def on_step_end(self, step: int) -> None:
-    values = files.values_of(self._loop.model)
-    files.load(
-      self._model, values, 'the train model', False, ShapeDtype((1, 1), 'int32')
-    )
+    files.adopt(self._model, self._loop.model, ShapeDtype((1, 1), 'int32'))
     pieces = self._generator(
       [self._prompt], self._n_tokens, decoding.Sampling(temperature=0.8)
     )

@@ -1,6 +1,7 @@
 """What makes a run folder belong to one experiment and not to another."""
 
 import dataclasses
+import os
 from typing import Any
 
 import gin
@@ -17,6 +18,8 @@ _FREE_ARGUMENTS = {
     'checkpoints_at',
     'permanent_checkpoints_at',
     'permanent_checkpoint_frequency',
+    'checkpoint_lowest',
+    'checkpoint_highest',
     'sample_prompt',
     'mesh',
     'n_microbatches',
@@ -31,53 +34,63 @@ def _is_free(key: str) -> bool:
   return argument in _FREE_ARGUMENTS.get(name, ())
 
 
+def _comparable(text: str, data: dict[str, Any]) -> dict[str, Any]:
+  settings = config.settings(text)
+  for key, value in settings.items():
+    if key.endswith('.init_checkpoint') and value:  # Its folder may have moved.
+      settings[key] = os.path.basename(value)
+  return settings | {
+    f"the data's {name}": value for name, value in data.items()
+  }
+
+
 @dataclasses.dataclass
 class Experiment:
   """The gin bindings in force, and what gin cannot say.
 
   Attributes:
     tokenizer: Is stored with the run.
-    text: A fingerprint of the data.
+    data: What identifies the batches.
     model_from_gin: Whether the config alone rebuilds the model.
   """
 
   tokenizer: tokenizers.Tokenizer | None = None
-  text: str | None = None
+  data: dict[str, Any] = dataclasses.field(default_factory=dict)
   model_from_gin: bool = False
 
   def _manifest(self) -> dict[str, Any]:
     return {
-      'text': self.text,
+      'data': self.data,
+      'vocab_size': self.tokenizer and self.tokenizer.vocab_size,
       'model_from_gin': self.model_from_gin,
-      'bound': sorted(config.bindings(gin.config_str())),
+      'bound': sorted(config.settings(gin.config_str())),
     }
 
   def write(self, run: Run) -> None:
     # The manifest goes first: it is what marks the other files as ours.
     run.write_manifest(**self._manifest())
     run.write_text('config.gin', config.snapshot())
-    if self.tokenizer is None:
-      (run.path / tokenizers.FILE).unlink(missing_ok=True)
-    else:
+    if self.tokenizer is not None:
       run.write_text(tokenizers.FILE, self.tokenizer.to_json())
 
   def require_same(self, run: Run) -> None:
     """Raises if the run was begun with other settings or another text."""
     stored, current = run.manifest(), self._manifest()
-    old = config.bindings(run.read_text('config.gin') or '')
-    new = config.bindings(config.snapshot())
+    old = _comparable(run.read_text('config.gin') or '', stored['data'])
+    new = _comparable(config.snapshot(), self.data)
     # A default that only one side lists is for code that only it has called.
     keys = {*stored['bound'], *current['bound'], *(old.keys() & new.keys())}
+    keys |= {f"the data's {name}" for name in stored['data'] | self.data}
     changes = [
       f'{key} was {old.get(key, "unset")!r} '
       f'and is now {new.get(key, "unset")!r}'
       for key in sorted(keys)
       if not _is_free(key) and old.get(key, ...) != new.get(key, ...)
     ]
-    if stored['text'] != self.text:
-      changes.insert(0, 'the text is another')
-    elif self.tokenizer and not same_tokenizer(self.tokenizer, run):
-      changes.insert(0, 'the tokenizer is another')
+    if (
+      not changes and self.tokenizer and not same_tokenizer(self.tokenizer, run)
+    ):
+      changes.append('the tokenizer is another')
     if changes:
       raise ValueError(
         f'{run.path} holds a different experiment: {"; ".join(changes[:5])}. '

@@ -1,12 +1,9 @@
 """The training loop."""
 
-import collections
 import contextlib
 import math
 import os
-import signal
-import threading
-import time
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,11 +17,12 @@ from jaxlm.kernels import hardware
 from jaxlm.layers import files
 from jaxlm.optimizers.trainer import Outcome
 from jaxlm.shapes import Tree
-from jaxlm.training import resuming
+from jaxlm.training import interrupts, resuming
 from jaxlm.training.callbacks import TrainingStepCallback
 from jaxlm.training.evaluator import Evaluator
 from jaxlm.training.experiment import Experiment
 from jaxlm.training.history import History
+from jaxlm.training.meter import Meter
 from jaxlm.training.reporter import Reporter, say
 from jaxlm.training.tasks import EvalTask, TrainTask
 
@@ -51,7 +49,8 @@ class Loop:
     eval_at: The steps at which to evaluate and log.
     which_task: Maps a step to a task's index; by default, they take turns.
     n_devices: How many devices share the batch; by default, all.
-    random_seed: For the initial weights and dropout; by default, 0.
+    random_seed: For the initial weights and dropout; by default, 0. If given,
+      it also seeds the global generators of Python and NumPy.
     loss_chunk_size: Refused unless 0.
     use_memory_efficient_trainer: Refused unless false.
     adasum: Refused unless false.
@@ -118,12 +117,16 @@ class Loop:
     self._reporter = Reporter(self._run)
     self._latest: str | None = None  # The checkpoint that this state follows.
     self._is_open = False
-    # What each task has measured since the last log, and the unchecked step.
-    self._sums: dict[int, Any] = collections.defaultdict(collections.Counter)
+    self._meter = Meter()
+    # The step, task and outcome of the step that has not been checked yet.
     self._running: tuple[int, int, Outcome] | None = None
-    self._clock = 0.0
 
-    init_key, self._key = jax.random.split(jax.random.PRNGKey(random_seed or 0))
+    seed = jax.random.PRNGKey(random_seed or 0)
+    init_key, self._key, self._spare_key = jax.random.split(seed, 3)
+    self._is_seeded = random_seed is not None
+    if random_seed is not None:  # As in Trax, whose data streams draw on these.
+      random.seed(random_seed)
+      np.random.seed(random_seed)
     self._trainers = []
     for task in self.tasks:
       with_loss = tl.Serial(model, task.loss_layer)
@@ -141,7 +144,7 @@ class Loop:
         )
       )
     if self.eval_model is not model:
-      files.load(self.eval_model, files.values_of(model), 'the train model')
+      files.adopt(self.eval_model, model)
     self._evaluators = [
       Evaluator(self.eval_model, task, self.mesh, compute_dtype)
       for task in self.eval_tasks
@@ -169,6 +172,15 @@ class Loop:
   def history(self) -> History:
     return self._reporter.history
 
+  @property
+  def is_chief(self) -> bool:
+    return jax.process_index() == 0
+
+  def new_rng(self) -> jax.Array:
+    """A fresh key for a callback; the steps' own keys are not affected."""
+    self._spare_key, key = jax.random.split(self._spare_key)
+    return key
+
   def run(self, n_steps: int = 1, conclude: bool = False) -> None:
     """Trains for `n_steps` more; if `conclude`, evaluates and saves the last.
 
@@ -176,8 +188,8 @@ class Loop:
     and the end of the training data save a checkpoint first.
     """
     last = self.step + n_steps
-    with self._opened(last), _deferred_signals() as signals:
-      self._clock = time.perf_counter()
+    with self._opened(last), interrupts.deferred() as signals:
+      self._meter.restart_clock()
       try:
         while self.step < last and not signals:
           self._train_one_step()
@@ -194,17 +206,20 @@ class Loop:
     self._share_weights()
 
   def _train_one_step(self) -> None:
-    step = self.step + 1
+    step = self.step = self.step + 1
     index = self._which_task(step)
     task, trainer = self.tasks[index], self._trainers[index]
-    batch = task.next_batch()
-    self.step = step
     callbacks = [c for c in self._callbacks if c.call_at(step)]
     for callback in callbacks:
       callback.on_step_begin(step)
-    outcome = trainer.start_step(
-      batch, self._key, step, task.learning_rate(step)
-    )
+    after = self._running[2] if self._running else None
+    try:
+      outcome = trainer.start_step(
+        task.next_batch(), self._key, step, task.learning_rate(step), after
+      )
+    except Exception:
+      self.step -= 1
+      raise
     # The last step is checked while this one runs, so the device never waits.
     self._settle()
     self._running = step, index, outcome
@@ -212,7 +227,7 @@ class Loop:
       self._settle()
       for callback in callbacks:
         callback.on_step_end(step)
-      self._clock = time.perf_counter()
+      self._meter.restart_clock()
 
   def _settle(self) -> None:
     """Waits for the running step, and adds up what it measured."""
@@ -220,21 +235,13 @@ class Loop:
       return
     (step, index, outcome), self._running = self._running, None
     try:
-      loss, stats, notes = outcome.checked()
+      outcome = outcome.checked()
     except (FloatingPointError, tl.LayerError) as error:
+      self.step = step - 1
       kept = f' Checkpoint {self._latest} is kept.' if self._latest else ''
       raise type(error)(f'Step {step}: {error}{kept}') from None
-    now = time.perf_counter()
-    tokens = sum(notes.totals[:1])
-    sums = {
-      **stats,
-      'loss': loss,
-      'tokens': tokens,
-      'seconds': now - self._clock,
-    }
-    self._sums[index].update({k: float(v) for k, v in sums.items()}, steps=1)
-    self._clock = now
-    self._reporter.advance(step, float(loss))
+    self._meter.add(index, outcome)
+    self._reporter.advance(step, float(outcome.loss))
 
   def _after_step(self, is_last: bool) -> None:
     labels = [f'model_{self.step}'] if self._permanent_at(self.step) else []
@@ -249,26 +256,21 @@ class Loop:
     if saves := bool(labels) or self._checkpoint_at(self.step) or is_last:
       self._save(labels)
     if evaluates or saves:
-      self._clock = time.perf_counter()
+      self._meter.restart_clock()
 
   def _log_training(self) -> None:
     self._settle()
-    for index, sums in sorted(self._sums.items()):
-      task, steps = self.tasks[index], sums['steps']
-      stats = {
-        'learning_rate': task.learning_rate(self.step),
-        'steps per second': steps / sums['seconds'],
-        'tokens per second': sums['tokens'] / sums['seconds'] or None,
-        **{k: sums[k] / steps for k in ('loss', 'gradients_l2', 'weights_l2')},
-      }
-      values = [(f'training/{k}', v) for k, v in stats.items() if v is not None]
-      values.insert(0, (task.loss_name, stats['loss']))
+    for index, stats in self._meter.drain():
+      task = self.tasks[index]
+      if (rate := task.learning_rate(self.step)) is not None:
+        stats['learning_rate'] = rate
+      values = [(task.loss_name, stats['loss'])]
+      values += [(f'training/{name}', value) for name, value in stats.items()]
       self._reporter.scalars(
         self.step, 'train', _label(task, self.tasks), values
       )
-    self._sums.clear()
 
-  def run_evals(self) -> dict[str, float]:
+  def run_evals(self, summary_writers: None = None) -> dict[str, float]:
     """Evaluates and logs. Of metrics with one name, it returns the first."""
     metrics: dict[str, float] = {}
     with self._opened(self.step):
@@ -296,9 +298,7 @@ class Loop:
 
   def _share_weights(self) -> None:
     if self.eval_model is not self.model:
-      files.fill(
-        self.eval_model, files.values_of(self.model), 'the train model'
-      )
+      files.share(self.eval_model, self.model)
 
   def save_checkpoint(self, basename: str = 'model') -> None:
     """Saves now. One with another name than 'model' is kept for good."""
@@ -315,25 +315,47 @@ class Loop:
         'step': self.step,
         'best': self._best,
         'key': self._key.tolist(),
+        'generators': resuming.generators() if self._is_seeded else None,
       }
       self._latest = self._run.save(trees, progress, labels)
 
-  def load_checkpoint(self) -> None:
-    """Resumes from the run folder's latest checkpoint, if it has one."""
-    run = self._run
-    if run is None or not run.manifest() or not (latest := run.latest()):
+  def load_checkpoint(
+    self,
+    directory: str | os.PathLike[str] | None = None,
+    filename: str = 'model',
+  ) -> None:
+    """Resumes from a checkpoint; by default, from the run's latest if any."""
+    own = self._run
+    if (
+      directory is None
+      and filename == 'model'
+      and not (own and own.manifest() and own.latest())
+    ):
       return
-    self._experiment.require_same(run)
+    run = own if directory is None else Run(directory)
+    if run is None:
+      raise ValueError('This Loop has no output_dir, so give a directory.')
+    name = run.resolve(filename.removesuffix('.pkl.gz'))
+    resumes = own is not None and own.path == run.path and name == own.latest()
+    if resumes:
+      self._experiment.require_same(run)
+    elif own and own.latest():
+      raise ValueError(
+        f'{own.path} has checkpoints of its own. To branch from another, give '
+        'the Loop a new output_dir.'
+      )
     progress = resuming.restore(
-      run, latest, self.model, self._trainers, self._streams()
+      run, name, self.model, self._trainers, self._streams()
     )
-    self._latest, self.step, self._best = (
-      latest,
+    self.step, self._key = (
       progress['step'],
-      progress['best'],
+      jax.device_put(np.uint32(progress['key'])),
     )
-    self._key = jax.device_put(np.uint32(progress['key']))
-    self._reporter.rewind(self.step)
+    if resumes:
+      self._latest, self._best = name, progress['best']
+      self._reporter.rewind(self.step)
+    if self._is_seeded and progress['generators']:
+      resuming.set_generators(progress['generators'])
     self._share_weights()
 
   def _streams(self) -> dict[str, Sequence[TrainTask | EvalTask]]:
@@ -384,29 +406,3 @@ def _label(task: TrainTask | EvalTask, tasks: Sequence[Any]) -> str:
   return task.export_prefix or (
     str(tasks.index(task)) if len(tasks) > 1 else ''
   )
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-  """Holds back the first SIGINT or SIGTERM until the block ends."""
-  received: list[int] = []
-  handlers: dict[int, Any] = {}
-
-  def restore() -> None:
-    for number, handler in handlers.items():
-      signal.signal(number, handler)
-
-  def defer(number: int, frame: Any) -> None:
-    received.append(number)
-    restore()
-
-  if threading.current_thread() is threading.main_thread():
-    for number in (signal.SIGINT, signal.SIGTERM):
-      if signal.getsignal(number) not in (None, signal.SIG_IGN):
-        handlers[number] = signal.signal(number, defer)
-  try:
-    yield received
-  finally:
-    restore()
-  if received:
-    signal.raise_signal(received[0])

@@ -105,7 +105,9 @@ class Reporter:
       **named,
     }
     self._remember(row)
-    shown = [f'{k} {v:.4f}' for k, v in named.items() if '/' not in k]
+    shown = [
+      f'{k} {v:.4f}' for k, v in named.items() if not k.startswith('training/')
+    ]
     if rate := named.get('training/tokens per second'):
       shown.append(f'{rate:,.0f} tokens/s')
     say(f'step {step:>6}  {f"{mode} {task}":<6} {"  ".join(shown)}')

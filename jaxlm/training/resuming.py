@@ -1,9 +1,11 @@
 """What a checkpoint holds of a Loop: the model, the trainers and the data."""
 
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm.checkpoints import saved
@@ -61,7 +63,7 @@ def restore(
 ) -> dict[str, Any]:
   """The inverse of `capture`. Returns the checkpoint's JSON."""
   progress = run.progress(name)
-  values = run.read()
+  values = run.read_model(name)
   stored = (
     run.restore(name, 'trainers') if progress['has_trainer_arrays'] else {}
   )
@@ -91,3 +93,15 @@ def restore(
     for task, position in zip(tasks, progress['data'][mode], strict=False):
       task.seek(position)
   return progress
+
+
+def generators() -> list[Any]:
+  """The state of Python's and NumPy's global generators, as JSON."""
+  state = random.getstate(), np.random.get_state()
+  return jax.tree.map(lambda x: np.asarray(x).tolist(), list(state))
+
+
+def set_generators(states: list[Any]) -> None:
+  (version, words, gauss), numpy_state = states
+  random.setstate((version, tuple(words), gauss))
+  np.random.set_state(tuple(numpy_state))

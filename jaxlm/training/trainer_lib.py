@@ -44,7 +44,7 @@ def train(
   optimizer: Any = optimizers.Adafactor,
   lr_schedule_fn: Callable[[], lr_schedules.Schedule]
   | None = lr_schedules.multifactor,
-  *,
+  trainer_class: None = None,
   steps: int = 1000,
   checkpoints_at: Collection[int] | None = None,
   permanent_checkpoints_at: Collection[int] | None = None,
@@ -56,11 +56,13 @@ def train(
   metrics: Mapping[str, tl.Layer] | None = None,
   checkpoint_highest: str | None = None,
   checkpoint_lowest: str | None = None,
+  use_loop: bool = True,
   loss_chunk_size: int = 0,
   use_memory_efficient_trainer: bool = False,
   adasum: bool = False,
   init_checkpoint: str | os.PathLike[str] | None = None,
   callbacks: Sequence[Any] | None = None,
+  n_weights_shards: int = 1,
   additional_train_tasks: Sequence[TrainTask] | None = None,
   additional_eval_tasks: Sequence[EvalTask] | None = None,
   additional_eval_streams: Sequence[NamedStream] | None = None,
@@ -75,7 +77,7 @@ def train(
 
   Args:
     output_dir: The run folder.
-    model: A function of `mode`. In gin, `%vocab_size` is the tokenizer's.
+    model: A function of `mode`. Gin can give it `@tokenizer_vocab_size()`.
     loss_fn: A loss layer, or a function that makes one.
     inputs: An Inputs, or a function that makes one.
     optimizer: An optimizer or Optax transformation, or a function for one.
@@ -90,9 +92,16 @@ def train(
       A run's tokenizer comes with them.
     sample_prompt: If given, each evaluation logs a continuation of it.
   """
-  if model is None:
+  if not callable(model) or isinstance(model, tl.Layer):
     raise ValueError(
-      'There is no model: bind train.model, as in `train.model = @DecoderLM`.'
+      'train.model must be a function of `mode`, as in `train.model = '
+      '@DecoderLM`.'
+    )
+  if not use_loop or trainer_class is not None:
+    raise ValueError("Trax's trainer from before Loop is not implemented.")
+  if n_weights_shards != 1:
+    raise ValueError(
+      f"To shard the weights, set mesh='fsdp={n_weights_shards}'."
     )
   if permanent_checkpoint_frequency and permanent_checkpoints_at:
     raise ValueError(
@@ -106,14 +115,14 @@ def train(
     inputs, init_checkpoint and (output_dir if resumes else init_checkpoint)
   )
   text = inputs if isinstance(inputs, data.TextInputs) else None
-  if text and not config.is_bound('%vocab_size'):
-    gin.bind_parameter('%vocab_size', text.tokenizer.vocab_size)
-
   if not text and config.is_bound('jaxlm.data.text_inputs.path'):
     raise ValueError('A text was given, but train.inputs is not @text_inputs.')
   config.require_macros()
 
-  train_model, eval_model = model(mode='train'), model(mode='eval')
+  build = config.with_vocab_size(
+    model, text.tokenizer.vocab_size if text else None
+  )
+  train_model, eval_model = build(mode='train'), build(mode='eval')
   if init_checkpoint and not resumes:
     train_model.init_from_file(init_checkpoint, weights_only=True)
   scored = (
@@ -157,7 +166,7 @@ def train(
       raise ValueError('sample_prompt needs inputs with a tokenizer.')
     callbacks.append(
       lambda loop: Samples(
-        loop, model, text.tokenizer, sample_prompt, eval_frequency or steps
+        loop, build, text.tokenizer, sample_prompt, eval_frequency or steps
       )
     )
 
@@ -180,8 +189,8 @@ def train(
     compute_dtype=compute_dtype,
     experiment=Experiment(
       text.tokenizer if text else None,
-      text.fingerprint if text else None,
-      _gin_rebuilds(eval_model),
+      text.identity if text else {},
+      _gin_rebuilds(model, build),
     ),
   )
   if unused := config.unused_bindings():
@@ -234,19 +243,23 @@ def _without_first_token(metric: tl.Layer) -> tl.Layer:
 
 
 def _among(steps: Collection[int] | None) -> Callable[[int], bool] | None:
-  return None if steps is None else steps.__contains__
+  return None if steps is None else set(steps).__contains__
 
 
-def _gin_rebuilds(model: tl.Layer) -> bool:
-  """Whether the stored config gives these layers; Python arguments may not."""
+def _gin_rebuilds(
+  model: Callable[..., Any], build: Callable[..., tl.Layer]
+) -> bool:
+  """Whether the stored config gives this model; Python arguments may not."""
 
-  def outline(layer: tl.Layer) -> list[tuple[str, str]]:
-    return [(path, each.name) for path, each in tree.walk(layer)]
+  def outline() -> list[tuple[str, str]]:
+    return [(path, layer.name) for path, layer in tree.walk(build(mode='eval'))]
 
-  text = config.snapshot()
+  text, expected = config.snapshot(), outline()
+  # A binding to a Python object is missing from the text, and so from here.
   with config.isolated():
     gin.parse_config(text)
     try:
-      return outline(config.bound_model(text)(mode='eval')) == outline(model)
+      bound = inspect.unwrap(config.bound_model(text))
+      return bound is inspect.unwrap(model) and outline() == expected
     except (TypeError, ValueError):
       return False
