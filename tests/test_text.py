@@ -65,6 +65,14 @@ def test_pieces_join_to_the_whole_and_split_no_character(tokenizer, seed):
   assert max(map(len, pieces)) < 40
 
 
+def test_a_long_text_gets_the_ids_that_it_gets_in_one_piece():
+  ours, text = trained('byte-level'), TEXT * 400
+  theirs = hf.Tokenizer.from_str(ours.to_json())
+  assert len(text) > 300_000
+  assert ours.encode(text).tolist() == theirs.encode(text).ids
+  assert ours.encode('').tolist() == []
+
+
 def test_an_unknown_character_is_named():
   with pytest.raises(ValueError, match="'z' is not among the 2"):
     tokenizers.CharTokenizer('ab').encode('abz')

@@ -1,9 +1,14 @@
 """Hugging Face's tokenizer.json."""
 
+import re
+
 import numpy as np
 import tokenizers
 
 from jaxlm.tokenizers.base import Ids, Tokenizer
+
+# 100,000 characters and on to a line that ends in a word, where tokens end too.
+_PIECE = re.compile(r'.{100000,}?(?<=\w)(?=\n)|.+', re.DOTALL)
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -25,10 +30,16 @@ class HuggingFaceTokenizer(Tokenizer):
       ) from None
 
   def encode(self, text: str) -> np.ndarray:
-    [encoding] = self._tokenizer.encode_batch_fast(
-      [text], add_special_tokens=False
-    )
-    return np.array(encoding.ids, np.int32)
+    # The library takes 200 bytes a character, so a corpus goes in pieces.
+    pieces = [match[0] for match in _PIECE.finditer(text)]
+    ids = [
+      np.array(encoding.ids, np.int32)
+      for i in range(0, len(pieces), 8)
+      for encoding in self._tokenizer.encode_batch_fast(
+        pieces[i : i + 8], add_special_tokens=False
+      )
+    ]
+    return np.concatenate([np.zeros(0, np.int32), *ids])
 
   def decode(self, ids: Ids) -> str:
     return self._tokenizer.decode(list(ids), skip_special_tokens=False)
