@@ -330,6 +330,17 @@ def test_help_imports_no_jax():
   assert ' jax\n' not in result.stderr
 
 
+def test_a_truncated_run_gets_one_line(folder):
+  for path in (folder / 'run').glob('checkpoints/*/model/ocdbt*/d/*'):
+    os.truncate(path, path.stat().st_size // 2)
+  command = [sys.executable, '-m', 'jaxlm', 'sample', folder / 'run']
+  env = os.environ | {'XDG_CACHE_HOME': str(folder)}
+  result = subprocess.run(command, env=env, capture_output=True, text=True)
+  [message] = result.stderr.splitlines()
+  assert result.returncode == 1
+  assert 'checkpoints/15 is truncated' in message
+
+
 def test_killed_processes_resume_to_the_same_weights(folder):
   env = os.environ | {'XDG_CACHE_HOME': str(folder / 'cache')}
 

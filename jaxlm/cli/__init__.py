@@ -1,5 +1,6 @@
 """The `jaxlm` command. Imports wait for a subcommand, so that help is quick."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -61,7 +62,15 @@ def run() -> None:
   if sys.platform == 'linux' and 'GLIBC_TUNABLES' not in os.environ:
     os.environ['GLIBC_TUNABLES'] = 'glibc.malloc.hugetlb=1'
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+  # When one of Orbax's reads fails, the others each leave a traceback in these.
+  logging.getLogger('asyncio').setLevel(logging.CRITICAL)
+  sys.unraisablehook = _report_unraisable
   main()
+
+
+def _report_unraisable(event: Any) -> None:
+  if str(event.exc_value) != 'Event loop is closed':
+    sys.__unraisablehook__(event)
 
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
