@@ -50,7 +50,6 @@ def main(debug: bool) -> None:
   cache = os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache')
   os.environ.setdefault('JAX_COMPILATION_CACHE_DIR', f'{cache}/jaxlm')
   os.environ.setdefault('JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS', '0')
-  os.environ.setdefault('JAX_COMPILATION_CACHE_MAX_SIZE', str(2**31))
   # So that a config can import the user's own module; last, to shadow nothing.
   sys.path.append(os.getcwd())
 
