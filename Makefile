@@ -2,14 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-RUN ?= runs/$(if $(TEXT),own-text,quickstart)
-export TEXT RUN
+RUN ?= runs/$$(basename "$${TEXT:-quickstart}")
+export TEXT
 
 .PHONY: demo test lint bench
 
 demo: $(VENV)/installed
-	$(BIN)/jaxlm train quickstart.gin --output-dir "$$RUN" $${TEXT:+--text "$$TEXT"}
-	$(BIN)/jaxlm sample "$$RUN" $(if $(TEXT),,--prompt 'def ') --max-new-tokens 600 --temperature 0.7
+	$(BIN)/jaxlm train quickstart.gin --output-dir "$(RUN)" $${TEXT:+--text "$$TEXT"}
+	$(BIN)/jaxlm sample "$(RUN)" $(if $(TEXT),,--prompt 'def ') --max-new-tokens 600 --temperature 0.7
 
 test: $(VENV)/installed
 	$(BIN)/pytest --numprocesses 2 $(ARGS)

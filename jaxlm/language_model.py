@@ -138,6 +138,7 @@ class LanguageModel:
     repetition_penalty: float = 1.0,
     stop: Stop = None,
     ban: Collection[int] = (),
+    *,
     seed: int = 0,
   ) -> list[Any]:
     """Continues each string with a string, and each list of ids with ids.
@@ -173,6 +174,7 @@ class LanguageModel:
     repetition_penalty: float = 1.0,
     stop: Stop = None,
     ban: Collection[int] = (),
+    *,
     seed: int = 0,
   ) -> Iterator[Piece]:
     """Yields what `generate` would give for one prompt, a piece at a time.

@@ -1,6 +1,8 @@
 import os
 
 os.environ['NO_GCE_CHECK'] = 'true'
+# Test processes share one GPU.
+os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] = 'false'
 
 import gin
 import jax

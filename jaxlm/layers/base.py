@@ -418,10 +418,8 @@ class Layer:
         self, shapes.signature(x), dataclasses.replace(call, own_key=None)
       )
     owner, kind = tree.unwrap(self).slot, type(self).__name__
-    call.use, call.past = (
-      f'{kind}_{run.uses[owner, kind]}',
-      run.slot(owner).cache,
-    )
+    call.use = f'{kind}_{run.uses[owner, kind]}'
+    call.past = run.slot(owner).cache
     run.uses[owner, kind] += 1
     # Copies, so that `forward` may change the state or an attribute in place.
     slot, bound = run.slot(self.slot), object.__new__(type(self))

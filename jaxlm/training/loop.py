@@ -116,7 +116,7 @@ class Loop:
     self._experiment = experiment or Experiment()
     self._reporter = Reporter(self._run)
     self._latest: str | None = None  # The checkpoint that this state follows.
-    self._is_open = False
+    self._is_open = self._has_written = False
     self._meter = Meter()
     # The step, task and outcome of the step that has not been checked yet.
     self._running: tuple[int, int, Outcome] | None = None
@@ -375,7 +375,9 @@ class Loop:
               f'Another run has saved to {run.path} since this Loop read it. '
               'Build a new Loop to resume from there.'
             )
-          self._experiment.write(run)
+          if not self._has_written:
+            self._experiment.write(run)
+            self._has_written = True
           stack.callback(self._finish_saving, run)
         stack.enter_context(self._reporter.session(self.step, last_step))
       yield
