@@ -332,7 +332,7 @@ def test_help_imports_no_jax():
 
 def test_a_truncated_run_gets_one_line(folder):
   for path in (folder / 'run').glob('checkpoints/*/model/ocdbt*/d/*'):
-    os.truncate(path, path.stat().st_size // 2)
+    os.truncate(path, 16)  # The second half of a file may hold no array.
   command = [sys.executable, '-m', 'jaxlm', 'sample', folder / 'run']
   env = os.environ | {'XDG_CACHE_HOME': str(folder)}
   result = subprocess.run(command, env=env, capture_output=True, text=True)
