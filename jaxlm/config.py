@@ -88,10 +88,10 @@ class _Unresolved(config_parser.ParserDelegate):
     return Reference('%', name)
 
 
-def _statements(text: str) -> list[Any]:
+def _statements(text: str, reader: _Unresolved | None = None) -> list[Any]:
   """Reads gin's syntax without importing or calling anything."""
   try:
-    return list(config_parser.ConfigParser(text, _Unresolved()))
+    return list(config_parser.ConfigParser(text, reader or _Unresolved()))
   except tokenize.TokenError as error:
     message, (line, _) = error.args
     raise SyntaxError(f'{message}, on line {line}') from None
@@ -195,7 +195,7 @@ def is_bound(key: str) -> bool:
 
 def _macros(text: str) -> list[str]:
   reader = _Unresolved()
-  list(config_parser.ConfigParser(text, reader))
+  _statements(text, reader)
   return reader.macros
 
 

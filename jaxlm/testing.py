@@ -14,7 +14,7 @@ import numpy as np
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.decoding import session
-from jaxlm.layers import files, tree
+from jaxlm.layers import files, printing, tree
 from jaxlm.shapes import Tree
 
 Outputs = dict[str, list[np.ndarray]]  # By path, in the order of computation.
@@ -218,9 +218,7 @@ def _require_close(
   inner = _gaps(*compare(True), 10 * atol, 10 * rtol)
   path, position, _ = (inner or gaps)[0]
   layer = dict(tree.walk(model)).get(path)
-  culprit = (
-    f'{layer.name} (at {path}, created in {layer.site})' if layer else path
-  )
+  culprit = printing.locate(layer, path) if layer else path
   raise AssertionError(
     f'{complaint}: outputs differ by up to {gaps[0].size:.2g}. '
     + (

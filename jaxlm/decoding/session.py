@@ -14,7 +14,7 @@ from jaxlm import layers as tl
 from jaxlm import sharding
 from jaxlm.decoding import sampling
 from jaxlm.kernels import hardware
-from jaxlm.layers import tree
+from jaxlm.layers import printing, tree
 from jaxlm.shapes import Tree
 
 _MAX_STEPS = 256  # In one call of the compiled loop.
@@ -244,7 +244,7 @@ def _require_no_training_layers(model: tl.Layer) -> None:
   for path, layer in tree.walk(model):
     if layer.mode == 'train' and not isinstance(layer, tl.Dropout):
       raise ValueError(
-        f'{layer.name} (at {path}, created in {layer.site}) is in train mode. '
+        f'{printing.locate(layer, path)} is in train mode. '
         "Pass it the model's mode."
       )
 

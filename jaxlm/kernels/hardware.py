@@ -1,5 +1,6 @@
 """What the hardware offers: compute precision and compiler settings."""
 
+import functools
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +9,17 @@ import jax
 import jax.numpy as jnp
 
 
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+  info = pathlib.Path('/proc/cpuinfo')
+  return info.exists() and 'avx512_bf16' in info.read_text()
+
+
 def has_bfloat16() -> bool:
   """Whether bfloat16 products are native here, and so faster than float32."""
   device = jax.devices()[0]
   if device.platform == 'cpu':
-    info = pathlib.Path('/proc/cpuinfo')
-    return info.exists() and 'avx512_bf16' in info.read_text()
+    return _cpu_has_bfloat16()
   capability = str(getattr(device, 'compute_capability', '8'))
   return not capability.startswith(('5.', '6.', '7.'))  # Before Ampere.
 

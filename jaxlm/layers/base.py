@@ -211,7 +211,7 @@ class Layer:
     Only predict mode stores anything. Arrays have the batch axis first.
     """
     call = self._call()
-    return None if call is None else self._caches().get(call.use)
+    return None if call is None else call.caches().get(call.use)
 
   @cache.setter
   def cache(self, cache: Tree) -> None:
@@ -225,16 +225,7 @@ class Layer:
           f'A cache must keep its shapes, but {printing.describe(old)} became '
           f'{printing.describe(new)}.'
         )
-      self._store(call.use, cache)
-
-  def _caches(self) -> dict[str, Tree]:
-    return frame.resolve(tree.unwrap(self).slot).cache
-
-  def _store(self, name: str, value: Tree) -> None:
-    frame.resolve(tree.unwrap(self).slot).cache = {
-      **self._caches(),
-      name: value,
-    }
+      call.store(call.use, cache)
 
   @property
   def notes(self) -> Notes:
@@ -262,7 +253,7 @@ class Layer:
           )
         count = clock.count
         positions = context.mask(positions + count)
-      self._store(name, Clock(count + context.count(length), self.max_len))
+      call.store(name, Clock(count + context.count(length), self.max_len))
     if self.max_len is not None:
       complaint = f'position {{value}} does not fit in max_len={self.max_len}.'
       self.require_below(self.max_len, positions, complaint)
@@ -417,10 +408,7 @@ class Layer:
       run.init.prepare(
         self, shapes.signature(x), dataclasses.replace(call, own_key=None)
       )
-    owner, kind = tree.unwrap(self).slot, type(self).__name__
-    call.use = f'{kind}_{run.uses[owner, kind]}'
-    call.past = run.slot(owner).cache
-    run.uses[owner, kind] += 1
+    call.claim_cache(tree.unwrap(self).slot, type(self).__name__)
     # Copies, so that `forward` may change the state or an attribute in place.
     slot, bound = run.slot(self.slot), object.__new__(type(self))
     slot.state = jax.tree.map(lambda leaf: leaf, slot.state)
@@ -466,6 +454,6 @@ class Layer:
         else f'{type(error).__name__}: {error}'
       )
       raise LayerError(
-        f'{self.name} (at {path}, created in {self.site}) failed in {method} '
+        f'{printing.locate(self, path)} failed in {method} '
         f'on {printing.describe(inputs)}: {cause}'
       ) from error

@@ -92,10 +92,23 @@ class Call:
   path: str = ''
   slot: Slot | None = None
   own_key: Array | None = None  # Overrides the one derived from the path.
-  use: str = ''  # Files this use's cache in the slot.
-  past: dict[str, Tree] = dataclasses.field(
-    default_factory=dict
-  )  # The caches on entry.
+  owner: Slot | None = None  # Holds the cache; a wrapper's is its sublayer's.
+  use: str = ''  # Tells this use's cache from the owner's others.
+  # The owner's caches as they were when the call began.
+  past: dict[str, Tree] = dataclasses.field(default_factory=dict)
+
+  def claim_cache(self, owner: Slot, kind: str) -> None:
+    """Files this call's cache as the next use of `owner` by such a layer."""
+    self.owner, self.use = owner, f'{kind}_{self.run.uses[owner, kind]}'
+    self.run.uses[owner, kind] += 1
+    self.past = self.caches()
+
+  def caches(self) -> dict[str, Tree]:
+    return {} if self.owner is None else self.run.slot(self.owner).cache
+
+  def store(self, name: str, value: Tree) -> None:
+    if self.owner is not None:  # Only `forward` has a cache.
+      self.run.slot(self.owner).cache = {**self.caches(), name: value}
 
   @property
   def rng(self) -> Array:

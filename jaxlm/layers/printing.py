@@ -18,6 +18,11 @@ def describe(arrays: Tree) -> str:
   return ', '.join(map(str, jax.tree.leaves(signature))) or 'nothing'
 
 
+def locate(layer: 'Layer', path: str) -> str:
+  """How an error names a layer."""
+  return f'{layer.name} (at {path}, created in {layer.site})'
+
+
 def render(layer: 'Layer') -> str:
   """One line a layer; after `init`, with output shapes and weight counts."""
   rows = list(_rows(layer, '', set()))
