@@ -4,6 +4,7 @@ A failure is an AssertionError that names the first layer to go wrong.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,13 @@ import numpy as np
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.decoding import session
-from jaxlm.layers import files, printing, tree
+from jaxlm.layers import files, frame, printing, tree
+from jaxlm.layers.detached import Detached
 from jaxlm.shapes import Tree
 
 Outputs = dict[str, list[np.ndarray]]  # By path, in the order of computation.
+_MARGINS = 'margins'  # Among those, the narrowest choice at each position.
+_TIE = 1e-5  # A margin that rounding can overturn.
 
 
 class _Subject:
@@ -82,8 +86,8 @@ class _Runner:
   def _apply(self, every_layer: bool, *args: Any) -> Any:
     taps: dict[str, Tree] = {}
     inputs, weights, state, context = args
-    y, state, notes = self.model.apply(
-      inputs, weights, state, None, context, taps
+    (y, state, notes), choices = Detached(self.model, frame.Scope())(
+      inputs, weights, state, None, context, None, taps if every_layer else None
     )
     floats = {
       path: [
@@ -92,10 +96,14 @@ class _Runner:
         if jnp.issubdtype(x.dtype, jnp.floating)
       ]
       for path, value in taps.items()
-      if every_layer
     }
-    self._order = [*taps, '']
-    return floats | {'': jax.tree.leaves(y)[:1]}, state, notes
+    self._order = [*taps, '', _MARGINS]
+    margins = [c.margin.min(range(2, c.margin.ndim)) for c in choices.values()]
+    return (
+      floats | {'': jax.tree.leaves(y)[:1], _MARGINS: margins},
+      state,
+      notes,
+    )
 
   def __call__(
     self, x: np.ndarray, state: Tree, valid: Any, every_layer: bool
@@ -169,7 +177,7 @@ def _decode(
       join(parts) for parts in zip(*(r[path] for r in results), strict=True)
     ]
     for path in results[0]
-    if all(path in r for r in results)
+    if path != _MARGINS and all(path in r for r in results)
   }
 
 
@@ -202,6 +210,36 @@ def _gaps(
   return gaps
 
 
+def _excuse_ties(
+  expected: Outputs, actual: Outputs, atol: float, rtol: float
+) -> None:
+  """Lets off rows that first differ after a hash or a sparse choice that tied.
+
+  Rounding may have overturned that choice. A decoder that reads a source first
+  has more positions than outputs, so its own are counted from the end.
+  """
+  [want], [got] = expected[''], actual['']
+  if want.shape != got.shape or want.ndim < 2:
+    return
+  wrong = ~np.isclose(got, want, rtol, atol).reshape(*want.shape[:2], -1).all(2)
+  for row in wrong.any(1).nonzero()[0]:
+    position = wrong[row].argmax()
+    if any(
+      (
+        m[row, : max(m.shape[1] - wrong.shape[1], 0) + position + 1] < _TIE
+      ).any()
+      for m in expected.get(_MARGINS, ())
+    ):
+      warnings.warn(
+        f'Row {row} is not compared from position {position} on: a hash or a '
+        'sparse choice was within rounding of a tie.',
+        stacklevel=1,
+      )
+      got = got.copy()
+      got[row, position:] = want[row, position:]
+  actual[''] = [got]
+
+
 def _require_close(
   model: tl.Layer,
   compare: Callable[[bool], tuple[Outputs, Outputs]],
@@ -211,6 +249,7 @@ def _require_close(
 ) -> float:
   """Returns the largest difference, or raises and says where it begins."""
   expected, actual = compare(False)
+  _excuse_ties(expected, actual, atol, rtol)
   if not (gaps := _gaps(expected, actual, atol, rtol)):
     want, got = expected[''][0], actual[''][0]
     return float(abs(want[want != got] - got[want != got]).max(initial=0))
@@ -243,7 +282,8 @@ def assert_eval_equals_predict(
 ) -> dict[str, float]:
   """Decodes token by token, in uneven chunks, and with ragged, padded rows.
 
-  Padding is left out for a model with state, as the samplers leave it out.
+  Padding is left out for a model with state, as the samplers leave it out. A
+  row that differs only after a tie in `tl.choose` is let off, with a warning.
 
   Args:
     model_fn: Builds a model or a single layer, given `mode`.
@@ -326,6 +366,7 @@ def assert_causal(
         if y.ndim > 1 and x.shape[1] - y.shape[1] in (0, 1)
       ]
       for path, values in outputs.items()
+      if path != _MARGINS
     }
 
   def compare(

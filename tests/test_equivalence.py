@@ -59,6 +59,25 @@ class TraxStyleCounter(tl.Layer):
     return x + jnp.sin(positions)[:, None]
 
 
+def lsh(kind=tl.LSHSelfAttention, **options):
+  return functools.partial(kind, **{'chunk_len': 3, 'n_hashes': 2} | options)
+
+
+def wrapped(kind, **options):
+  return lsh(
+    tl.PureLSHSelfAttentionWrapper, pure_lsh_implementation=kind, **options
+  )
+
+
+chunked = functools.partial(tl.SelfAttention, chunk_len=4, n_chunks_before=1)
+PAIR = dict(input_vocab_size=12, n_encoder_layers=1, n_decoder_layers=1, **TINY)
+reformer_lm = functools.partial(
+  models.ReformerLM, d_attention_key=6, d_attention_value=4, **SIZE
+)
+terraformer = functools.partial(
+  models.ConfigurableTerraformer, n_decoder_attention_layers=1, **PAIR
+)
+
 MODELS = {
   'TransformerLM': functools.partial(models.TransformerLM, **SIZE),
   'TransformerDecoder': functools.partial(models.TransformerDecoder, **SIZE),
@@ -91,14 +110,106 @@ MODELS = {
   'shared block': between_embedding_and_head(one_block_twice),
   'own layer': between_embedding_and_head(RunningMean),
   'Trax-style state': between_embedding_and_head(TraxStyleCounter),
+  'ReformerLM': functools.partial(
+    reformer_lm,
+    attention_type=[
+      functools.partial(tl.SelfAttention, share_qk=True, bias=True),
+      functools.partial(chunked, predict_mem_len=2, predict_drop_len=1),
+    ],
+    pos_type='axial',
+    pos_axial_shape=(5, 7),
+    pos_d_axial_embs=(6, 10),
+    ff_chunk_size=20,
+  ),
+  'LSH': functools.partial(
+    reformer_lm,
+    n_layers=1,
+    attention_type=lsh(n_buckets=(2, 2)),
+    pos_type='sin-cos',
+  ),
+  'mixed LSH': functools.partial(
+    reformer_lm,
+    n_layers=1,
+    d_attention_key=8,
+    attention_type=wrapped(
+      tl.MixedLSHSelfAttention,
+      std_length=11,
+      weights_format='sparse',
+      sparsity=2,
+    ),
+  ),
+  'Reformer': functools.partial(models.Reformer, **PAIR),
+  'Terraformer': functools.partial(
+    terraformer,
+    encoder_attention_type=lsh(n_chunks_after=1),
+    encoder_decoder_attention_type=wrapped(
+      tl.PureLSHSelfAttention, n_buckets=4
+    ),
+  ),
+  'sparse Terraformer': functools.partial(
+    terraformer,
+    encoder_decoder_attention_type=tl.MultiplicativeConvCausalAttention,
+    reversible_encoder=True,
+    pos_type=None,
+    ff_sparsity=4,
+    ff_use_sru=(1, 6),
+    loss_sparsity=3,
+  ),
+  'sparse Transformer': functools.partial(
+    models.ConfigurableTransformer,
+    encoder_attention_type=chunked,
+    encoder_decoder_attention_type=functools.partial(
+      tl.ModularCausalAttention, sparsity=4, kernel_size=3
+    ),
+    enc_dec_attention_sparsity=2,
+    ff_sparsity=4,
+    ff_sparsity_type='Block',
+    **PAIR,
+  ),
+  'RNNLM': functools.partial(models.RNNLM, 12, 16),
+  'GRULM': functools.partial(models.GRULM, 12, 16),
 }
-every_model = pytest.mark.parametrize('name', MODELS)
+# Too slow for every run: other settings, and lengths at which bands are used.
+SLOW = {
+  'ConfigurableTransformerLM': functools.partial(
+    models.ConfigurableTransformerLM,
+    attention_type=[tl.CausalAttention, lsh(n_chunks_before=0, n_hashes=3)],
+    ff_sparsity=(4, 3),
+    loss_sparsity=2,
+    loss_sparsity_type='local3',
+    loss_sparsity_prob=0.5,
+    attention_chunk_size=2,
+    **SIZE,
+  ),
+  'long': functools.partial(
+    reformer_lm,
+    max_len=300,
+    attention_type=[
+      functools.partial(chunked, chunk_len=16, share_qk=True),
+      lsh(chunk_len=8, n_buckets=None),
+    ],
+  ),
+  'widening Terraformer': functools.partial(
+    terraformer,
+    encoder_decoder_attention_type=[tl.SelfAttention, chunked, lsh()],
+    output_vocab_size=14,
+    n_decoder_layers=4,
+    n_decoder_attention_layers=2,
+    n_layers_forget=1,
+    half_before_layer=1,
+    double_after_layer=2,
+  ),
+}
+every_model = pytest.mark.parametrize(
+  'name', [*MODELS, *(pytest.param(n, marks=pytest.mark.slow) for n in SLOW)]
+)
+MODELS |= SLOW
 
 
 @every_model
 @pytest.mark.quick
 def test_on_one_device(name):
-  gaps = testing.assert_eval_equals_predict(MODELS[name])
+  gaps = testing.assert_eval_equals_predict(MODELS[name], length=300)
   assert len(gaps) == 3 - (name == 'Trax-style state')
   assert max(gaps.values()) < 1e-5
 
@@ -120,7 +231,17 @@ def test_causal(name):
 
 
 @pytest.mark.parametrize(
-  'name', ['TransformerLM', 'windowed', 'like GPT-2', 'convolutions']
+  'name',
+  [
+    'TransformerLM',
+    'windowed',
+    'like GPT-2',
+    'convolutions',
+    'ReformerLM',
+    'LSH',
+    'mixed LSH',
+    'RNNLM',
+  ],
 )
 def test_packed_and_padded_rows_give_what_each_document_gives_alone(name):
   tokens = ids(2, 20)

@@ -1,5 +1,7 @@
 """Agreement with recordings of Trax 1.4.1."""
 
+import functools
+import inspect
 import itertools
 import json
 
@@ -11,7 +13,7 @@ from helpers import GOLDEN, SHARED, assert_close
 
 import jaxlm
 from jaxlm import layers as tl
-from jaxlm import models, optimizers
+from jaxlm import optimizers
 from jaxlm.supervised import decoding, lr_schedules, training
 
 pytestmark = pytest.mark.quick
@@ -23,28 +25,37 @@ def read(folder):
   )
 
 
+def arguments(kwargs):
+  def value(x):
+    if isinstance(x, dict):
+      return functools.partial(
+        getattr(tl, x['layer']), **arguments(x['kwargs'])
+      )
+    return tuple(x) if isinstance(x, list) else x
+
+  return {name: value(x) for name, x in kwargs.items()}
+
+
 def build(case, mode):
-  return getattr(models, case['constructor'])(**case['kwargs'], mode=mode)
+  make = getattr(getattr(jaxlm, case['module']), case['constructor'])
+  takes_mode = 'mode' in inspect.signature(make).parameters
+  return make(
+    **arguments(case['kwargs']), **{'mode': mode} if takes_mode else {}
+  )
 
 
 def outputs(model, io):
   inputs = tuple(io[f'input_{i}'] for i in range(model.n_in))
-  return jax.tree.leaves(tl.Accelerate(model)(inputs))[0]
+  return jax.tree.leaves(tl.Accelerate([model])(inputs))[0]
 
 
 @pytest.mark.accelerator
+@pytest.mark.filterwarnings('ignore:Trax trained these weights')
 @pytest.mark.parametrize(
   'name',
-  [
-    'transformer',
-    'transformer_two_vocabs',
-    'transformer_lm',
-    'transformer_lm_numpy_pickle',
-    'transformer_decoder',
-    'transformer_encoder',
-    'mlp',
-    'loop_output',
-  ],
+  sorted(
+    {path.parent.name for path in GOLDEN.glob('*/model.pkl.gz')} - {'reformer'}
+  ),
 )
 def test_models(name):
   case, io = read(GOLDEN / name)
@@ -53,6 +64,23 @@ def test_models(name):
   # Trax's encoder averages over padding, and ours does not.
   rows = io['input_0'].all(1) if name == 'transformer_encoder' else ...
   assert_close(outputs(model, io)[rows], io['output_0'][rows], 1e-4)
+
+
+@pytest.mark.parametrize(
+  ('name', 'warning'),
+  [
+    ('reformer', 'adds up the source'),
+    ('reformer_lm_lsh_one_chunk', 'after 8 positions'),
+    ('terraformer_pure_lsh_one_chunk', 'after 14 positions'),
+  ],
+)
+def test_weights_that_trax_used_otherwise_load_with_a_warning(name, warning):
+  case, _ = read(GOLDEN / name)
+  model = build(case, 'eval')
+  with pytest.warns(UserWarning, match=warning):
+    model.init_from_file(GOLDEN / name / 'model.pkl.gz')
+  shapes = [list(weight.shape) for weight in tl.named(model).values()]
+  assert shapes == case['flat_weight_shapes']
 
 
 @pytest.mark.parametrize('name', ['transformerlm', 'transformer'])

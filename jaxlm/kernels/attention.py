@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.kernels import hardware
+from jaxlm.kernels import bands, hardware
+from jaxlm.kernels.banded_attention import attend_in_bands
 from jaxlm.kernels.dense_attention import Dropout, attend
 
 _log = logging.getLogger('jaxlm')
@@ -24,14 +25,16 @@ def attend_causally(
   v: Array,
   window: int | None = None,
   dropout: Dropout | None = None,
-  visible: Array | None = None,
+  bounds: tuple[Array, Array, Array] | None = None,
+  stride: int = 1,
 ) -> Array:
   """Attends to a position and the `window - 1` before it, by default to all.
 
-  Shapes are those of `attend`. Rows with padding or several documents give
-  their own mask as `visible`.
+  Shapes are those of `attend`. `bounds` narrow that, for padding or documents:
+  they are the arguments of `band`, each [batch or 1, length]. With a `stride`,
+  they promise that each window starts at a multiple of it.
   """
-  obstacle = _obstacle_to_cudnn(q, dropout, visible)
+  obstacle = _obstacle_to_cudnn(q, dropout, bounds)
   if obstacle is None:
     _log.info('Attention kernel: cuDNN.')
     return jax.nn.dot_product_attention(
@@ -43,17 +46,25 @@ def attend_causally(
       implementation='cudnn',
     ).swapaxes(1, 2)
   _log.info('Attention kernel: XLA (%s).', obstacle)
-  length = q.shape[2]
+  length, is_plain = q.shape[2], bounds is None
+  numbers = jnp.arange(length)[None]
+  low, high, keys = bounds or (
+    numbers + 1 - (window or length),
+    numbers,
+    numbers,
+  )
+  if window and length > 4 * max(window, 64):
+    local = bands.intervals(
+      low[:, None], high[:, None], keys[:, None], window, stride
+    )
+    return attend_in_bands(q, k, v, [local], dropout)
+
   # Blocks of queries skip the keys that the mask hides from all of them.
   size, blocks = max(128, -(-length // 8)), []
   for start in range(0, length, size):
     end = min(start + size, length)
-    first = max(start + 1 - window, 0) if window and visible is None else 0
-    if visible is None:
-      queries, keys = jnp.arange(start, end)[None], jnp.arange(first, end)[None]
-      shown = band(queries + 1 - (window or length), queries, keys)
-    else:
-      shown = visible[:, :, start:end, :end]
+    first = max(start + 1 - window, 0) if window and is_plain else 0
+    shown = band(low[:, start:end], high[:, start:end], keys[:, first:end])
     blocks.append(
       attend(
         q[:, :, start:end],
@@ -67,7 +78,7 @@ def attend_causally(
 
 
 def _obstacle_to_cudnn(
-  q: Array, dropout: Dropout | None, visible: Array | None
+  q: Array, dropout: Dropout | None, bounds: object
 ) -> str | None:
   device = jax.devices()[0]
   obstacles = {
@@ -78,7 +89,7 @@ def _obstacle_to_cudnn(
       q.shape[-1] % 8 or q.shape[-1] > 128
     ),
     'cuDNN takes no dropout': dropout is not None,
-    'cuDNN takes no padding or packing': visible is not None,
+    'cuDNN takes no padding, packing or chunks': bounds is not None,
     'one position': q.shape[2] == 1,
   }
   return next((reason for reason, holds in obstacles.items() if holds), None)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+HIDDEN = -1e30  # Added to the score of a key that a query does not see.
 _MANY_SCORES = 2**19
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -66,10 +67,11 @@ def _fold(x: Array, like: Array) -> Array:
   return x.reshape(*like.shape[:2], -1, x.shape[-1]).astype(like.dtype)
 
 
-def _forward(
-  q: Array, k: Array, v: Array, visible: Array, dropout: Dropout | None
+def forward(
+  q: Array, k: Array, v: Array, visible: Array, dropout: Any
 ) -> tuple[Array, Array]:
-  scores = _scores(q, k) + jnp.where(visible, 0, -1e30)
+  """The outputs and log-normalisers of queries that are already scaled."""
+  scores = _scores(q, k) + jnp.where(visible, 0, HIDDEN)
   top = scores.max(-1, keepdims=True)
   weights = jnp.exp(scores - top)
   total = weights.sum(-1, keepdims=True)
@@ -77,20 +79,25 @@ def _forward(
   return y.astype(v.dtype), top + jnp.log(total)
 
 
-def _backward(
+def mean_gradient(y: Array, dy: Array) -> Array:
+  """What the softmax subtracts from the gradient of each of its weights."""
+  return (dy.astype(jnp.float32) * y).sum(-1, keepdims=True)
+
+
+def backward(
   q: Array,
   k: Array,
   v: Array,
   visible: Array,
-  dropout: Dropout | None,
-  y: Array,
+  dropout: Any,
   log_normaliser: Array,
+  mean: Array,
   dy: Array,
 ) -> tuple[Array, ...]:
+  """The gradients of q, k and v, for keys that may be a part of a softmax."""
   drop = dropout or (lambda x: x)
-  scores = _scores(q, k) + jnp.where(visible, 0, -1e30)
+  scores = _scores(q, k) + jnp.where(visible, 0, HIDDEN)
   weights = jnp.exp(scores - log_normaliser)
-  mean = (dy.astype(jnp.float32) * y).sum(-1, keepdims=True)
   d_scores = weights * (drop(_scores(dy, v)) - mean)
   grads = (
     _mix(d_scores, k),
@@ -117,18 +124,18 @@ def _in_halves(f: Callable[..., Any], q: Array, k: Array, *rest: Any) -> Any:
 
 @jax.custom_vjp
 def _attend(*args: Any) -> Array:
-  return _in_halves(_forward, *args)[0]
+  return _in_halves(forward, *args)[0]
 
 
 def _attend_forward(*args: Any) -> tuple[Array, Any]:
-  y, log_normaliser = _in_halves(_forward, *args)
-  return y, (*args, y, log_normaliser)
+  y, log_normaliser = _in_halves(forward, *args)
+  return y, (*args, log_normaliser, y)
 
 
 def _attend_backward(saved: Any, dy: Array) -> Any:
   # Without the barrier, XLA would keep the forward scores and not redo them.
-  saved, dy = jax.lax.optimization_barrier((saved, dy))
-  return *_in_halves(_backward, *saved, dy), None, None
+  (*args, y), dy = jax.lax.optimization_barrier((saved, dy))
+  return *_in_halves(backward, *args, mean_gradient(y, dy), dy), None, None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

@@ -34,6 +34,7 @@ from jaxlm.layers.base import (
   GET_WEIGHTS_FROM_CACHE,
   Layer,
 )
+from jaxlm.layers.choices import choose
 from jaxlm.layers.combinators import (
   Add,
   Branch,
@@ -81,6 +82,16 @@ from jaxlm.layers.core import (
   logsoftmax_sample,
   one_hot,
 )
+from jaxlm.layers.efficient_attention import (
+  EncDecAttention,
+  LSHSelfAttention,
+  MergeHeads,
+  MixedLSHSelfAttention,
+  PureLSHSelfAttention,
+  PureLSHSelfAttentionWrapper,
+  SelfAttention,
+  SplitIntoHeads,
+)
 from jaxlm.layers.errors import LayerError
 from jaxlm.layers.feed_forward import FeedForward
 from jaxlm.layers.flax import Flax
@@ -117,10 +128,50 @@ from jaxlm.layers.metrics import (
 )
 from jaxlm.layers.normalization import BatchNorm, LayerNorm, RMSNorm
 from jaxlm.layers.positions import (
+  AxialPositionalEncoding,
+  FixedBasePositionalEncoding,
   PositionalEncoding,
   Rotary,
+  SinCosPositionalEncoding,
   SinusoidalPositions,
 )
+from jaxlm.layers.recurrent import (
+  GRU,
+  LSTM,
+  SRU,
+  GRUCell,
+  LSTMCell,
+  Recurrent,
+  Scan,
+)
+from jaxlm.layers.reversible import (
+  ReversibleConcatenatePair,
+  ReversibleHalfResidual,
+  ReversibleLayer,
+  ReversibleSelect,
+  ReversibleSerial,
+  ReversibleSwap,
+)
 from jaxlm.layers.shift import Shifted, ShiftRight
-from jaxlm.layers.tree import max_len, n_weights, named, place
-from jaxlm.layers.wrappers import Accelerate, Cache, Chunk
+from jaxlm.layers.sparse_attention import (
+  ModularCausalAttention,
+  MultiplicativeConvCausalAttention,
+)
+from jaxlm.layers.sparse_dense import (
+  EinsumDense,
+  FactoredDense,
+  LocallyConnectedDense,
+  LocallyConvDense,
+  LowRankDense,
+  SparseDenseWithOptions,
+)
+from jaxlm.layers.sparse_feed_forward import BlockSparseFF, SparseFF
+from jaxlm.layers.tree import (
+  max_len,
+  n_weights,
+  named,
+  on_accelerator,
+  on_cpu,
+  place,
+)
+from jaxlm.layers.wrappers import Accelerate, Cache, Chunk, ChunkPositions

@@ -5,69 +5,30 @@ Between layers, queries, keys and values are [batch, length, heads * d_head].
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.kernels import attention as kernels
-from jaxlm.kernels.kv_cache import KVCache
 from jaxlm.layers import initializers as init
+from jaxlm.layers import patterns
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Branch, Fn, Parallel, Select, Serial
 from jaxlm.layers.convolution import CausalDepthwiseConv
-from jaxlm.layers.core import Dense, dropout_rate
+from jaxlm.layers.core import Dense
+from jaxlm.layers.heads import Heads, head_size, merge
 from jaxlm.layers.normalization import RMSNorm
+from jaxlm.layers.sparse_dense import FactoredDense, LocallyConvDense
 from jaxlm.layers.wrappers import Cache
 
 
-class _Heads(Layer):
-  """What the two weightless cores share."""
-
-  def __init__(
-    self,
-    n_in: int,
-    n_out: int,
-    n_heads: int,
-    window: int | None,
-    dropout: float,
-    mode: str,
-  ) -> None:
-    if window is not None and window < 1:
-      raise ValueError(f'window must be positive or None, not {window}.')
-    super().__init__(n_in, n_out, mode=mode)
-    self._n_heads, self._window = n_heads, window
-    self._rate = dropout_rate(dropout, mode)
-
-  def _split(self, q: Array, k: Array, v: Array) -> list[Array]:
-    """To [batch, heads, length, d_head]; k and v may have fewer heads."""
-    n_kv_heads = k.shape[-1] // _head_size(q.shape[-1], self._n_heads)
-    dtype = self.context.dtype or jnp.result_type(q, k, v)
-    return [
-      x.reshape(*x.shape[:2], n, -1).swapaxes(1, 2).astype(dtype)
-      for x, n in ((q, self._n_heads), (k, n_kv_heads), (v, n_kv_heads))
-    ]
-
-  def _dropout(self, q: Array) -> kernels.Dropout | None:
-    if not self._rate:
-      return None
-    return kernels.Dropout(self._rate, jax.random.split(self.rng, len(q)))
-
-
-def _merge(x: Array) -> Array:
-  return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
-
-
-def _head_size(d_feature: int, n_heads: int) -> int:
-  if d_feature % n_heads:
-    raise ValueError(
-      f'n_heads={n_heads} does not divide the width {d_feature}.'
-    )
-  return d_feature // n_heads
+def _checked(window: int | None) -> int | None:
+  if window is not None and window < 1:
+    raise ValueError(f'window must be positive or None, not {window}.')
+  return window
 
 
 @configurable
-class DotProductCausalAttention(_Heads):
+class DotProductCausalAttention(Heads):
   """(q, k, v) -> what each position reads from itself and those before it.
 
   With a `window`, a position sees that many, itself included, and the cache
@@ -82,44 +43,14 @@ class DotProductCausalAttention(_Heads):
     n_heads: int = 1,
     window: int | None = None,
   ) -> None:
-    super().__init__(3, 1, n_heads, window, dropout, mode)
-    self.max_len = max_inference_length if mode == 'predict' else None
-    self._capacity = min(window or max_inference_length, max_inference_length)
+    super().__init__(3, 1, n_heads, dropout, mode, max_inference_length)
+    self._pattern = patterns.Causal(_checked(window))
 
   def forward(self, inputs: tuple[Array, Array, Array]) -> Array:
-    context, cache, window = self.context, self.cache, self._window
-    positions = self.positions(inputs[0])
-    q, k, v = self._split(*inputs)
-    # Each token gets a number, and sees the keys from `reach` below it.
-    reach = positions if window is None else jnp.minimum(positions, window - 1)
-    numbers = (
-      context.indices(q.shape[2])
-      if cache is None
-      else context.mask(positions, -1)
-    )
-    if self.mode == 'predict':
-      past = cache or KVCache.empty(k, v, self._capacity)
-      self.cache = past.write(k, v, numbers)
-
-    if cache is None:
-      visible = None
-      if not context.is_plain:
-        visible = kernels.band(numbers - reach, numbers, numbers)
-      return _merge(
-        kernels.attend_causally(q, k, v, window, self._dropout(q), visible)
-      )
-
-    if window is None or q.shape[2] == 1:
-      k, v, keys = self.cache.keys, self.cache.values, self.cache.positions()
-    else:  # The chunk has overwritten slots that its first tokens still need.
-      k = jnp.concatenate([cache.keys, k], axis=2)
-      v = jnp.concatenate([cache.values, v], axis=2)
-      keys = jnp.concatenate([cache.positions(), numbers], axis=1)
-    visible = kernels.band(numbers - reach, numbers, keys)
-    return _merge(kernels.attend(q, k, v, visible))
+    return merge(self.attend(self._pattern, *self.split(*inputs)))
 
 
-class PureAttention(_Heads):
+class PureAttention(Heads):
   """(q, k, v, mask) -> (what each query reads where the mask is true, mask).
 
   The mask broadcasts to [batch, heads, queries, keys]. With a `window`, a
@@ -133,20 +64,17 @@ class PureAttention(_Heads):
     mode: str = 'train',
     window: int | None = None,
   ) -> None:
-    super().__init__(4, 2, n_heads, window, dropout, mode)
+    super().__init__(4, 2, n_heads, dropout, mode)
+    self._window = _checked(window)
 
   def forward(self, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-    if self.context.segments is not None:
-      raise ValueError('Masked and cross attention do not take packed rows.')
-    q, k, v = self._split(*inputs[:3])
+    q, k, v = self.split(*inputs[:3])
     mask = inputs[3]
     visible = jnp.asarray(mask, bool)
     if self._window is not None:
       distance = jnp.arange(q.shape[2])[:, None] - jnp.arange(k.shape[2])
       visible &= abs(distance) < self._window
-    y = kernels.attend(q, k, v, visible, self._dropout(q))
-    # A query that sees nothing must not read the padding instead.
-    return _merge(y * visible.any(-1, keepdims=True)), mask
+    return merge(self.attend_where(visible, q, k, v)), mask
 
 
 def _projections(
@@ -160,7 +88,7 @@ def _projections(
   after: Callable[[], Layer | None] = lambda: None,
 ) -> list[Layer]:
   """The layers that make queries, keys, values and the output."""
-  size = d_head or _head_size(d_feature, n_heads)
+  size = d_head or head_size(d_feature, n_heads)
   n_kv_heads = n_kv_heads or n_heads
   if n_heads % n_kv_heads:
     raise ValueError(
@@ -253,6 +181,8 @@ def AttentionQKV(
   dropout: float = 0.0,
   mode: str = 'train',
   cache_KV_in_predict: bool = False,
+  q_sparsity: int | str | None = None,
+  result_sparsity: int | str | None = None,
   *,
   n_kv_heads: int | None = None,
   d_head: int | None = None,
@@ -262,8 +192,10 @@ def AttentionQKV(
 ) -> Layer:
   """(queries, keys, values, mask) -> (output, mask), with projections.
 
-  For cross-attention, `cache_KV_in_predict` projects the source only once. The
-  other arguments are those of CausalAttention and PureAttention.
+  For cross-attention, `cache_KV_in_predict` projects the source only once. A
+  sparsity makes that projection a FactoredDense and a convolution with so many
+  modules, and 'noop' leaves it out. The other arguments are those of
+  CausalAttention and PureAttention.
   """
   if window is not None and mode == 'predict':
     raise ValueError('Only causal attention decodes with a window.')
@@ -272,10 +204,23 @@ def AttentionQKV(
   )
   if cache_KV_in_predict:
     k, v = Cache(k, mode), Cache(v, mode)
+
+  def sparse(dense: Layer, sparsity: int | str | None) -> Layer:
+    if sparsity is None:
+      return dense
+    if sparsity == 'noop':
+      return Serial()
+    n = int(sparsity)
+    return Serial(
+      FactoredDense(n, d_feature, d_feature),
+      LocallyConvDense(n, d_feature // n, mode, 3, 3),
+      name=dense.path_name,
+    )
+
   return Serial(
-    Parallel(q, k, v),
+    Parallel(sparse(q, q_sparsity), k, v),
     PureAttention(n_heads, dropout, mode, window),
-    output,
+    sparse(output, result_sparsity),
     name='Attention',
   )
 

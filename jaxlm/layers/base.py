@@ -55,6 +55,8 @@ class Layer:
   has_backward = False
   # Whether zeros after a source change nothing, so that samplers may add some.
   masks_source_padding = False
+  # Whether it treats each position alone, so that a loss may run in chunks.
+  pointwise = False
 
   def __init__(
     self,
@@ -113,6 +115,10 @@ class Layer:
   ) -> tuple[Tree, Tree]:
     """Returns the gradients of the inputs and of the weights."""
     raise NotImplementedError(f'{type(self).__name__} defines no backward.')
+
+  def from_trax(self, weights: Tree) -> Tree:
+    """Converts the weights of a Trax checkpoint to the layer's own."""
+    return weights
 
   # What a layer is.
 
@@ -200,9 +206,16 @@ class Layer:
 
   @property
   def context(self) -> Context:
-    """The padding, documents and precision of the current chunk."""
+    """The padding, documents and precision of the current chunk.
+
+    What `forward` assigns holds for the rest of that call, and its sublayers.
+    """
     call = self._call()
     return Context() if call is None else call.context
+
+  @context.setter
+  def context(self, context: Context) -> None:
+    frame.running().context = context
 
   @property
   def cache(self) -> Tree:
@@ -255,9 +268,14 @@ class Layer:
         positions = context.mask(positions + count)
       call.store(name, Clock(count + context.count(length), self.max_len))
     if self.max_len is not None:
-      complaint = f'position {{value}} does not fit in max_len={self.max_len}.'
+      complaint = f'position {{value}} does not fit in {self._limit}.'
       self.require_below(self.max_len, positions, complaint)
     return positions
+
+  @property
+  def _limit(self) -> str:
+    """The argument that sets `max_len`."""
+    return f'max_len={self.max_len}'
 
   def require_below(self, limit: int, values: Array, complaint: str) -> None:
     """Raises `complaint` unless 0 <= values < limit, even if compiled."""
@@ -300,7 +318,7 @@ class Layer:
     self, input_signature: Tree
   ) -> tuple[Tree, Tree]:
     """The shapes that `init` would give, without storing anything."""
-    with frame.inside(frame.Call(frame.Pass(frame.current_pass()), None)):
+    with frame.scratch():
       Initialiser.for_loading(self, input_signature)
       return shapes.signature((self.weights, self.state))
 

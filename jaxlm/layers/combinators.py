@@ -32,20 +32,20 @@ def as_layer(layers: Layers) -> Layer:
   return layers if isinstance(layers, Layer) else Serial(layers)
 
 
-def _stack(inputs: Tree, at_least: int) -> tuple[Tree, ...]:
+def as_stack(inputs: Tree, at_least: int = 1) -> tuple[Tree, ...]:
   stack = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
   if len(stack) < at_least:
     raise ValueError(f'Expected {at_least} inputs, got {len(stack)}.')
   return stack
 
 
-def _bare(stack: Sequence[Tree]) -> Tree:
+def bare(stack: Sequence[Tree]) -> Tree:
   return stack[0] if len(stack) == 1 else tuple(stack)
 
 
 def _feed(layer: Layer, stack: tuple[Tree, ...]) -> tuple[Tree, ...]:
   """Runs `layer` on the top of `stack`, and returns its outputs."""
-  outputs = layer(_bare(stack[: layer.n_in]))
+  outputs = layer(bare(stack[: layer.n_in]))
   if layer.n_out == 1:
     return (outputs,)
   if not isinstance(outputs, tuple | list) or len(outputs) != layer.n_out:
@@ -53,7 +53,15 @@ def _feed(layer: Layer, stack: tuple[Tree, ...]) -> tuple[Tree, ...]:
   return tuple(outputs)
 
 
-class _Combinator(Layer):
+def in_turn(
+  layers: Sequence[Layer], stack: tuple[Tree, ...]
+) -> tuple[Tree, ...]:
+  for layer in layers:
+    stack = _feed(layer, stack) + stack[layer.n_in :]
+  return stack
+
+
+class Combinator(Layer):
   """Takes part in its sublayers' paths only if it is given a name."""
 
   def __init__(
@@ -71,7 +79,7 @@ class _Combinator(Layer):
     return self
 
 
-class Serial(_Combinator):
+class Serial(Combinator):
   """Runs layers in turn; each pops its inputs and pushes its outputs."""
 
   def __init__(
@@ -88,15 +96,13 @@ class Serial(_Combinator):
     super().__init__(
       n_in, depth, name, sublayers_to_print=sublayers_to_print, sublayers=layers
     )
+    self.pointwise = all(layer.pointwise for layer in layers)
 
   def forward(self, inputs: Tree) -> Tree:
-    stack = _stack(inputs, self.n_in)
-    for layer in self.sublayers:
-      stack = _feed(layer, stack) + stack[layer.n_in :]
-    return _bare(stack)
+    return bare(in_turn(self.sublayers, as_stack(inputs, self.n_in)))
 
 
-class Parallel(_Combinator):
+class Parallel(Combinator):
   """Gives consecutive slices of the stack to its layers."""
 
   def __init__(self, *sublayers: Layers, name: str | None = None) -> None:
@@ -108,12 +114,12 @@ class Parallel(_Combinator):
     super().__init__(n_in, n_out, name, sublayers=layers)
 
   def forward(self, inputs: Tree) -> Tree:
-    stack = _stack(inputs, self.n_in)
+    stack = as_stack(inputs, self.n_in)
     outputs: list[Tree] = []
     for layer in self.sublayers:
       outputs.extend(_feed(layer, stack))
       stack = stack[layer.n_in :]
-    return _bare([*outputs, *stack])
+    return bare([*outputs, *stack])
 
 
 def Branch(*layers: Layers, name: str | None = None) -> Layer:
@@ -138,7 +144,7 @@ def Residual(
   return residual.shown_as(name or 'Residual', shown)
 
 
-class PureLayer(_Combinator):
+class PureLayer(Combinator):
   """A function of the inputs, passed bare or as one tuple, as a layer."""
 
   def __init__(
@@ -152,7 +158,7 @@ class PureLayer(_Combinator):
     self._forward_fn = forward_fn
 
   def forward(self, inputs: Tree) -> Tree:
-    if self.n_in > 1 and len(_stack(inputs, self.n_in)) > self.n_in:
+    if self.n_in > 1 and len(as_stack(inputs, self.n_in)) > self.n_in:
       raise ValueError(f'Expected {self.n_in} inputs, got {len(inputs)}.')
     outputs = self._forward_fn(inputs)
     return () if outputs is None else outputs
@@ -181,7 +187,7 @@ def Select(
 
   def select(inputs: Tree) -> Tree:
     stack = (inputs,) if n_in == 1 else inputs
-    return _bare([stack[i] for i in indices])
+    return bare([stack[i] for i in indices])
 
   name = name or f'Select{list(indices)}'.replace(' ', '')
   return PureLayer(select, n_in, len(indices), name)
@@ -220,9 +226,9 @@ def Gate() -> Layer:
 def Concatenate(n_items: int = 2, axis: int = -1) -> Layer:
   name = 'Concatenate' if axis == -1 else f'Concatenate_axis{axis}'
   return PureLayer(
-    lambda xs: jnp.concatenate(_stack(xs, 1), axis), n_in=n_items, name=name
+    lambda xs: jnp.concatenate(as_stack(xs), axis), n_in=n_items, name=name
   )
 
 
 def Split(n_items: int = 2, axis: int = -1) -> Layer:
-  return Fn('Split', lambda x: _bare(jnp.split(x, n_items, axis)), n_items)
+  return Fn('Split', lambda x: bare(jnp.split(x, n_items, axis)), n_items)

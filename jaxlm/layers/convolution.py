@@ -11,7 +11,8 @@ from jaxlm.config import configurable
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.core import weight_dtype
-from jaxlm.layers.flax import Leaf, Weight
+from jaxlm.layers.flax import Leaf
+from jaxlm.layers.weighted import Weight
 from jaxlm.shapes import Tree
 
 _SMALL = init.RandomNormalInitializer(1e-6)

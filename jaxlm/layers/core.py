@@ -14,7 +14,8 @@ from jaxlm.kernels import matmul
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Fn
-from jaxlm.layers.flax import Leaf, Weight
+from jaxlm.layers.flax import Leaf
+from jaxlm.layers.weighted import Weight
 from jaxlm.shapes import ShapeDtype, Tree
 from jaxlm.sharding import Axes
 
@@ -26,6 +27,8 @@ def weight_dtype(use_bfloat16: bool) -> Any:
 @configurable
 class Dense(Leaf):
   """x @ kernel + bias. `axes` are the kernel's logical axes."""
+
+  pointwise = True
 
   def __init__(
     self,
@@ -90,7 +93,7 @@ class Embedding(Leaf):
 class Unembedding(Layer):
   """Scores vectors against an Embedding's table: a tied output layer."""
 
-  transparent = True
+  transparent = pointwise = True
 
   def __init__(self, embedding: Embedding) -> None:
     super().__init__(sublayers=[embedding])
@@ -133,6 +136,11 @@ def dropout_rate(rate: float, mode: str) -> float:
   return rate if mode == 'train' else 0.0
 
 
+def drop(x: Array, rate: float, shared_axes: Sequence[int], rng: Array) -> Tree:
+  module = nn.Dropout(rate, tuple(shared_axes), deterministic=False)
+  return module.apply({}, x, rng=rng)
+
+
 @configurable
 class Dropout(Layer):
   """Zeroes values at random in train mode, alike along `shared_axes`."""
@@ -148,10 +156,7 @@ class Dropout(Layer):
     self._shared_axes = tuple(shared_axes or ())
 
   def forward(self, x: Array) -> Tree:
-    if not self._rate:
-      return x
-    module = nn.Dropout(self._rate, self._shared_axes, deterministic=False)
-    return module.apply({}, x, rng=self.rng)
+    return drop(x, self._rate, self._shared_axes, self.rng) if self._rate else x
 
 
 log_softmax, one_hot = jax.nn.log_softmax, jax.nn.one_hot
@@ -174,7 +179,9 @@ def Flatten(n_axes_to_keep: int = 1) -> Layer:
 
 @configurable
 def LogSoftmax(axis: int = -1) -> Layer:
-  return Fn('LogSoftmax', lambda x: jax.nn.log_softmax(x.astype(float), axis))
+  layer = Fn('LogSoftmax', lambda x: jax.nn.log_softmax(x.astype(float), axis))
+  layer.pointwise = axis == -1
+  return layer
 
 
 @configurable

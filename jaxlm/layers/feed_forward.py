@@ -1,6 +1,7 @@
 """The position-wise part of a Transformer block."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxlm.config import configurable
 from jaxlm.layers import initializers as init
@@ -21,16 +22,18 @@ def FeedForward(
   use_bias: bool = True,
   output_initializer: init.Initializer | None = None,
   mode: str = 'train',
+  use_bfloat16: bool = False,
 ) -> Layer:
   """down(activation(up(x))), or if gated down(activation(gate(x)) * up(x))."""
+  options: Any = {'use_bias': use_bias, 'use_bfloat16': use_bfloat16}
 
   def widen(name: str) -> Layer:
-    return Dense(d_ff, use_bias=use_bias, axes=('embed', 'mlp')).named(name)
+    return Dense(d_ff, **options, axes=('embed', 'mlp')).named(name)
 
   down = Dense(
     d_model,
     output_initializer or init.GlorotUniformInitializer(),
-    use_bias=use_bias,
+    **options,
     axes=('mlp', 'embed'),
   )
   return Serial(

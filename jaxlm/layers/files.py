@@ -88,6 +88,7 @@ def fill(
   weights = saved.weights
   if isinstance(weights, list):
     weights = _by_position(weights, list(wanted), path, 'weights')
+    weights = _from_trax(layer, weights)
   require_names(weights, wanted, path)
   weights = fitted(weights, wanted, path)
 
@@ -104,6 +105,15 @@ def fill(
     state = _by_position(state, names, path, 'state (try weights_only=True)')
   tree.assign(layer, 'state', fitted(state, fresh, path))
   tree.assign(layer, 'weights', weights)
+
+
+def _from_trax(layer: 'Layer', weights: dict[str, Any]) -> dict[str, Any]:
+  with frame.scratch():
+    tree.assign(layer, 'weights', weights)
+    for _, each in tree.unique(layer).values():
+      if not each.sublayers:
+        each.weights = each.from_trax(each.weights)
+    return tree.named(layer)
 
 
 def _by_position(

@@ -1,7 +1,7 @@
 """Flax Linen modules as layers."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -11,9 +11,8 @@ from jax import Array
 
 from jaxlm import shapes
 from jaxlm.layers.base import Layer
-from jaxlm.layers.initializers import Initializer, draw
+from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.shapes import Tree
-from jaxlm.sharding import Axes
 
 
 class Flax(Layer):
@@ -79,19 +78,8 @@ class Flax(Layer):
     return (inputs,) if self.n_in == 1 else tuple(inputs)
 
 
-class Weight(NamedTuple):
-  initializer: Initializer
-  shape: tuple[int | None, ...]  # None stands for the width of the input.
-  axes: Axes = ()
-
-
-class Leaf(Flax):
-  """A stateless module with Trax's initializers and layout of weights.
-
-  That is a tuple in the order of `weights`, or one array bare.
-  """
-
-  pure_init = True
+class Leaf(Weighted):
+  """A stateless module with Trax's initializers and layout of weights."""
 
   def __init__(
     self,
@@ -100,22 +88,11 @@ class Leaf(Flax):
     weights: Mapping[str, Weight],
     dtype: Any = jnp.float32,
   ) -> None:
-    super().__init__(module, name=name)
-    self.weight_axes = {name: weight.axes for name, weight in weights.items()}
-    self._specs, self._dtype = list(weights.values()), dtype
-
-  def init_weights_and_state(self, input_signature: Tree) -> None:
-    weights = []
-    for i, (initializer, shape, _) in enumerate(self._specs):
-      sizes = [input_signature.shape[-1] if n is None else n for n in shape]
-      rng = jax.random.fold_in(self.rng, i)
-      weights.append(draw(initializer, sizes, rng, self._dtype))
-    self.weights = weights[0] if len(weights) == 1 else tuple(weights)
+    super().__init__(weights, dtype, name=name)
+    self.module = module
 
   def forward(self, inputs: Tree) -> Tree:
     return self.run_module(inputs, dtype=self.context.dtype)
 
   def run_module(self, x: Tree, **settings: Any) -> Tree:
-    weights = (self.weights,) if len(self.weight_axes) == 1 else self.weights
-    params = dict(zip(self.weight_axes, weights, strict=True))
-    return self.module.clone(**settings).apply({'params': params}, x)
+    return self.module.clone(**settings).apply({'params': self.params}, x)

@@ -40,6 +40,11 @@ class Scope:
     self._prefix = prefix
     self._taken: set[str] = set()
 
+  def copy(self) -> 'Scope':
+    twin = Scope(self._prefix)
+    twin._taken = set(self._taken)
+    return twin
+
   def enter(self, key: str, transparent: bool) -> tuple[str, 'Scope']:
     """Returns a layer's path, and the scope of its sublayers."""
     name, n = key, 0
@@ -63,6 +68,8 @@ class Pass:
   )
   notes: Notes = dataclasses.field(default_factory=Notes)
   outputs: dict[str, Tree] | None = None  # Every layer's, if asked for.
+  # If given, `choose` repeats the choices that it has, and adds the others.
+  choices: dict[tuple[str, int], Tree] | None = None
 
   def slot(self, own: Slot) -> Slot:
     if own not in self.slots:
@@ -131,6 +138,20 @@ def inside(call: Call) -> Iterator[None]:
     yield
   finally:
     _current.reset(token)
+
+
+def running() -> Call:
+  """The call of the layer whose `forward` this is."""
+  if (call := current()) is None:
+    raise ValueError('Call the layer itself, and not its forward.')
+  return call
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[None]:
+  """Forgets what a block assigns to layers."""
+  with inside(Call(Pass(current_pass()), None)):
+    yield
 
 
 def current_pass() -> Pass | None:

@@ -28,6 +28,8 @@ class Metric(Layer):
       with any weight must be in range.
   """
 
+  pointwise = True
+
   def __init__(
     self,
     name: str,
@@ -68,6 +70,8 @@ class Metric(Layer):
 
 class _SequenceMetric(Metric):
   """The share of rows in which `f` is true wherever there is weight."""
+
+  pointwise = False
 
   def _mean(self, values: Array, weights: Array) -> Array:
     right = jnp.all(values | (weights == 0), axis=range(1, values.ndim))

@@ -9,8 +9,9 @@ from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.layers.base import Layer
-from jaxlm.layers.flax import Leaf, Weight
+from jaxlm.layers.flax import Leaf
 from jaxlm.layers.initializers import ConstantInitializer
+from jaxlm.layers.weighted import Weight
 from jaxlm.shapes import Tree
 
 _SCALE = {'scale': Weight(ConstantInitializer(1.0), (None,))}

@@ -1,5 +1,6 @@
-"""Position signals: learned, sinusoidal and rotary."""
+"""Position signals: learned, axial, fixed-base, sinusoidal and rotary."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from jax import Array
 from jaxlm.config import configurable
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
-from jaxlm.layers.core import Dropout, weight_dtype
+from jaxlm.layers.core import Dropout, drop, dropout_rate, weight_dtype
+from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.shapes import Tree
 
 
@@ -89,9 +91,164 @@ class SinusoidalPositions(Layer):
     self.max_len = max_len
 
   def forward(self, x: Array) -> Array:
-    angles = _angles(jnp.asarray(self.positions(x)), x.shape[-1])
-    signal = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
-    return x + signal[..., : x.shape[-1]]
+    return x + _sines_then_cosines(self.positions(x), x.shape[-1])
+
+
+def _sines_then_cosines(positions: Array, d_feature: int) -> Array:
+  angles = _angles(jnp.asarray(positions), d_feature)
+  signal = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+  return signal[..., :d_feature]
+
+
+def _random_starts(
+  layer: Layer, n_rows: int, limit: int, zero_one_in: int
+) -> Array | int:
+  """[n_rows, 1] offsets for training, so that it meets later positions too."""
+  if layer.mode != 'train':
+    return 0
+  starts, dice = (
+    jax.random.randint(layer.new_rng(), (n_rows, 1), 0, n)
+    for n in (limit, zero_one_in)
+  )
+  return starts * (dice > 0)
+
+
+@configurable
+class SinCosPositionalEncoding(Layer):
+  """SinusoidalPositions that training starts anywhere below `add_offset`."""
+
+  def __init__(
+    self,
+    add_offset: int = 2048,
+    dropout: float = 0.0,
+    dropout_broadcast_dims: Sequence[int] = (-2,),
+    start_from_zero_one_in: int = 2,
+    mode: str = 'train',
+  ) -> None:
+    super().__init__(mode=mode)
+    self._starts = add_offset, start_from_zero_one_in
+    self._dropout = Dropout(dropout, (0, *dropout_broadcast_dims), mode)
+
+  def forward(self, x: Array) -> Array:
+    positions = self.positions(x) + _random_starts(self, 1, *self._starts)
+    return x + self._dropout(_sines_then_cosines(positions, x.shape[-1]))
+
+
+@configurable
+class AxialPositionalEncoding(Weighted):
+  """Lays positions out on a grid, and joins a learned vector for each axis.
+
+  It takes any length up to the product of `shape`. `d_embs` add up to the
+  input's width. Dropout is on [batch, *shape, width].
+  """
+
+  def __init__(
+    self,
+    shape: Sequence[int] = (64, 64, 3),
+    d_embs: Sequence[int] = (384, 384, 256),
+    kernel_initializer: init.Initializer = init.RandomNormalInitializer(1.0),
+    dropout: float = 0.0,
+    dropout_broadcast_dims: Sequence[int] = (),
+    mode: str = 'train',
+  ) -> None:
+    if len(shape) != len(d_embs) or min((*shape, *d_embs), default=0) < 1:
+      raise ValueError(
+        'The axial shape and d_embs need a positive entry for each axis; got '
+        f'{shape} and {d_embs}.'
+      )
+    grids = 1 + np.diag(np.subtract(shape, 1))
+    weights = {
+      f'axis_{i}': Weight(kernel_initializer, (1, *grid, width))
+      for i, (grid, width) in enumerate(
+        zip(grids.tolist(), d_embs, strict=True)
+      )
+    }
+    super().__init__(weights, mode=mode)
+    self.max_len = math.prod(shape)
+    self._shape, self._d_embs = tuple(shape), tuple(d_embs)
+    self._rate = dropout_rate(dropout, mode)
+    self._shared = {axis % (len(shape) + 2) for axis in dropout_broadcast_dims}
+
+  @property
+  def _limit(self) -> str:
+    return f'the axial shape (pos_axial_shape={self._shape})'
+
+  def forward(self, x: Array) -> Array:
+    if sum(self._d_embs) != x.shape[-1]:
+      raise ValueError(f'd_embs={self._d_embs} must add up to {x.shape[-1]}.')
+    places = jnp.unravel_index(self.positions(x), self._shape)
+    tables = (w.reshape(-1, w.shape[-1]) for w in self.params.values())
+    signal = jnp.concatenate(
+      [table[place] for table, place in zip(tables, places, strict=True)], -1
+    )
+    if self._rate:
+      full = len(x), *self._shape, x.shape[-1]
+      shape = [1 if i in self._shared else n for i, n in enumerate(full)]
+      kept = drop(jnp.ones(shape), self._rate, (), self.rng)
+      where = zip((jnp.arange(len(x))[:, None], *places), shape, strict=False)
+      signal *= kept[tuple(i % n for i, n in where)]
+    return x + signal
+
+
+@configurable
+class FixedBasePositionalEncoding(Layer):
+  """Writes a position in several bases, with a learned vector for each digit.
+
+  A document's first position also gets a vector of its own. Training starts
+  rows at random numbers, and drops the digits of one in `base_dropout_one_in`.
+  """
+
+  pure_init = True
+
+  def __init__(
+    self,
+    bases: Sequence[int] = (11, 13, 14, 15),
+    n_digits: int = 8,
+    start_from_zero_one_in: int = 2,
+    base_dropout_one_in: int = 100,
+    mode: str = 'train',
+    initializer: init.Initializer = init.RandomUniformInitializer(1e-4),
+  ) -> None:
+    super().__init__(mode=mode)
+    self._bases, self._n_digits = tuple(bases), n_digits
+    self._zero_one_in = start_from_zero_one_in
+    self._drop_one_in, self._initializer = base_dropout_one_in, initializer
+    names = [f'base_{b}_digit_{i}' for b in bases for i in range(n_digits)]
+    self.weight_axes = dict.fromkeys([*names, 'start'], ())
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    width, n = input_signature.shape[-1], self._n_digits
+    if width % n:
+      raise ValueError(f'n_digits={n} does not divide the width {width}.')
+
+    def draw(*shape: int) -> Array:
+      return self._initializer(shape, self.new_rng())
+
+    digits = [[draw(1, width // n) for _ in range(n)] for _ in self._bases]
+    self.weights = digits, draw(1, 1, width)
+
+  def forward(self, x: Array) -> Array:
+    (vectors, start), positions = self.weights, self.positions(x)
+    largest = np.iinfo(np.int32).max
+    room = min(min(self._bases) ** self._n_digits, largest) - x.shape[1]
+    numbers = positions + _random_starts(self, len(x), room, self._zero_one_in)
+    units = [
+      [min(base**i, largest) for i in range(self._n_digits)]
+      for base in self._bases
+    ]
+    digits = (
+      numbers[..., None, None]
+      // np.int32(units)
+      % np.int32(self._bases)[:, None]
+    )
+    signal = (
+      digits[..., None].astype(jnp.float32) * jnp.array(vectors)[:, :, 0]
+    ).sum(2)
+    signal = signal.reshape(*signal.shape[:2], -1)
+    if self.mode == 'train':
+      dice = jax.random.randint(self.rng, (len(x), 1, 1), 0, self._drop_one_in)
+      signal *= dice > 0
+    return x + signal + (positions == 0)[..., None] * start
 
 
 @configurable

@@ -153,6 +153,24 @@ def place(layer: 'Layer', mesh: sharding.MeshLike) -> None:
   layer.state = jax.device_put(layer.state, sharding.replicated(mesh))
 
 
+def _host() -> Any:
+  return jax.local_devices(backend='cpu')[0]
+
+
+def drawing_on_cpu() -> Any:
+  """A context in which new arrays are made in the host's memory."""
+  return jax.default_device(_host())
+
+
+def on_cpu(values: Tree) -> Tree:
+  """Moves arrays to the host's memory."""
+  return jax.device_put(values, _host())
+
+
+def on_accelerator(values: Tree) -> Tree:
+  return jax.device_put(values, jax.local_devices()[0])
+
+
 def n_weights(layer: 'Layer') -> int:
   return sum(np.size(weight) for weight in named(layer).values())
 

@@ -1,7 +1,14 @@
 """Models: functions of a `mode` that return layers."""
 
+from jaxlm.models.configurable import (
+  ConfigurableTransformer,
+  ConfigurableTransformerLM,
+)
 from jaxlm.models.decoder_lm import DecoderLM
 from jaxlm.models.mlp import MLP
+from jaxlm.models.reformer import Reformer, ReformerLM
+from jaxlm.models.rnn import GRULM, RNNLM
+from jaxlm.models.terraformer import ConfigurableTerraformer, Reformer2
 from jaxlm.models.transformer import (
   Transformer,
   TransformerDecoder,

@@ -3,87 +3,80 @@
 They normalise before each sublayer, learn their positions and end in logits.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
+from jaxlm.models.parts import Parts
+
+P = TypeVar('P', bound=Parts)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Parts:
-  """The pieces that the four models are made of, at one size."""
+def stack(
+  parts: Parts, n_layers: int, causal: bool = True, crosses: bool = False
+) -> list[Any]:
+  """Positions, blocks and a final norm. If `crosses`, blocks read a source."""
 
-  d_model: int
-  d_ff: int
-  n_heads: int
-  max_len: int
-  dropout: float
-  shared_axes: Sequence[int] | None
-  mode: str
-  activation: Callable[[], tl.Layer]
+  def residual(attention: Any) -> tl.Layer:
+    return tl.Residual(parts.norm(), attention, parts.drop())
 
-  def drop(self) -> tl.Layer:
-    return tl.Dropout(self.dropout, self.shared_axes, self.mode)
-
-  def residual(self, *layers: tl.Layer) -> tl.Layer:
-    return tl.Residual(tl.LayerNorm(), layers, self.drop())
-
-  def stack(
-    self, n_layers: int, *attentions: Callable[[], tl.Layer]
-  ) -> list[tl.Layer]:
-    """Positions, blocks with these kinds of attention, and a final norm."""
-    blocks = [
-      tl.Serial(
-        [attention() for attention in attentions],
-        self.feed_forward(),
-        name=f'block_{i}',
-      )
-      for i in range(n_layers)
-    ]
-    positions = tl.PositionalEncoding(self.max_len, mode=self.mode)
-    return [self.drop(), positions, *blocks, tl.LayerNorm()]
-
-  def feed_forward(self) -> tl.Layer:
-    return self.residual(
-      tl.FeedForward(
-        self.d_model,
-        self.d_ff,
-        self.activation,
-        dropout=self.dropout,
-        dropout_shared_axes=self.shared_axes,
-        mode=self.mode,
-      )
+  blocks = [
+    tl.Serial(
+      residual(parts.attention(i, causal)),
+      residual(parts.cross_attention()) if crosses else None,
+      tl.Residual(parts.feed_forward()),
+      name=f'block_{i}',
     )
-
-  def causal_attention(self) -> tl.Layer:
-    return self.residual(
-      tl.CausalAttention(
-        self.d_model, self.n_heads, self.dropout, self.max_len, mode=self.mode
-      )
-    )
-
-  def masked_attention(self) -> tl.Layer:
-    """On the stack (x, mask)."""
-    return self.residual(
-      tl.Attention(self.d_model, self.n_heads, self.dropout, self.mode)
-    )
-
-  def cross_attention(self) -> tl.Layer:
-    """On the stack (x, source mask, encoded source)."""
-    return self.residual(
-      tl.Select([0, 2, 2, 1, 2]),
-      tl.AttentionQKV(
-        self.d_model, self.n_heads, self.dropout, self.mode, True
-      ),
-    )
+    for i in range(n_layers)
+  ]
+  return [parts.drop(), parts.positions(), *blocks, parts.norm()]
 
 
-def _head(n_outputs: int) -> tl.Layer:
-  return tl.Dense(n_outputs, axes=('embed', 'vocab')).named('head')
+def language_model(parts: Parts, vocab_size: int, n_layers: int) -> tl.Layer:
+  return tl.Serial(
+    tl.ShiftRight(mode=parts.mode),
+    parts.embedding(vocab_size),
+    stack(parts, n_layers),
+    parts.head(vocab_size),
+  )
+
+
+def translator(
+  encoder: P,
+  decoder: P,
+  vocab_sizes: tuple[int, int | None],
+  encoder_stack: Callable[[P], Any],
+  decoder_stack: Callable[[P], Any],
+  names: tuple[str | None, str | None] = ('encoder', 'decoder'),
+) -> tl.Layer:
+  """Wires an encoder of (x, mask) to a decoder of (x, mask, encoded source)."""
+  n_inputs, n_outputs = vocab_sizes
+  embedding = encoder.embedding(n_inputs)
+  encode = tl.Serial(
+    tl.Branch([], tl.PaddingMask()),
+    embedding,
+    encoder_stack(encoder),
+    name=names[0],
+  )
+  decode = tl.Serial(
+    tl.ShiftRight(mode=decoder.mode),
+    decoder.embedding(n_outputs) if n_outputs else embedding,
+    decoder_stack(decoder),
+    name=names[1],
+  )
+  model = tl.Serial(  # source, target
+    tl.Cache(encode, decoder.mode),  # encoded, mask, target
+    tl.Select([2, 1, 0, 2]),  # target, mask, encoded, target
+    decode,  # decoded, mask, encoded, target
+    tl.Select([0], n_in=3),  # decoded, target
+    decoder.head(n_outputs or n_inputs),
+  )
+  model.masks_source_padding = True
+  return model
 
 
 @configurable
@@ -103,19 +96,10 @@ def TransformerDecoder(
 
   It has no shift: output t depends on inputs up to and including t.
   """
-  parts = _Parts(
-    d_model,
-    d_ff,
-    n_heads,
-    max_len,
-    dropout,
-    dropout_shared_axes,
-    mode,
-    ff_activation,
-  )
+  parts = Parts.of(locals())
   return tl.Serial(
     tl.Embedding(vocab_size, d_model) if vocab_size else tl.Dense(d_model),
-    parts.stack(n_layers, parts.causal_attention),
+    stack(parts, n_layers),
   )
 
 
@@ -133,22 +117,7 @@ def TransformerLM(
   ff_activation: Callable[[], tl.Layer] = tl.Relu,
 ) -> tl.Layer:
   """[batch, length] ids -> logits, of which row t predicts id t."""
-  parts = _Parts(
-    d_model,
-    d_ff,
-    n_heads,
-    max_len,
-    dropout,
-    dropout_shared_axes,
-    mode,
-    ff_activation,
-  )
-  return tl.Serial(
-    tl.ShiftRight(mode=mode),
-    tl.Embedding(vocab_size, d_model),
-    parts.stack(n_layers, parts.causal_attention),
-    _head(vocab_size),
-  )
+  return language_model(Parts.of(locals()), vocab_size, n_layers)
 
 
 @configurable
@@ -171,23 +140,13 @@ def TransformerEncoder(
     real = mask[:, 0, 0, :, None]
     return x.sum(1, where=real) / jnp.maximum(real.sum(1), 1)
 
-  mode = 'eval' if mode == 'predict' else mode  # It takes rows whole.
-  parts = _Parts(
-    d_model,
-    d_ff,
-    n_heads,
-    max_len,
-    dropout,
-    dropout_shared_axes,
-    mode,
-    ff_activation,
-  )
+  parts = Parts.of(locals()).for_encoder()
   return tl.Serial(
     tl.Branch([], tl.PaddingMask()),
     tl.Embedding(vocab_size, d_model),
-    parts.stack(n_layers, parts.masked_attention),
+    stack(parts, n_layers, causal=False),
     tl.Fn('MaskedMean', mean_of_real_positions),
-    _head(n_classes),
+    parts.head(n_classes),
   )
 
 
@@ -210,42 +169,11 @@ def Transformer(
 
   The two sides share one embedding unless `output_vocab_size` is given.
   """
-  embedding = tl.Embedding(input_vocab_size, d_model)
-  decoder = _Parts(
-    d_model,
-    d_ff,
-    n_heads,
-    max_len,
-    dropout,
-    dropout_shared_axes,
-    mode,
-    ff_activation,
+  parts = Parts.of(locals())
+  return translator(
+    parts.for_encoder(),
+    parts,
+    (input_vocab_size, output_vocab_size),
+    lambda parts: stack(parts, n_encoder_layers, causal=False),
+    lambda parts: stack(parts, n_decoder_layers, crosses=True),
   )
-  encoder = dataclasses.replace(
-    decoder, mode='eval' if mode == 'predict' else mode
-  )
-  encode = tl.Serial(
-    tl.Branch([], tl.PaddingMask()),
-    embedding,
-    encoder.stack(n_encoder_layers, encoder.masked_attention),
-    name='encoder',
-  )
-  decode = tl.Serial(
-    tl.ShiftRight(mode=mode),
-    tl.Embedding(output_vocab_size, d_model)
-    if output_vocab_size
-    else embedding,
-    decoder.stack(
-      n_decoder_layers, decoder.causal_attention, decoder.cross_attention
-    ),
-    name='decoder',
-  )
-  model = tl.Serial(  # source, target
-    tl.Cache(encode, mode),  # encoded, mask, target
-    tl.Select([2, 1, 0, 2]),  # target, mask, encoded, target
-    decode,  # decoded, mask, encoded, target
-    tl.Select([0], n_in=3),  # decoded, target
-    _head(output_vocab_size or input_vocab_size),
-  )
-  model.masks_source_padding = True
-  return model

@@ -2,7 +2,12 @@
 
 from jaxlm.optimizers.adafactor import Adafactor
 from jaxlm.optimizers.base import Chain, Optax, Optimizer
+from jaxlm.optimizers.blocks import (
+  extract_reversible_blocks,
+  init_reversible_blocks,
+)
 from jaxlm.optimizers.muon import Muon
+from jaxlm.optimizers.reversible import ReversibleSerialTrainer
 from jaxlm.optimizers.sm3 import SM3, MomentumType
 from jaxlm.optimizers.standard import (
   SGD,

@@ -1,8 +1,10 @@
-"""One compiled, donated, sharded training step."""
+"""One compiled, donated, sharded training step.
+
+As in Trax, this module also has the names of the reversible trainer.
+"""
 
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,36 +17,20 @@ from jaxlm import sharding
 from jaxlm.kernels import hardware
 from jaxlm.layers import tree
 from jaxlm.layers.errors import Notes
-from jaxlm.optimizers.base import Params, as_optimizer
+from jaxlm.optimizers.base import Params
+from jaxlm.optimizers.blocks import (  # noqa: F401
+  extract_reversible_blocks,
+  init_reversible_blocks,
+)
+from jaxlm.optimizers.reversible import ReversibleSerialTrainer  # noqa: F401
+from jaxlm.optimizers.steps import BaseTrainer, Outcome, loss_of
 from jaxlm.shapes import Tree
 
 # device_put may share buffers even when told not to.
 _copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
 
 
-class Outcome(NamedTuple):
-  """What a step reports; it may still be running."""
-
-  loss: Array
-  stats: dict[str, Array]
-  notes: Notes
-  is_sound: Array
-
-  def checked(self) -> 'Outcome':
-    """Waits for the step, and raises if it had to be skipped."""
-    outcome = jax.tree.map(np.asarray, self)
-    outcome.notes.enforce()
-    loss, norm = outcome.loss, outcome.stats['gradients_l2']
-    if not math.isfinite(loss + norm):
-      raise FloatingPointError(
-        f'The loss ({loss:.4g}) or the norm of its gradient ({norm:.4g}) is '
-        'not finite, so the update was skipped. Check the data, or lower the '
-        'learning rate.'
-      )
-    return outcome
-
-
-class Trainer:
+class Trainer(BaseTrainer):
   """Trains a layer that maps a batch to a scalar loss.
 
   The layer holds the weights: each step starts from them and replaces them.
@@ -72,38 +58,22 @@ class Trainer:
     compute_dtype: Any = 'float32',
     n_microbatches: int = 1,
   ) -> None:
-    if adasum:
-      raise ValueError('adasum is not implemented.')
+    model = model_with_loss
+    super().__init__(model, optimizer, n_devices, adasum, mesh, compute_dtype)
     if n_microbatches < 1:
       raise ValueError(f'n_microbatches must be positive: {n_microbatches}.')
-    if 'predict' in tree.modes(model_with_loss):
-      raise ValueError("A model to train is built with mode='train'.")
-    if not tl.named(model_with_loss):
-      raise ValueError(
-        'The model has no weights to train; call its init first.'
-      )
-    self.model_with_loss = model = model_with_loss
-    self.optimizer = as_optimizer(optimizer)
-    self.mesh = sharding.make_mesh(mesh, n_devices)
-    self._context = tl.Context(dtype=hardware.compute_dtype(compute_dtype))
     self._n_microbatches = n_microbatches
     self._holders = list(tree.unique(model))
 
-    # The optimizer sees weights by name, and its slots lie where they do.
     everywhere = sharding.replicated(self.mesh)
     places, weights = tree.shardings(model, self.mesh), tl.named(model)
     self._names, self._layout = list(weights), jax.tree.structure(model.weights)
-
-    def place(path: Any, slot: Array) -> Any:
-      name = next((k.key for k in path if getattr(k, 'key', '') in places), '')
-      fits = name and slot.shape == weights[name].shape
-      return places[name] if fits else everywhere
 
     slots = jax.eval_shape(self.optimizer.new_slots, weights)
     self._places = (
       self._nested(places),
       everywhere,
-      jax.tree.map_with_path(place, slots),
+      self._slot_places(slots, weights, places),
     )
     self.slots = jax.jit(
       self.optimizer.new_slots, out_shardings=self._places[2]
@@ -125,20 +95,6 @@ class Trainer:
   def slots(self, slots: Tree) -> None:
     self._slots, self._slots_exposed = slots, True
 
-  def one_step(
-    self,
-    batch: Tree,
-    rng: Array,
-    step: int = 0,
-    learning_rate: float | None = None,
-  ) -> tuple[Array, dict[str, Array]]:
-    """Updates the weights, and returns the loss before it and some norms.
-
-    A bad id or a non-finite loss raises, and changes nothing.
-    """
-    loss, stats, *_ = self.start_step(batch, rng, step, learning_rate).checked()
-    return loss, {**stats, 'loss': loss}
-
   def start_step(
     self,
     batch: Tree,
@@ -147,20 +103,7 @@ class Trainer:
     learning_rate: float | None,
     after: Outcome | None = None,
   ) -> Outcome:
-    """`one_step` without the wait. Its key is `rng` with `step` folded in.
-
-    If the unchecked step `after` was skipped, so is this one.
-    """
-    params = dict(self.optimizer.opt_params)
-    if learning_rate is not None:
-      if 'learning_rate' not in params:
-        raise ValueError(
-          'An Optax transformation has its own learning rate, so it takes no '
-          'schedule. Give Optax the schedule instead.'
-        )
-      params['learning_rate'] = learning_rate
-    params = {name: np.float32(value) for name, value in params.items()}
-    batch = self._split(batch)
+    params, batch = self._params(learning_rate), self._split(batch)
 
     model = self.model_with_loss
     exposed = any(holder.exposed for holder in self._holders)
@@ -180,18 +123,6 @@ class Trainer:
     for holder in self._holders:
       holder.exposed = False
     return outcome
-
-  def _split(self, batch: Tree) -> Tree:
-    n_shards, n_parts = sharding.n_batch_shards(self.mesh), self._n_microbatches
-    batch = tuple(batch) if isinstance(batch, list) else batch
-    rows = len(jax.tree.leaves(batch)[0])
-    if rows % (n_shards * n_parts):
-      raise ValueError(
-        f'A batch of {rows} rows does not divide among {n_shards} devices and '
-        f'{n_parts} microbatches. Make it a multiple of {n_shards * n_parts}, '
-        'or use fewer.'
-      )
-    return sharding.shard_batch(batch, self.mesh)
 
   def _nested(self, named: dict[str, Any]) -> Tree:
     return jax.tree.unflatten(self._layout, [named[n] for n in self._names])
@@ -228,11 +159,7 @@ class Trainer:
       outputs, *rest = self.model_with_loss.apply(
         batch, self._nested(weights), state, rng, self._context
       )
-      # Items of the batch that the loss does not use stay under it.
-      loss = outputs[0] if isinstance(outputs, tuple) else outputs
-      if loss.shape:
-        raise ValueError(f'The loss must be a scalar, not {loss.shape}.')
-      return loss.astype(jnp.float32), tuple(rest)
+      return loss_of(outputs), tuple(rest)
 
     return gradient(weights)
 

@@ -14,8 +14,9 @@ from jaxlm import layers as tl
 from jaxlm import optimizers, shapes, sharding
 from jaxlm.checkpoints.runs import Run
 from jaxlm.kernels import hardware
-from jaxlm.layers import files
-from jaxlm.optimizers.trainer import Outcome
+from jaxlm.layers import files, tree
+from jaxlm.optimizers import blocks
+from jaxlm.optimizers.steps import BaseTrainer, Outcome
 from jaxlm.shapes import Tree
 from jaxlm.training import interrupts, resuming
 from jaxlm.training.callbacks import TrainingStepCallback
@@ -51,8 +52,9 @@ class Loop:
     n_devices: How many devices share the batch; by default, all.
     random_seed: For the initial weights and dropout; by default, 0. If given,
       it also seeds the global generators of Python and NumPy.
-    loss_chunk_size: Refused unless 0.
-    use_memory_efficient_trainer: Refused unless false.
+    loss_chunk_size: If positive, the output layer and the loss train on this
+      many tokens at a time, with the same result.
+    use_memory_efficient_trainer: Whether to use ReversibleSerialTrainer.
     adasum: Refused unless false.
     callbacks: Subclasses of TrainingStepCallback.
     mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
@@ -83,11 +85,6 @@ class Loop:
     compute_dtype: Any = 'float32',
     experiment: Experiment | None = None,
   ) -> None:
-    if loss_chunk_size or use_memory_efficient_trainer:
-      raise ValueError(
-        'loss_chunk_size and use_memory_efficient_trainer are not implemented; '
-        "a TrainTask's n_microbatches saves memory."
-      )
     self.model, self.eval_model = model, eval_model or model
     self.tasks = list(tasks) if isinstance(tasks, Sequence) else [tasks]
     self.eval_tasks = (
@@ -127,22 +124,16 @@ class Loop:
     if random_seed is not None:  # As in Trax, whose data streams draw on these.
       random.seed(random_seed)
       np.random.seed(random_seed)
-    self._trainers = []
-    for task in self.tasks:
-      with_loss = tl.Serial(model, task.loss_layer)
-      with_loss.init(
-        shapes.signature(task.sample_batch), init_key, use_cache=True
-      )
-      self._trainers.append(
-        optimizers.Trainer(
-          with_loss,
-          task.optimizer,
-          adasum=adasum,
-          mesh=self.mesh,
-          compute_dtype=compute_dtype,
-          n_microbatches=task.n_microbatches,
-        )
-      )
+    options = {
+      'adasum': adasum,
+      'mesh': self.mesh,
+      'compute_dtype': compute_dtype,
+    }
+    make = _reversible_trainer if use_memory_efficient_trainer else _trainer
+    self._trainers = [
+      make(model, task, init_key, loss_chunk_size, options)
+      for task in self.tasks
+    ]
     if self.eval_model is not model:
       files.adopt(self.eval_model, model)
     self._evaluators = [
@@ -398,6 +389,34 @@ class Loop:
       + (f' ({split})' if split else '')
       + (f', resumed at step {self.step}.' if self._latest else '.')
     )
+
+
+def _initialised(model: tl.Layer, task: TrainTask, key: jax.Array) -> tl.Layer:
+  with_loss = tl.Serial(model, task.loss_layer)
+  with_loss.init(shapes.signature(task.sample_batch), key, use_cache=True)
+  return with_loss
+
+
+def _trainer(
+  model: tl.Layer, task: TrainTask, key: jax.Array, chunk: int, options: Any
+) -> BaseTrainer:
+  with_loss = blocks.chunk_loss(_initialised(model, task, key), chunk)
+  return optimizers.Trainer(
+    with_loss, task.optimizer, n_microbatches=task.n_microbatches, **options
+  )
+
+
+def _reversible_trainer(
+  model: tl.Layer, task: TrainTask, key: jax.Array, chunk: int, options: Any
+) -> BaseTrainer:
+  if task.n_microbatches != 1:
+    raise ValueError('use_memory_efficient_trainer takes no n_microbatches.')
+  with tree.drawing_on_cpu():
+    with_loss = _initialised(model, task, key)
+  pieces = blocks.extract_reversible_blocks(with_loss, chunk)
+  return optimizers.ReversibleSerialTrainer(
+    *pieces, lambda: task.optimizer, **options
+  )
 
 
 def _at_1_and_every(period: int | None) -> Predicate:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from jaxlm.optimizers.trainer import Outcome
+from jaxlm.optimizers.steps import Outcome
 
 
 class Meter:

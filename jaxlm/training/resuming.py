@@ -11,14 +11,14 @@ from jaxlm import layers as tl
 from jaxlm.checkpoints import saved
 from jaxlm.checkpoints.runs import Run
 from jaxlm.layers import files, tree
-from jaxlm.optimizers import Trainer
+from jaxlm.optimizers.steps import BaseTrainer
 from jaxlm.shapes import Tree
 from jaxlm.training.tasks import EvalTask, TrainTask
 
 Streams = Mapping[str, Sequence[TrainTask | EvalTask]]
 
 
-def _own_values(model: tl.Layer, trainer: Trainer) -> dict[str, Any]:
+def _own_values(model: tl.Layer, trainer: BaseTrainer) -> dict[str, Any]:
   """A trainer's slots, and any values of its loss layer, such as a head's."""
   values = {'slots': trainer.slots}
   for kind in tree.KINDS:
@@ -36,7 +36,7 @@ def _flatten(values: Tree) -> dict[str, Any]:
 
 
 def capture(
-  model: tl.Layer, trainers: Sequence[Trainer], streams: Streams
+  model: tl.Layer, trainers: Sequence[BaseTrainer], streams: Streams
 ) -> tuple[dict[str, Tree], dict[str, Any]]:
   """Returns the trees of arrays to save, and the JSON to go with them."""
   weights, state, signature = files.values_of(model)
@@ -58,7 +58,7 @@ def restore(
   run: Run,
   name: str,
   model: tl.Layer,
-  trainers: Sequence[Trainer],
+  trainers: Sequence[BaseTrainer],
   streams: Streams,
 ) -> dict[str, Any]:
   """The inverse of `capture`. Returns the checkpoint's JSON."""

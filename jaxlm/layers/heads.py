@@ -1,0 +1,104 @@
+"""What every attention layer shares: heads, dropout, a clock and a cache."""
+
+import zlib
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.kernels.dense_attention import Dropout, attend
+from jaxlm.layers import frame, tree
+from jaxlm.layers.base import Layer
+from jaxlm.layers.core import dropout_rate
+from jaxlm.layers.patterns import Pattern, Scene
+
+BARE_MAX_LEN = 2048  # Of a layer that no model has told otherwise.
+
+
+class Heads(Layer):
+  """Attends over [batch, heads, length, d_head].
+
+  `capacity` is how many positions it decodes, or None if it keeps none.
+  """
+
+  def __init__(
+    self,
+    n_in: int,
+    n_out: int,
+    n_heads: int,
+    dropout: float,
+    mode: str,
+    capacity: int | None = None,
+  ) -> None:
+    if n_heads < 1:
+      raise ValueError(f'n_heads must be positive, not {n_heads}.')
+    super().__init__(n_in, n_out, mode=mode)
+    self._n_heads, self._rate = n_heads, dropout_rate(dropout, mode)
+    self._model_len = BARE_MAX_LEN
+    self.max_len = capacity if mode == 'predict' else None
+
+  def split(self, q: Array, k: Array, v: Array) -> list[Array]:
+    """From [batch, length, heads * d_head]; k and v may have fewer heads."""
+    n_kv_heads = k.shape[-1] // head_size(q.shape[-1], self._n_heads)
+    dtype = self.context.dtype or jnp.result_type(q, k, v)
+    return [
+      x.reshape(*x.shape[:2], n, -1).swapaxes(1, 2).astype(dtype)
+      for x, n in ((q, self._n_heads), (k, n_kv_heads), (v, n_kv_heads))
+    ]
+
+  def attend(self, pattern: Pattern, q: Array, k: Array, v: Array) -> Array:
+    scene = Scene(
+      self.context,
+      self.positions(q.swapaxes(1, 2)),
+      self._dropout(q),
+      self._model_len,
+      self.max_len,
+      self.cache,
+      self._hash_key,
+    )
+    y, self.cache = pattern(q, k, v, scene)
+    return y
+
+  def attend_where(self, visible: Array, q: Array, k: Array, v: Array) -> Array:
+    """Under a mask that broadcasts to [batch, heads, queries, keys]."""
+    if self.context.segments is not None:
+      raise ValueError('Masked and cross attention do not take packed rows.')
+    y = attend(q, k, v, visible, self._dropout(q))
+    # A query that sees nothing must not read the padding instead.
+    return y * visible.any(-1, keepdims=True)
+
+  def _dropout(self, q: Array) -> Dropout | None:
+    if not self._rate:
+      return None
+    return Dropout(self._rate, jax.random.split(self.rng, len(q)))
+
+  def _hash_key(self, seed: int) -> Array:
+    """New at each step of training, and else fixed by the layer's path."""
+    if self.mode == 'train':
+      return self.new_rng()
+    path = zlib.crc32(frame.running().path.encode())
+    with jax.ensure_compile_time_eval():
+      return jax.random.fold_in(jax.random.PRNGKey(seed), path >> 1)
+
+
+def fit(layer: Layer, max_len: int, n_before: int = 0) -> Layer:
+  """Tells the attention in `layer` its model's `max_len`, and returns it.
+
+  It will decode that many positions, after `n_before` of a source.
+  """
+  for each in tree.find(layer, Heads):
+    each._model_len = max_len
+    each.max_len = each.max_len and max_len + n_before
+  return layer
+
+
+def merge(x: Array) -> Array:
+  return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
+
+
+def head_size(d_feature: int, n_heads: int) -> int:
+  if d_feature % n_heads:
+    raise ValueError(
+      f'n_heads={n_heads} does not divide the width {d_feature}.'
+    )
+  return d_feature // n_heads

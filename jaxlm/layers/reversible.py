@@ -1,0 +1,320 @@
+"""Reversible layers (Gomez et al., 2017), whose outputs give their inputs back.
+
+A stack of them stores only its output for the backward pass.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.config import configurable
+from jaxlm.layers import detached, frame
+from jaxlm.layers.base import Layer
+from jaxlm.layers.combinators import (
+  Combinator,
+  Layers,
+  Serial,
+  as_stack,
+  bare,
+  in_turn,
+)
+from jaxlm.layers.context import Context
+from jaxlm.layers.detached import Choices, Detached
+from jaxlm.layers.errors import Notes
+from jaxlm.shapes import Tree
+
+Stack = tuple[Tree, ...]
+Undone = tuple[Tree, tuple[Tree, Tree]]  # inputs, (their gradient, weights')
+Again = Callable[[Tree, Tree], Tree]  # (inputs, weights) -> outputs
+
+
+class ReversibleLayer(Layer):
+  """A subclass writes `forward`, and `reverse` or else `reverse_and_grad`."""
+
+  def reverse(
+    self,
+    output: Tree,
+    weights: Tree = (),
+    state: Tree = (),
+    new_state: Tree = (),
+    rng: Array | None = None,
+  ) -> Tree:
+    """Returns the inputs that gave `output`."""
+    raise NotImplementedError(f'{type(self).__name__} defines no reverse.')
+
+  def reverse_and_grad(
+    self,
+    output: Tree,
+    grad: Tree,
+    weights: Tree = (),
+    state: Tree = (),
+    new_state: Tree = (),
+    rng: Array | None = None,
+  ) -> Undone:
+    """Returns the inputs, and the gradients of the inputs and the weights."""
+
+    def again(x: Tree, weights: Tree) -> Tree:
+      return self.pure_fn(x, weights, state, rng)[0]
+
+    return self.undo(again, output, grad, weights, state, new_state, rng)
+
+  def undo(
+    self, again: Again, output: Tree, grad: Tree, weights: Tree, *rest: Any
+  ) -> Undone:
+    """`reverse_and_grad`, given a way to repeat the forward pass."""
+    x = self.reverse(output, weights, *rest)
+    return x, jax.vjp(again, x, weights)[1](grad)
+
+
+class _Composite(ReversibleLayer, Combinator):
+  """Finds its inputs in the course of finding its gradient."""
+
+  def reverse(self, output: Tree, *args: Any, **kwargs: Any) -> Tree:
+    grad = jax.tree.map(zero_gradient, output)
+    return self.reverse_and_grad(output, grad, *args, **kwargs)[0]
+
+
+def zero_gradient(x: Array) -> Any:
+  return jax.custom_derivatives.zero_from_primal(x)
+
+
+class ReversibleSelect(ReversibleLayer):
+  """A Select that keeps every input."""
+
+  transparent = True
+
+  def __init__(
+    self,
+    indices: Sequence[int],
+    n_in: int | None = None,
+    name: str | None = None,
+  ) -> None:
+    n_in = max(indices) + 1 if n_in is None else n_in
+    if set(indices) != set(range(n_in)):
+      raise ValueError(
+        f'To be reversible, indices must have each of the {n_in} inputs; got '
+        f'{list(indices)}.'
+      )
+    name = name or f'ReversibleSelect{list(indices)}'.replace(' ', '')
+    super().__init__(n_in, len(indices), name)
+    self._indices = list(indices)
+
+  def forward(self, inputs: Tree) -> Tree:
+    return bare([as_stack(inputs)[i] for i in self._indices])
+
+  def reverse(self, output: Tree, *args: Any, **kwargs: Any) -> Tree:
+    places = map(self._indices.index, range(self.n_in))
+    return bare([as_stack(output)[i] for i in places])
+
+
+def ReversibleSwap() -> ReversibleLayer:
+  return ReversibleSelect([1, 0], name='ReversibleSwap')
+
+
+class ReversibleConcatenatePair(ReversibleLayer):
+  """(a, b) -> two streams of twice the width, each with both."""
+
+  def __init__(self) -> None:
+    super().__init__(2, 2)
+
+  def forward(self, inputs: Stack) -> Stack:
+    return (jnp.concatenate(inputs, axis=-1),) * 2
+
+  def reverse(self, output: Stack, *args: Any, **kwargs: Any) -> Stack:
+    return tuple(jnp.split(output[0], 2, axis=-1))
+
+
+@configurable
+class ReversibleHalfResidual(_Composite):
+  """(a, b, ...) -> (a + f(b, ...), b, ...); f is the layers, then attention."""
+
+  def __init__(
+    self,
+    *residual_layers: Layers,
+    attention_layer: Layer | None = None,
+    name: str | None = None,
+  ) -> None:
+    f = Serial(Serial(residual_layers), attention_layer)
+    super().__init__(f.n_in + 1, f.n_in + 1, name, sublayers=f.sublayers)
+
+  def forward(self, inputs: Stack) -> Stack:
+    total, *rest = as_stack(inputs, self.n_in)
+    residual = in_turn(self.sublayers, tuple(rest))[0]
+    if residual.shape != total.shape:
+      raise ValueError(f'Its layers gave {residual.shape}, not {total.shape}.')
+    return total + residual.astype(total.dtype), *rest
+
+  def undo(
+    self, again: Again, output: Stack, grad: Tree, weights: Tree, *rest: Any
+  ) -> Undone:
+    # From a = 0, one run gives both what to subtract and the gradient.
+    total, *others = output
+    (residual, *_), pull = jax.vjp(
+      again, (jnp.zeros_like(total), *others), weights
+    )
+    return (total - residual, *others), pull(tuple(grad))
+
+
+class Record(NamedTuple):
+  """What the backward pass needs of a layer's forward pass."""
+
+  state: Tree
+  new_state: Tree
+  choices: Choices
+  inputs: Tree  # None if the layer can find them.
+
+
+def run_steps(
+  steps: Sequence[Detached],
+  stack: Stack,
+  weights: Sequence[Tree],
+  states: Sequence[Tree],
+  key: Array | None,
+  context: Context,
+  choices: Sequence[Choices | None] | None = None,
+) -> tuple[Stack, Notes, list[Record]]:
+  """Runs layers in turn. Each list has an entry for each of them."""
+  notes, records = Notes(), []
+  with frame.scratch():  # So that the state of a shared layer is passed on.
+    for step, state in zip(steps, states, strict=True):
+      step.layer.state = state
+    for i, step in enumerate(steps):
+      layer, known = step.layer, choices[i] if choices else None
+      x, state = bare(stack[: layer.n_in]), layer.state
+      (y, layer.state, more), made = step(
+        x, weights[i], state, key, context, known
+      )
+      stack = (tuple(y) if layer.n_out != 1 else (y,)) + stack[layer.n_in :]
+      notes.absorb(more)
+      kept = None if isinstance(layer, ReversibleLayer) else x
+      records.append(Record(state, layer.state, made, kept))
+  return stack, notes, records
+
+
+def undo_steps(
+  steps: Sequence[Detached],
+  stack: Stack,
+  grads: Stack,
+  weights: Sequence[Tree],
+  records: Sequence[Record],
+  key: Array | None,
+  context: Context,
+) -> tuple[Stack, Stack, list[Tree]]:
+  """The inputs of `run_steps`, their gradients, and those of the weights."""
+  weight_grads: list[Tree] = []
+  for step, own, record in reversed(
+    [*zip(steps, weights, records, strict=True)]
+  ):
+    n_in, n_out = step.layer.n_in, step.layer.n_out
+    x, (dx, dw) = _undo(
+      step, bare(stack[:n_out]), bare(grads[:n_out]), own, record, key, context
+    )
+    x, dx = (tuple(a) if n_in != 1 else (a,) for a in (x, dx))
+    stack, grads = x + stack[n_out:], dx + grads[n_out:]
+    weight_grads.insert(0, dw if jax.tree.leaves(own) else own)
+  return stack, grads, weight_grads
+
+
+def _undo(
+  step: Detached,
+  y: Tree,
+  dy: Tree,
+  weights: Tree,
+  record: Record,
+  key: Array | None,
+  context: Context,
+) -> Undone:
+  def again(x: Tree, weights: Tree) -> Tree:
+    result, _ = step(x, weights, record.state, key, context, record.choices)
+    return tuple(result.outputs) if layer.n_out != 1 else result.outputs
+
+  layer = step.layer
+  if not isinstance(layer, ReversibleLayer):
+    return record.inputs, jax.vjp(again, record.inputs, weights)[1](dy)
+  call = frame.Call(frame.Pass(), key, context, path=step.paths[0])
+  call.slot, values = layer.slot, (weights, record.state, record.new_state)
+  with layer.blamed('reverse', call.path, y), frame.inside(call):
+    layer.weights, layer.state = weights, record.state
+    if type(layer).reverse_and_grad is ReversibleLayer.reverse_and_grad:
+      return layer.undo(again, y, dy, *values, call.rng)
+    return layer.reverse_and_grad(y, dy, *values, call.rng)
+
+
+@configurable
+class ReversibleSerial(_Composite, Serial):
+  """A Serial of reversible layers, whose gradient stores only its output."""
+
+  def __init__(self, *layers: Layers, name: str | None = None) -> None:
+    Serial.__init__(self, *layers, name=name)
+    for i, layer in enumerate(self.sublayers):
+      if not isinstance(layer, ReversibleLayer):
+        raise ValueError(
+          f'ReversibleSerial takes reversible layers, but layers[{i}] is '
+          f'{layer.name}. Put it in a ReversibleHalfResidual.'
+        )
+
+  def forward(self, inputs: Tree) -> Tree:
+    if not detached.is_allowed(self):
+      return super().forward(inputs)
+    call = frame.running()
+    steps = self._steps(call.scope)
+
+    def forward(stack: Stack, weights: Tree, *rest: Any) -> Tree:
+      _, key, context, _ = rest
+      stack, _, records = result = run_steps(steps, stack, weights, *rest)
+      return result, (stack, weights, records, key, context)
+
+    def backward(saved: Tree, grads: Tree) -> Tree:
+      stack, *rest = saved
+      _, dx, dw = undo_steps(steps, stack, grads[0], *rest)
+      return dx, dw, None, None, None, None
+
+    run = jax.custom_vjp(lambda *args: forward(*args)[0])
+    run.defvjp(forward, backward)
+    stack, notes, records = run(
+      as_stack(inputs, self.n_in),
+      [step.layer.weights for step in steps],
+      [step.layer.state for step in steps],
+      call.key,
+      self.context,
+      [step.known_choices() for step in steps],
+    )
+    self.notes.absorb(notes)
+    for step, record in zip(steps, records, strict=True):
+      step.layer.state = record.new_state
+      detached.record(record.choices)
+    return bare(stack)
+
+  def undo(
+    self, again: Again, output: Tree, grad: Tree, weights: Tree, *rest: Any
+  ) -> Undone:
+    state, new_state, rng = rest
+    _, scope = frame.Scope().enter(self.path_name, self.transparent)
+    steps = self._steps(scope)
+
+    def split(kind: str, values: Tree) -> list[Tree]:
+      with frame.scratch():
+        setattr(self, kind, values)
+        return [getattr(step.layer, kind) for step in steps]
+
+    own, share = jax.vjp(lambda weights: split('weights', weights), weights)
+    states = zip(split('state', state), split('state', new_state), strict=True)
+    records = [Record(old, new, {}, None) for old, new in states]
+    x, dx, dw = undo_steps(
+      steps, as_stack(output), as_stack(grad), own, records, rng, self.context
+    )
+    return bare(x), (bare(dx), *share(dw))
+
+  def _steps(self, scope: frame.Scope) -> list[Detached]:
+    return [
+      step
+      for layer in self.sublayers
+      for step in detached.unroll(layer, scope, is_stack)
+    ]
+
+
+def is_stack(layer: Layer) -> bool:
+  return isinstance(layer, ReversibleSerial)

@@ -1,0 +1,261 @@
+"""Training with the weights on the host, and one layer on the device."""
+
+import concurrent.futures
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlm import layers as tl
+from jaxlm import sharding
+from jaxlm.kernels import hardware
+from jaxlm.layers import detached, frame, reversible, tree
+from jaxlm.layers.combinators import Layers, as_stack
+from jaxlm.layers.errors import Notes
+from jaxlm.layers.reversible import Record, Stack
+from jaxlm.optimizers import blocks as cutting
+from jaxlm.optimizers.base import Optimizer, Params, as_optimizer
+from jaxlm.optimizers.steps import BaseTrainer, Outcome, loss_of
+from jaxlm.shapes import Tree
+
+Named = dict[str, Array]
+Settings = tuple[Array, Any, Params]  # The key, the step, the optimizer's.
+_NORMS = 'gradients_l2', 'weights_l2'
+
+
+class _Stage:
+  """Layers that visit the device together, and their programs.
+
+  Args:
+    steps: The layers.
+    names: The names of each one's weights, laid out as those are.
+    owned: The weights that no earlier stage uses, and that this one updates.
+  """
+
+  def __init__(
+    self,
+    steps: Sequence[detached.Detached],
+    names: Tree,
+    owned: Sequence[str],
+    optimizer: Optimizer,
+    context: tl.Context,
+  ) -> None:
+    self.steps, self.names, self.owned = steps, names, owned
+    self.optimizer, self._context = optimizer, context
+    self.forward = hardware.jit(self._forward)
+    self.backward = hardware.jit(self._backward)
+
+  def _nested(self, weights: Named) -> Tree:
+    return jax.tree.map(weights.__getitem__, self.names)
+
+  def _forward(
+    self, stack: Stack, weights: Named, states: Tree, key: Array
+  ) -> tuple[Stack, Notes, list[Record]]:
+    return reversible.run_steps(
+      self.steps, stack, self._nested(weights), states, key, self._context
+    )
+
+  def _backward(
+    self,
+    flow: tuple[Stack, Stack, Named],
+    weights: Named,
+    slots: Tree,
+    records: Sequence[Record],
+    settings: Settings,
+  ) -> tuple[tuple[Stack, Stack, Named], Named, Tree, dict[str, Array]]:
+    """`flow` is the stack, its gradient, and those of shared weights so far."""
+    (stack, grads, pending), (key, step, params) = flow, settings
+    stack, grads, weight_grads = reversible.undo_steps(
+      self.steps,
+      stack,
+      grads,
+      self._nested(weights),
+      records,
+      key,
+      self._context,
+    )
+    leaves = jax.tree.leaves(self.names), jax.tree.leaves(weight_grads)
+    for name, grad in zip(*leaves, strict=True):
+      pending[name] = pending.get(name, 0) + grad
+    own = {name: pending.pop(name) for name in self.owned}
+    new = self.optimizer.tree_update(
+      step, own, {name: weights[name] for name in own}, slots, params, False
+    )
+    return (stack, grads, pending), *new
+
+
+class ReversibleSerialTrainer(BaseTrainer):
+  """Trains a model that is larger than the device's memory.
+
+  Weights and slots stay on the host. The forward pass keeps only the inputs of
+  ordinary layers; the backward pass undoes, differentiates and updates a layer
+  at a time, while threads fetch the next one and store the last.
+
+  The result is Trainer's, except that `clip_grad_norm` and anything else that
+  spans weights applies to each layer alone.
+
+  Args:
+    blocks: From `extract_reversible_blocks`, and initialised.
+    loss_layer: Likewise.
+    optimizer_fn: Makes the optimizer of one layer.
+    n_devices: How many devices share the batch; by default, all.
+    memoize_jit: Has no effect.
+    free_accelerators_on_step: Has no effect: nothing stays on them.
+    adasum: Refused.
+    mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
+    compute_dtype: 'float32', 'bfloat16' or 'auto'.
+  """
+
+  def __init__(
+    self,
+    blocks: Sequence[cutting.Block],
+    loss_layer: Layers,
+    optimizer_fn: Callable[[], Any],
+    n_devices: int | None = None,
+    memoize_jit: bool = True,
+    free_accelerators_on_step: bool = False,
+    adasum: bool = False,
+    mesh: sharding.MeshLike = None,
+    compute_dtype: Any = 'float32',
+  ) -> None:
+    model = cutting.join(blocks, loss_layer)
+    super().__init__(
+      model, optimizer_fn(), n_devices, adasum, mesh, compute_dtype
+    )
+    self._places = tree.shardings(model, self.mesh)
+    self._stages = list(self._plan(optimizer_fn))
+    weights = tl.on_cpu(tl.named(model))
+    tree.assign(model, 'weights', weights)
+    with tree.drawing_on_cpu():
+      self.slots = [
+        jax.jit(s.optimizer.new_slots)(
+          {name: weights[name] for name in s.owned}
+        )
+        for s in self._stages
+      ]
+
+  def _plan(self, optimizer_fn: Callable[[], Any]) -> Iterator[_Stage]:
+    model = self.model_with_loss
+    steps = detached.unroll(
+      model, frame.Scope(), lambda x: x is model or reversible.is_stack(x)
+    )
+    groups: list[list[detached.Detached]] = []
+    for step in steps:  # Layers without weights ride along.
+      if not groups or tl.named(step.layer):
+        groups.append([])
+      groups[-1].append(step)
+    with frame.scratch():
+      tree.assign(model, 'weights', {name: name for name in tl.named(model)})
+      names = [[step.layer.weights for step in group] for group in groups]
+    seen: set[str] = set()
+    for group, own in zip(groups, names, strict=True):
+      owned = sorted(set(jax.tree.leaves(own)) - seen)
+      seen.update(owned)
+      yield _Stage(
+        group, own, owned, as_optimizer(optimizer_fn()), self._context
+      )
+
+  def _fetch(self, index: int, with_slots: bool) -> tuple[Named, Tree]:
+    stage, slots = self._stages[index], self.slots[index] if with_slots else ()
+    held = jax.tree.leaves([step.layer.weights for step in stage.steps])
+    weights = dict(zip(jax.tree.leaves(stage.names), held, strict=True))
+    places = {name: self._places[name] for name in weights}
+    both = places, self._slot_places(slots, weights, places)
+    return jax.block_until_ready(jax.device_put((weights, slots), both))
+
+  def _store(self, index: int, weights: Named, slots: Tree) -> None:
+    weights, self.slots[index] = jax.block_until_ready(
+      tl.on_cpu((weights, slots))
+    )
+    stage = self._stages[index]
+    for step, names in zip(stage.steps, stage.names, strict=True):
+      step.layer.weights = jax.tree.map(weights.get, names, step.layer.weights)
+
+  def _visits(
+    self, pool: concurrent.futures.Executor, order: range, with_slots: bool
+  ) -> Iterator[tuple[int, Named, Tree]]:
+    """Each stage's arrays on the device, fetched while the one before runs."""
+    coming = pool.submit(self._fetch, order[0], with_slots)
+    for index in order:
+      arrays = coming.result()
+      if index != order[-1]:
+        coming = pool.submit(self._fetch, index + order.step, with_slots)
+      yield index, *arrays
+
+  def start_step(
+    self,
+    batch: Tree,
+    rng: Array,
+    step: int,
+    learning_rate: float | None,
+    after: Outcome | None = None,
+  ) -> Outcome:
+    """As Trainer's, but it returns only when the step is done.
+
+    A bad batch or loss changes nothing. A gradient that is not finite stops the
+    step at its layer, and the layers after that one keep their update.
+    """
+    stack, key = as_stack(self._split(batch)), jax.random.fold_in(rng, step)
+    settings = key, np.int32(step), self._params(learning_rate)
+    model, norms = self.model_with_loss, dict.fromkeys(_NORMS, 0.0)
+    state, is_sound = model.state, False
+    try:
+      with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        stack, notes, history = self._run_forward(pool, stack, key)
+        loss = loss_of(stack)
+        if (after is None or after.is_sound) and notes.hold() & jnp.isfinite(
+          loss
+        ):
+          norms = self._run_backward(pool, stack, history, settings)
+          is_sound = math.isfinite(norms['gradients_l2'])
+    finally:
+      if not is_sound:
+        model.state = state
+    stats = {name: jnp.float32(norm) for name, norm in norms.items()}
+    return Outcome(loss, stats, notes, jnp.bool(is_sound))
+
+  def _run_forward(
+    self, pool: concurrent.futures.Executor, stack: Stack, key: Array
+  ) -> tuple[Stack, Notes, list[list[Record]]]:
+    notes, history, order = Notes(), [], range(len(self._stages))
+    for index, weights, _ in self._visits(pool, order, with_slots=False):
+      stage = self._stages[index]
+      states = [step.layer.state for step in stage.steps]
+      # The wait keeps the weights of more stages from piling up on the device.
+      stack, more, records = jax.block_until_ready(
+        stage.forward(stack, weights, states, key)
+      )
+      for step, record in zip(stage.steps, records, strict=True):
+        step.layer.state = record.new_state
+      notes.extremes |= more.extremes
+      notes.totals += more.totals
+      history.append(records)
+    return stack, notes, history
+
+  def _run_backward(
+    self,
+    pool: concurrent.futures.Executor,
+    stack: Stack,
+    history: list[list[Record]],
+    settings: Settings,
+  ) -> dict[str, float]:
+    """Returns the norms of the gradient and of the weights."""
+    grads = jnp.ones_like(stack[0]), *map(reversible.zero_gradient, stack[1:])
+    flow: Tree = stack, grads, {}
+    norms, stored = dict.fromkeys(_NORMS, 0.0), pool.submit(lambda: None)
+    order = range(len(self._stages))[::-1]
+    for index, weights, slots in self._visits(pool, order, with_slots=True):
+      flow, weights, slots, stats = self._stages[index].backward(
+        flow, weights, slots, history.pop(), settings
+      )
+      norms = {name: math.hypot(norms[name], stats[name]) for name in norms}
+      stored.result()
+      if not math.isfinite(norms['gradients_l2']):
+        break
+      stored = pool.submit(self._store, index, weights, slots)
+    stored.result()
+    return norms

@@ -1,0 +1,140 @@
+"""What the two trainers share: their checks, and the report of a step."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlm import layers as tl
+from jaxlm import sharding
+from jaxlm.kernels import hardware
+from jaxlm.layers import tree
+from jaxlm.layers.errors import Notes
+from jaxlm.optimizers.base import Params, as_optimizer
+from jaxlm.shapes import Tree
+
+
+class Outcome(NamedTuple):
+  """What a step reports; it may still be running."""
+
+  loss: Array
+  stats: dict[str, Array]
+  notes: Notes
+  is_sound: Array
+
+  def checked(self) -> 'Outcome':
+    """Waits for the step, and raises if it had to be skipped."""
+    outcome = jax.tree.map(np.asarray, self)
+    outcome.notes.enforce()
+    loss, norm = outcome.loss, outcome.stats['gradients_l2']
+    if not math.isfinite(loss + norm):
+      raise FloatingPointError(
+        f'The loss ({loss:.4g}) or the norm of its gradient ({norm:.4g}) is '
+        'not finite, so the update was skipped. Check the data, or lower the '
+        'learning rate.'
+      )
+    return outcome
+
+
+def loss_of(outputs: Tree) -> Array:
+  # Items of the batch that the loss does not use stay under it.
+  loss = outputs[0] if isinstance(outputs, tuple) else outputs
+  if loss.shape:
+    raise ValueError(f'The loss must be a scalar, not {loss.shape}.')
+  return loss.astype(jnp.float32)
+
+
+class BaseTrainer:
+  """A subclass writes `start_step`, and keeps the optimizer's `slots`."""
+
+  slots: Tree
+  _n_microbatches = 1
+
+  def __init__(
+    self,
+    model_with_loss: tl.Layer,
+    optimizer: Any,
+    n_devices: int | None,
+    adasum: bool,
+    mesh: sharding.MeshLike,
+    compute_dtype: Any,
+  ) -> None:
+    if adasum:
+      raise ValueError('adasum is not implemented.')
+    if 'predict' in tree.modes(model_with_loss):
+      raise ValueError("A model to train is built with mode='train'.")
+    if not tl.named(model_with_loss):
+      raise ValueError(
+        'The model has no weights to train; call its init first.'
+      )
+    self.model_with_loss = model_with_loss
+    self.optimizer = as_optimizer(optimizer)
+    self.mesh = sharding.make_mesh(mesh, n_devices)
+    self._context = tl.Context(dtype=hardware.compute_dtype(compute_dtype))
+
+  def one_step(
+    self,
+    batch: Tree,
+    rng: Array,
+    step: int = 0,
+    learning_rate: float | None = None,
+  ) -> tuple[Array, dict[str, Array]]:
+    """Updates the weights, and returns the loss before it and some norms.
+
+    A bad id or a non-finite loss raises, and changes nothing.
+    """
+    loss, stats, *_ = self.start_step(batch, rng, step, learning_rate).checked()
+    return loss, {**stats, 'loss': loss}
+
+  def start_step(
+    self,
+    batch: Tree,
+    rng: Array,
+    step: int,
+    learning_rate: float | None,
+    after: Outcome | None = None,
+  ) -> Outcome:
+    """`one_step` without the wait. Its key is `rng` with `step` folded in.
+
+    If the unchecked step `after` was skipped, so is this one.
+    """
+    raise NotImplementedError
+
+  def _params(self, learning_rate: float | None) -> Params:
+    params = dict(self.optimizer.opt_params)
+    if learning_rate is not None:
+      if 'learning_rate' not in params:
+        raise ValueError(
+          'An Optax transformation has its own learning rate, so it takes no '
+          'schedule. Give Optax the schedule instead.'
+        )
+      params['learning_rate'] = learning_rate
+    return {name: np.float32(value) for name, value in params.items()}
+
+  def _split(self, batch: Tree) -> Tree:
+    n_shards, n_parts = sharding.n_batch_shards(self.mesh), self._n_microbatches
+    batch = tuple(batch) if isinstance(batch, list) else batch
+    rows = len(jax.tree.leaves(batch)[0])
+    if rows % (n_shards * n_parts):
+      raise ValueError(
+        f'A batch of {rows} rows does not divide among {n_shards} devices and '
+        f'{n_parts} microbatches. Make it a multiple of {n_shards * n_parts}, '
+        'or use fewer.'
+      )
+    return sharding.shard_batch(batch, self.mesh)
+
+  def _slot_places(
+    self, slots: Tree, weights: Mapping[str, Array], places: Mapping[str, Any]
+  ) -> Tree:
+    """The optimizer sees weights by name, and its slots lie where they do."""
+
+    def place(path: Any, slot: Array) -> Any:
+      name = next((k.key for k in path if getattr(k, 'key', '') in places), '')
+      fits = name and slot.shape == weights[name].shape
+      return places[name] if fits else sharding.replicated(self.mesh)
+
+    return jax.tree.map_with_path(place, slots)
