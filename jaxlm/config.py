@@ -228,6 +228,18 @@ def unused_bindings() -> list[str]:
   return unused
 
 
+def require_used(overrides: Iterable[str]) -> None:
+  """Raises for a binding of an argument that nothing has read."""
+  read = {
+    f'.{key.split("/")[-1]}' for key in bindings(gin.operative_config_str())
+  }
+  for override in overrides:
+    for key in bindings(override):
+      name = f'.{key.split("/")[-1]}'
+      if '.' in key and not any(each.endswith(name) for each in read):
+        raise ValueError(f'{override!r} has no effect on this model.')
+
+
 def snapshot() -> str:
   """The operative config, with any bindings that have not been read so far."""
   written, operative = gin.config_str(), gin.operative_config_str()

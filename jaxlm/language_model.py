@@ -57,6 +57,7 @@ class LanguageModel:
     if mesh is not None:
       tl.place(self._eval, mesh)
     self._mesh = sharding.mesh_of(self._eval.weights)
+    self.takes_source = self._eval.n_in > 1
     self.has_start_token = generation.has_start_token(self._eval)
     decoder = model_fn(mode='predict')
     self.max_len = tl.max_len(decoder)
@@ -233,7 +234,7 @@ class LanguageModel:
 
   def _sources(self, source: Any, n_rows: int) -> list[np.ndarray]:
     rows = [] if source is None else _listed(source)
-    if len(rows) != n_rows * (self._eval.n_in > 1):
+    if len(rows) != n_rows * self.takes_source:
       raise ValueError(
         'A two-input model takes `source=` with a row for each target, and '
         'other models take none.'
@@ -255,13 +256,18 @@ def _stops(stop: Stop) -> Collection[int | str]:
   return () if stop is None else stop
 
 
-def _stored_model(text: str, imports: Iterable[str]) -> ModelFn:
+def _stored_model(
+  text: str, imports: Iterable[str], bindings: Sequence[str]
+) -> ModelFn:
   """The model of a stored gin config, built apart from the caller's own."""
 
   def model_fn(mode: str) -> tl.Layer:
     with config.isolated():
       config.replay(text, list(imports))
-      return config.bound_model(text)(mode=mode)
+      config.parse((), bindings)
+      model = config.bound_model(text)(mode=mode)
+      config.require_used(bindings)
+      return model
 
   return model_fn
 
@@ -273,6 +279,7 @@ def load(
   dtype: Any = 'float32',
   mesh: sharding.MeshLike = None,
   imports: Sequence[str] = (),
+  bindings: Sequence[str] = (),
 ) -> LanguageModel:
   """Loads a run folder, or a kept checkpoint such as `RUN/lowest_loss`.
 
@@ -282,6 +289,8 @@ def load(
     dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
     imports: Modules outside jaxlm that the run's config may import.
+    bindings: Changes to the model that keep its weights, in gin's syntax, such
+      as 'LSHSelfAttention.n_hashes=8'.
   """
   found = runs.find(pathlib.Path(source).expanduser())
   if found is None:
@@ -297,7 +306,9 @@ def load(
     )
   if tokenizer is None and (run.path / tokenizers.FILE).exists():
     tokenizer = run.path
-  imports = [imports] if isinstance(imports, str) else imports
-  model_fn = _stored_model(run.read_text('config.gin') or '', imports)
+  imports, bindings = (
+    [x] if isinstance(x, str) else x for x in (imports, bindings)
+  )
+  model_fn = _stored_model(run.read_text('config.gin') or '', imports, bindings)
   model_fn = config.with_vocab_size(model_fn, manifest['vocab_size'])
   return LanguageModel(model_fn, source, tokenizer, dtype, mesh)

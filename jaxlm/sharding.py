@@ -82,6 +82,17 @@ def shard_batch(batch: Tree, mesh: Mesh | None) -> Tree:
   return jax.tree.map(place, batch)
 
 
+def onto(tree: Tree, mesh: Mesh) -> Tree:
+  """Replicates arrays that are held elsewhere, as on the host."""
+  devices = set(mesh.devices.flat)
+
+  def place(x: jax.Array) -> jax.Array:
+    is_elsewhere = isinstance(x, jax.Array) and x.devices() != devices
+    return jax.device_put(x, replicated(mesh)) if is_elsewhere else x
+
+  return jax.tree.map(place, tree)
+
+
 def mesh_of(tree: Tree) -> Mesh | None:
   """The mesh from `make_mesh` that the arrays of `tree` live on, if any."""
   for leaf in jax.tree.leaves(tree):

@@ -95,6 +95,7 @@ _imports: _Decorator = click.option(
 def _loading(command: Callable[..., None]) -> Callable[..., None]:
   """The options of `jaxlm.load`."""
   for option in (
+    _bindings,
     _imports,
     _mesh,
     click.option(
@@ -166,7 +167,12 @@ def train(
 
 
 @main.command()
-@click.option('--prompt', default='', help='The text to continue.')
+@click.option(
+  '--prompt',
+  default='',
+  help="The text to continue, or a two-input model's source. "
+  "For a model without a tokenizer, ids such as '3 7 5'.",
+)
 @click.option(
   '--max-new-tokens',
   default=200,
@@ -195,14 +201,28 @@ def sample(source: str, prompt: str, **options: Any) -> None:
   """Stream the prompt and its continuation from a run folder."""
   from jaxlm import language_model
 
-  loading = {
-    k: options.pop(k) for k in ('tokenizer', 'dtype', 'mesh', 'imports')
-  }
-  for piece in language_model.load(source, **loading).stream(prompt, **options):
+  names = 'tokenizer', 'dtype', 'mesh', 'imports', 'bindings'
+  lm = language_model.load(source, **{k: options.pop(k) for k in names})
+  shown = '' if lm.takes_source else prompt
+  if lm.tokenizer is None:
+    options['stop'] = [i for text in options['stop'] for i in _ids(text)]
+  separator = ' ' * bool(shown)
+  for piece in lm.stream(prompt if lm.tokenizer else _ids(prompt), **options):
+    if not isinstance(piece, str):
+      piece, separator = separator + ' '.join(map(str, piece)), ' '
     # The prompt waits for the first piece, so that an error prints nothing.
-    print(prompt + str(piece), end='', flush=True)
-    prompt = ''
-  print(prompt)
+    print(shown + piece, end='', flush=True)
+    shown = ''
+  print(shown)
+
+
+def _ids(text: str) -> list[int]:
+  words = text.replace(',', ' ').split()
+  if not all(map(str.isdecimal, words)):
+    raise ValueError(
+      f"This run has no tokenizer, so it takes ids such as '3 7 5', not {text!r}."
+    )
+  return list(map(int, words))
 
 
 @main.command('eval')

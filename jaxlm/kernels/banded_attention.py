@@ -99,126 +99,109 @@ class _Noise(NamedTuple):
     return jax.tree_util.Partial(drop, rows[..., None] * columns[..., None, :])
 
 
-class _Blocks:
-  """The last of some bands, laid out for computing."""
+def _blocks(band: Band, q: Array) -> tuple[Array, Array]:
+  """The tokens of each block's queries and keys, with -1 where there is none.
 
-  def __init__(self, bands: Sequence[Band], q: Array) -> None:
-    *self._earlier, self._band = bands
-    band, length = bands[-1], q.shape[2]
-    n = -(-length // band.block)
-    limit = _SCORES.get(jax.default_backend(), _MANY_SCORES)
-    scores = math.prod(q.shape[:2]) * n * band.block**2 * len(band.offsets)
-    self._n_groups = min(-(-scores // limit), n)
-    self._wrap = n if band.n_blocks is None else band.n_blocks[..., None]
-    self._size = -(-n // self._n_groups) * self._n_groups
-    filler = [(0, 0), (0, 0), (0, self._size * band.block - length)]
-    order = jnp.pad(band.order, filler, constant_values=-1)
-    self._queries = order.reshape(*order.shape[:2], self._size, band.block)
-    self._places = places(band.order)
+  Both are [groups, batch, heads, blocks, tokens]. Groups are run in turn.
+  """
+  length, width = q.shape[2], len(band.offsets)
+  n = -(-length // band.block)
+  n_scores = math.prod(q.shape[:2]) * n * width * band.block**2
+  limit = _SCORES.get(jax.default_backend(), _MANY_SCORES)
+  n_groups = min(-(-n_scores // limit), n)
+  size = -(-n // n_groups) * n_groups
 
-  def _neighbours(self, sign: int) -> Array:
-    """[batch, 1, blocks, offsets]. Each column is a permutation."""
-    blocks = jnp.arange(self._size)[None, None, :, None]
-    moved = blocks + sign * np.array(self._band.offsets)
-    wrap = jnp.maximum(self._wrap, 1)
-    return jnp.where(blocks < wrap, moved % wrap, blocks)
+  filler = [(0, 0), (0, 0), (0, size * band.block - length)]
+  queries = jnp.pad(band.order, filler, constant_values=-1)
+  queries = queries.reshape(*queries.shape[:2], size, band.block)
+  wrap = n if band.n_blocks is None else band.n_blocks[..., None]
+  neighbours = jnp.arange(size)[None, None, :, None] + np.array(band.offsets)
+  keys = take(queries, neighbours % jnp.maximum(wrap, 1))
+  # A row with few blocks would meet some of them twice.
+  keys = jnp.where((np.arange(width) < wrap)[..., None], keys, -1)
 
-  def _visible(self, queries: Array, keys: Array) -> Array:
-    def holds(band: Band) -> Array:
-      return band.holds(
-        jax.tree.map(lambda x: take(x, queries)[..., None], band.tags),
-        jax.tree.map(lambda x: take(x, keys)[..., None, :], band.tags),
-      )
+  def grouped(x: Array) -> Array:
+    x = x.reshape(*x.shape[:2], n_groups, size // n_groups, -1)
+    return jnp.moveaxis(x, 2, 0)
 
-    visible = (queries >= 0)[..., None] & (keys >= 0)[..., None, :]
-    visible &= holds(self._band)
-    for band in self._earlier:
-      visible &= ~holds(band)
-    return visible
+  return grouped(queries), grouped(keys)
 
-  def map(
-    self,
-    f: Callable[..., Tree],
-    q: Array,
-    k: Array,
-    v: Array,
-    noise: _Noise | None,
-    *more: Array,
-  ) -> Tree:
-    """Runs a dense kernel on each block. `more` has a value for each query."""
-    keys = take(self._queries, self._neighbours(1))
-    # A row with few blocks would meet some of them twice.
-    is_new = np.arange(len(self._band.offsets))[None] < self._wrap
-    keys = jnp.where(is_new[..., None], keys, -1).reshape(*keys.shape[:3], -1)
 
-    def run(group: tuple[Array, Array]) -> Tree:
-      queries, keys = group
-      visible = self._visible(queries, keys)
-      return jax.vmap(f)(
-        take(q, queries),
-        take(k, keys),
-        take(v, keys),
-        jnp.broadcast_to(visible, q.shape[:2] + visible.shape[2:]),
-        noise and noise.between(queries, keys),
-        *(take(x, queries) for x in more),
-      )
+def _operands(
+  q: Array,
+  k: Array,
+  v: Array,
+  bands: Sequence[Band],
+  noise: _Noise | None,
+  group: tuple[Array, Array],
+) -> tuple[Any, ...]:
+  """What a dense kernel takes, for a group of blocks of the last band."""
+  queries, keys = group
 
-    def split(x: Array) -> Array:
-      x = x.reshape(*x.shape[:2], self._n_groups, -1, x.shape[-1])
-      return jnp.moveaxis(x, 2, 0)
+  def holds(band: Band) -> Array:
+    return band.holds(
+      jax.tree.map(lambda x: take(x, queries)[..., None], band.tags),
+      jax.tree.map(lambda x: take(x, keys)[..., None, :], band.tags),
+    )
 
-    def join(x: Array) -> Array:
-      x = jnp.moveaxis(x, 0, 2)
-      return x.reshape(*x.shape[:2], -1, x.shape[-1])
-
-    groups = split(self._queries), split(keys)
-    return jax.tree.map(join, jax.lax.map(run, groups))
-
-  def by_query(self, x: Array) -> Array:
-    """Puts a result of `map` back in the order of the tokens."""
-    return take(x, self._places)
-
-  def by_key(self, x: Array) -> Array:
-    """The same, adding up over the blocks that read a token."""
-    size, n = self._band.block, len(self._band.offsets)
-    readers = take(self._neighbours(-1), self._places // size)
-    parts = [
-      take(x, (readers[..., i] * n + i) * size + self._places % size)
-      for i in range(n)
-    ]
-    return functools.reduce(jnp.add, parts)
+  visible = (queries >= 0)[..., None] & (keys >= 0)[..., None, :]
+  visible &= holds(bands[-1])
+  for band in bands[:-1]:
+    visible &= ~holds(band)
+  visible = jnp.broadcast_to(visible, q.shape[:2] + visible.shape[2:])
+  dropout = noise and noise.between(queries, keys)
+  return take(q, queries), take(k, keys), take(v, keys), visible, dropout
 
 
 def _forward(
   q: Array, k: Array, v: Array, bands: Sequence[Band], noise: _Noise | None
 ) -> tuple[tuple[Array, Array], Tree]:
-  outputs, logs = [], []
-  for i in range(len(bands)):
-    blocks = _Blocks(bands[: i + 1], q)
-    y, log = map(blocks.by_query, blocks.map(dense.forward, q, k, v, noise))
-    outputs.append(y)
-    logs.append(log)
-  total = functools.reduce(jnp.logaddexp, logs)
+  def attend(bands: Sequence[Band]) -> Tree:
+    def run(group: tuple[Array, Array]) -> tuple[Array, Array]:
+      return jax.vmap(dense.forward)(*_operands(q, k, v, bands, noise, group))
+
+    def unsort(x: Array) -> Array:
+      x = jax.lax.collapse(jnp.moveaxis(x, 0, 2), 2, 5)
+      return take(x, places(bands[-1].order))
+
+    return jax.tree.map(unsort, jax.lax.map(run, _blocks(bands[-1], q)))
+
+  parts = [attend(bands[: i + 1]) for i in range(len(bands))]
+  total = functools.reduce(jnp.logaddexp, [log for _, log in parts])
   sees = total > dense.HIDDEN / 2
   total = jnp.where(sees, total, 0)
-  shares = [y * jnp.exp(s - total) for y, s in zip(outputs, logs, strict=True)]
+  shares = [y * jnp.exp(log - total) for y, log in parts]
   y = functools.reduce(jnp.add, shares).astype(v.dtype)
   return (y, sees), (q, k, v, bands, noise, total, y)
+
+
+def _add_at(x: Array, tokens: Array, values: Array) -> Array:
+  tokens = jnp.broadcast_to(tokens, values.shape[:-1])
+  add = jax.vmap(jax.vmap(lambda x, i, y: x.at[i].add(y, mode='clip')))
+  return add(x, tokens, values.astype(x.dtype))
 
 
 def _backward(saved: Tree, grads: tuple[Array, Any]) -> Tree:
   (q, k, v, bands, noise, total, y), dy = jax.lax.optimization_barrier(
     (saved, grads[0])
   )
-  mean = dense.mean_gradient(y, dy)
-  dq, dk, dv = map(jnp.zeros_like, (q, k, v))
-  for i in range(len(bands)):
-    blocks = _Blocks(bands[: i + 1], q)
-    parts = blocks.map(dense.backward, q, k, v, noise, total, mean, dy)
-    dq += blocks.by_query(parts[0])
-    dk += blocks.by_key(parts[1])
-    dv += blocks.by_key(parts[2])
-  return dq, dk, dv, None, None
+  by_query = total, dense.mean_gradient(y, dy), dy
+
+  def add(
+    bands: Sequence[Band], sums: Tree, group: tuple[Array, Array]
+  ) -> Tree:
+    queries, keys = group
+    parts = jax.vmap(dense.backward)(
+      *_operands(q, k, v, bands, noise, group),
+      *(take(x, queries) for x in by_query),
+    )
+    return jax.tree.map(_add_at, sums, (queries, keys, keys), parts), None
+
+  sums = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v))
+  for i, band in enumerate(bands):
+    step = functools.partial(add, bands[: i + 1])
+    sums, _ = jax.lax.scan(step, sums, _blocks(band, q))
+  return *(x.astype(q.dtype) for x in sums), None, None
 
 
 @jax.custom_vjp

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxlm.kernels.banded_attention import Band, places, take
 
-_BLOCK = 64
+_BLOCK = 32
 
 
 def _offsets(reach: int, block: int) -> range:

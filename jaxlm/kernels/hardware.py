@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 
 @functools.cache
@@ -43,3 +44,19 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
     # XLA otherwise leaves half of each AVX-512 register unused.
     options['compiler_options'] = {'xla_cpu_prefer_vector_width': 512}
   return jax.jit(function, **options)
+
+
+def in_one_piece(f: Callable[..., Any], *args: Any) -> Any:
+  """`f(*args)`, which the compiler may not interleave with other work.
+
+  Its temporary arrays are then gone before the next piece makes its own.
+  """
+  if jax.default_backend() != 'cpu':
+    return jax.lax.optimization_barrier(f(*jax.lax.optimization_barrier(args)))
+  # The CPU's scheduler looks through barriers, but not into a branch.
+  f = jax.jit(functools.partial(f))
+  shapes = f.eval_shape(*args)
+  always = jax.lax.optimization_barrier(jnp.array(True))
+  return jax.lax.cond(
+    always, f, lambda *_: optax.tree.zeros_like(shapes), *args
+  )

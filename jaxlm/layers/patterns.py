@@ -136,14 +136,13 @@ class Hashing:
       # A round's directions do not depend on how many rounds there are.
       directions = _directions(key, i, self.n_hashes, shape)
       scores = jnp.einsum(
-        'bhld,rhdn->bhrln',
+        'bhld,rhdn->bhlrn',
         x.astype(jnp.float32),
         directions,
         precision='highest',
       )
-      scores = jnp.moveaxis(jnp.concatenate([scores, -scores], -1), 3, 1)
-      buckets = buckets * n + choose(scores)
-    return jnp.moveaxis(buckets, 1, 3)
+      buckets = buckets * n + choose(scores, mirrored=True, time_axis=2)
+    return buckets.swapaxes(2, 3)
 
 
 def _directions(

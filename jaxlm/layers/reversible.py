@@ -3,6 +3,7 @@
 A stack of them stores only its output for the backward pass.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
+from jaxlm.kernels import hardware
 from jaxlm.layers import detached, frame
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import (
@@ -175,8 +177,12 @@ def run_steps(
   key: Array | None,
   context: Context,
   choices: Sequence[Choices | None] | None = None,
+  apart: bool = False,
 ) -> tuple[Stack, Notes, list[Record]]:
-  """Runs layers in turn. Each list has an entry for each of them."""
+  """Runs layers in turn. Each list has an entry for each of them.
+
+  If `apart`, one is done before the compiler lets the next begin.
+  """
   notes, records = Notes(), []
   with frame.scratch():  # So that the state of a shared layer is passed on.
     for step, state in zip(steps, states, strict=True):
@@ -184,7 +190,8 @@ def run_steps(
     for i, step in enumerate(steps):
       layer, known = step.layer, choices[i] if choices else None
       x, state = bare(stack[: layer.n_in]), layer.state
-      (y, layer.state, more), made = step(
+      run = _apart(step, weights[i]) if apart else step
+      (y, layer.state, more), made = run(
         x, weights[i], state, key, context, known
       )
       stack = (tuple(y) if layer.n_out != 1 else (y,)) + stack[layer.n_in :]
@@ -209,13 +216,18 @@ def undo_steps(
     [*zip(steps, weights, records, strict=True)]
   ):
     n_in, n_out = step.layer.n_in, step.layer.n_out
-    x, (dx, dw) = _undo(
-      step, bare(stack[:n_out]), bare(grads[:n_out]), own, record, key, context
-    )
+    undo = _apart(functools.partial(_undo, step), own)
+    y, dy = bare(stack[:n_out]), bare(grads[:n_out])
+    x, (dx, dw) = undo(y, dy, own, record, key, context)
     x, dx = (tuple(a) if n_in != 1 else (a,) for a in (x, dx))
     stack, grads = x + stack[n_out:], dx + grads[n_out:]
     weight_grads.insert(0, dw if jax.tree.leaves(own) else own)
   return stack, grads, weight_grads
+
+
+def _apart(f: Callable[..., Tree], weights: Tree) -> Callable[..., Tree]:
+  is_large = bool(jax.tree.leaves(weights))
+  return functools.partial(hardware.in_one_piece, f) if is_large else f
 
 
 def _undo(
@@ -264,7 +276,9 @@ class ReversibleSerial(_Composite, Serial):
 
     def forward(stack: Stack, weights: Tree, *rest: Any) -> Tree:
       _, key, context, _ = rest
-      stack, _, records = result = run_steps(steps, stack, weights, *rest)
+      stack, _, records = result = run_steps(
+        steps, stack, weights, *rest, apart=True
+      )
       return result, (stack, weights, records, key, context)
 
     def backward(saved: Tree, grads: Tree) -> Tree:
@@ -272,7 +286,7 @@ class ReversibleSerial(_Composite, Serial):
       _, dx, dw = undo_steps(steps, stack, grads[0], *rest)
       return dx, dw, None, None, None, None
 
-    run = jax.custom_vjp(lambda *args: forward(*args)[0])
+    run = jax.custom_vjp(lambda *args: run_steps(steps, *args))
     run.defvjp(forward, backward)
     stack, notes, records = run(
       as_stack(inputs, self.n_in),

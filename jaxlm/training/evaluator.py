@@ -44,6 +44,7 @@ class Evaluator:
 
   def __call__(self, rng: jax.Array) -> list[tuple[str, float]]:
     values = [(layer.weights, layer.state) for layer in self._layers]
+    values = sharding.onto(values, self._mesh)
     results = [
       self._run(values, sharding.shard_batch(batch, self._mesh), rng)
       for batch in self._task.batches()
