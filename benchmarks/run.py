@@ -34,6 +34,10 @@ class Contestant:
   megabytes: float = 0
 
 
+def ours(name, command, **rivals):
+  return Contestant(name, sys.executable, command, rivals)
+
+
 def execute(command, cache=None):
   """Returns a process's output, seconds and peak megabytes."""
   with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
@@ -69,16 +73,17 @@ def race(title, contestants, rounds, text=None):
       output, seconds, megabytes = execute(
         [*command, text] if text else command
       )
-      result = json.loads(output.splitlines()[-1])
+      result, on_device = json.loads(output.splitlines()[-1])
       c.readings += [seconds] if text else result
       c.losses += [result] if text else []
-      c.megabytes = max(c.megabytes, megabytes)
+      c.megabytes = max(c.megabytes, on_device or megabytes)
 
   for c in contestants:
     if not c.readings:
       print(f'  {c.name:36} skipped: {c.python} is not installed')
       continue
-    median, digits = statistics.median(c.readings), 1 if text else 0
+    median = statistics.median(c.readings)
+    digits = int(median < 100)
     spread = f'({min(c.readings):,.{digits}f}-{max(c.readings):,.{digits}f})'
     notes = [f'loss {max(c.losses):.3f}'] if text else []
     for name in filter(present.__contains__, c.rivals):
@@ -98,24 +103,11 @@ def race(title, contestants, rounds, text=None):
 
 
 def decode(args):
-  ours = {'Trax': 6}
   contestants = [
     Contestant('Trax', args.trax, 'trax_api.py sample trax'),
-    Contestant(
-      'jaxlm autoregressive_sample',
-      sys.executable,
-      'trax_api.py sample jaxlm',
-      ours,
-    ),
-    Contestant(
-      'jaxlm autoregressive_sample_stream',
-      sys.executable,
-      'trax_api.py stream jaxlm',
-      ours,
-    ),
-    Contestant(
-      'jaxlm.load(...).generate', sys.executable, 'native.py generate', ours
-    ),
+    ours('autoregressive_sample', 'trax_api.py sample jaxlm', Trax=6),
+    ours('autoregressive_sample_stream', 'trax_api.py stream jaxlm', Trax=6),
+    ours('jaxlm.load(...).generate', 'native.py generate', Trax=6),
   ]
   race('Decode, tokens/s', contestants, args.rounds)
 
@@ -126,23 +118,95 @@ def train(args):
   ]
   for dtype, target in (('float32', 2.2), ('bfloat16', 3)):
     peer = f'PyTorch {dtype}'
-    ours = {'Trax': target, peer: 1}
+    targets = {'Trax': target, peer: 1}
     contestants += [
       Contestant(peer, args.torch, f'pytorch.py train {dtype}'),
-      Contestant(
-        f'jaxlm train, {dtype}',
-        sys.executable,
-        f'native.py train {dtype}',
-        ours,
-      ),
-      Contestant(
-        f'jaxlm Trainer, {dtype}',
-        sys.executable,
-        f'trax_api.py train jaxlm {dtype}',
-        ours,
-      ),
+      ours(f'jaxlm train, {dtype}', f'native.py train {dtype}', **targets),
+      ours(f'Trainer, {dtype}', f'trax_api.py train jaxlm {dtype}', **targets),
     ]
   race('Train, tokens/s', contestants, args.rounds)
+
+
+def sparse(args):
+  targets = {'Trax': 6, 'dense': 5}
+  contestants = [
+    Contestant('Trax', args.trax, 'trax_api.py sample trax sparse'),
+    ours('dense', 'trax_api.py sample jaxlm dense'),
+    ours('autoregressive_sample', 'trax_api.py sample jaxlm sparse', **targets),
+    ours('jaxlm.load(...).generate', 'native.py generate sparse', **targets),
+  ]
+  race('Sparse decode, tokens/s', contestants, args.rounds)
+
+
+def reformer(args):
+  size = '16384 256'
+  contestants = [
+    Contestant('Trax', args.trax, f'trax_api.py reformer trax float32 {size}'),
+    Contestant(
+      'transformers', args.torch, f'pytorch.py reformer float32 {size}'
+    ),
+    ours('Trainer', f'trax_api.py reformer jaxlm float32 {size}', Trax=1.5),
+    ours('jaxlm train', f'native.py reformer float32 {size}', Trax=1.5),
+    ours('jaxlm train, bfloat16', f'native.py reformer bfloat16 {size}'),
+  ]
+  race('Train a ReformerLM, tokens/s', contestants, args.rounds)
+
+
+def lengths(args):
+  contestants = [
+    ours(f'{n:,} tokens', f'trax_api.py reformer jaxlm float32 {n}')
+    for n in (4096, 16384, 65536)
+  ]
+  race('Train a ReformerLM by length, tokens/s', contestants, args.rounds)
+  contestants = [
+    ours(f'position {n:,}', f'large.py lsh_step {n}') for n in (1024, 64000)
+  ]
+  race('Decode with LSH by position, tokens/s', contestants, args.rounds)
+
+
+def output_layers(args):
+  for n in (1, 512):
+    contestants = [
+      ours(kind, f'trax_api.py output_layer jaxlm {kind} {n}')
+      for kind in ('dense', 'einsum', 'mult', 'lowrank', 'local', 'local3')
+    ]
+    race(
+      f'An output layer on {n} at a time, tokens/s', contestants, args.rounds
+    )
+
+
+def huge(args):
+  contestants = [ours('18 x 16,384 x 16,384', 'large.py huge_step')]
+  race('ReversibleSerialTrainer, seconds a step', contestants, 1)
+
+
+def gpu_gpt2(args):
+  contestants = [
+    Contestant('PyTorch', args.torch, 'pytorch.py gpt2'),
+    ours('Trainer', 'large.py gpt2', PyTorch=1),
+  ]
+  race('Train GPT-2 124M, tokens/s', contestants, args.rounds)
+
+
+def gpu_llama(args):
+  contestants = [ours('Trainer', 'large.py llama_train')]
+  race('Train a 1B Llama, tokens/s', contestants, args.rounds)
+  contestants = [
+    Contestant('transformers', args.torch, 'pytorch.py llama_decode'),
+    ours('LanguageModel.generate', 'large.py llama_decode', transformers=2),
+  ]
+  race('Decode a 1B Llama, tokens/s', contestants, args.rounds)
+
+
+def gpu_reformer(args):
+  train = 'trax_api.py reformer jaxlm'
+  contestants = [
+    Contestant('transformers', args.torch, 'pytorch.py reformer float32 65536'),
+    ours('65,536 tokens', f'{train} float32 65536', transformers=2),
+    ours('65,536 tokens, bfloat16', f'{train} bfloat16 65536'),
+    ours('1,048,576 tokens, bfloat16', f'{train} bfloat16 1048576'),
+  ]
+  race('Train a ReformerLM, tokens/s', contestants, args.rounds)
 
 
 def shakespeare(args):
@@ -154,9 +218,7 @@ def shakespeare(args):
     return
   contestants = [
     Contestant('PyTorch', args.torch, 'pytorch.py shakespeare'),
-    Contestant(
-      'jaxlm train', sys.executable, 'native.py shakespeare', {'PyTorch': 3.5}
-    ),
+    ours('jaxlm train', 'native.py shakespeare', PyTorch=3.5),
   ]
   race(title, contestants, args.rounds, args.text)
 
@@ -201,9 +263,22 @@ def describe_machine():
 
 
 def main():
-  workloads = {f.__name__: f for f in (decode, train, shakespeare, commands)}
+  usual = (
+    decode,
+    sparse,
+    train,
+    reformer,
+    lengths,
+    output_layers,
+    shakespeare,
+    commands,
+  )
+  on_request = huge, gpu_gpt2, gpu_llama, gpu_reformer
+  workloads = {f.__name__: f for f in usual + on_request}
   parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument('--only', nargs='+', choices=workloads, default=workloads)
+  parser.add_argument(
+    '--only', nargs='+', choices=workloads, default=[f.__name__ for f in usual]
+  )
   parser.add_argument('--rounds', type=int, default=3)
   for peer in ('trax', 'torch'):
     default = str(HERE.parent / '.peers' / peer / 'bin' / 'python')

@@ -15,6 +15,31 @@ TRAIN_BATCH = (8, 256)
 TRAIN_STEPS = 3
 TRAIN_TOKENS = TRAIN_STEPS * TRAIN_BATCH[0] * TRAIN_BATCH[1]
 TARGET_LOSS = 1.88
+SPARSE = dict(
+  vocab_size=256, d_model=1024, d_ff=4096, n_layers=24, n_heads=16, max_len=128
+)
+SPARSE_TOKENS = 64
+REFORMER = dict(vocab_size=256, d_model=256, d_ff=1024, n_layers=4, n_heads=4)
+LSH = dict(chunk_len=64, n_hashes=2)
+GPT2 = dict(
+  vocab_size=50304,
+  d_model=768,
+  d_ff=3072,
+  n_layers=12,
+  n_heads=12,
+  max_len=1024,
+)
+GPT2_BATCH = (32, 1024)
+LLAMA = dict(
+  vocab_size=128256,
+  d_model=2048,
+  d_ff=8192,
+  n_layers=16,
+  n_heads=32,
+  n_kv_heads=8,
+)
+LLAMA_BATCH = (4, 4096)
+LLAMA_TOKENS = 128
 
 
 def rates(work, n_tokens, repeats=5):
@@ -28,8 +53,18 @@ def rates(work, n_tokens, repeats=5):
   return readings
 
 
+def _device_megabytes():
+  """The most that arrays took on an accelerator; None on a CPU."""
+  if (torch := sys.modules.get('torch')) and torch.cuda.is_initialized():
+    return torch.cuda.max_memory_allocated() / 1e6
+  if jax := sys.modules.get('jax'):
+    stats = jax.local_devices()[0].memory_stats()
+    return stats and stats['peak_bytes_in_use'] / 1e6
+
+
 def serve(*workloads):
   """Runs the workload that the command line names and prints its result."""
   name, *args = sys.argv[1:]
   workload = {f.__name__: f for f in workloads}[name]
-  print(json.dumps(workload(*args)))
+  result = workload(*(int(arg) if arg.isdigit() else arg for arg in args))
+  print(json.dumps([result, _device_megabytes()]))

@@ -9,10 +9,10 @@ import tempfile
 import measure
 
 
-def _train(folder, model, *bindings):
-  """Runs `jaxlm train` on a TransformerLM, and returns its logged rows."""
-  sizes = [f'TransformerLM.{name} = {value}' for name, value in model.items()]
-  lines = ['train.model = @TransformerLM', 'TransformerLM.dropout = 0.0']
+def _train(folder, name, size, *bindings):
+  """Runs `jaxlm train` on a model, and returns its logged rows."""
+  sizes = [f'{name}.{key} = {value}' for key, value in size.items()]
+  lines = [f'train.model = @{name}']
   config = pathlib.Path(folder, 'bench.gin')
   config.write_text('\n'.join([*lines, *sizes, *bindings]))
   return _run(f'{folder}/run', config)
@@ -25,35 +25,72 @@ def _run(run, *arguments):
   return [json.loads(line) for line in log.splitlines()]
 
 
-def generate():
+def generate(kind=None):
   import jaxlm
 
+  model, n = ('TransformerLM', measure.DECODE), measure.DECODE_TOKENS
+  bindings = [
+    'train.steps = 1',
+    'train.eval_steps = 1',
+    'text_inputs.batch_size = 1',
+  ]
+  if kind == 'sparse':
+    size = dict(
+      ff_sparsity=64, attention_type='@MultiplicativeConvCausalAttention'
+    )
+    model, n = (
+      ('ConfigurableTransformerLM', measure.SPARSE | size),
+      measure.SPARSE_TOKENS,
+    )
+    bindings += ['MultiplicativeConvCausalAttention.sparsity = 16']
   with tempfile.TemporaryDirectory() as folder:
-    _train(folder, measure.DECODE, 'train.steps = 1', 'train.eval_steps = 1')
+    _train(folder, *model, *bindings)
     lm = jaxlm.load(f'{folder}/run')
-  n = measure.DECODE_TOKENS
   return measure.rates(lambda: lm.generate([''], n), n)
 
 
-def train(dtype):
-  batch_size, length = measure.TRAIN_BATCH
+def _training_rates(name, size, shape, period, *bindings):
   with tempfile.TemporaryDirectory() as folder:
     rows = _train(
       folder,
-      measure.TRAIN,
-      f'text_inputs.batch_size = {batch_size}',
-      f'text_inputs.length = {length}',
-      f'train.compute_dtype = {dtype!r}',
+      name,
+      size,
+      f'text_inputs.batch_size = {shape[0]}',
+      f'text_inputs.length = {shape[1]}',
       'train.optimizer = @Adam',
       'train.checkpoints_at = []',
       'train.eval_steps = 1',
-      'train.eval_frequency = 4',
-      'train.steps = 20',
+      f'train.eval_frequency = {period}',
+      f'train.steps = {5 * period}',
+      *bindings,
     )
   rates = [
     r['training/tokens per second'] for r in rows if r['mode'] == 'train'
   ]
   return rates[1:]  # The first step compiles.
+
+
+def train(dtype):
+  size, precision = (
+    measure.TRAIN | {'dropout': 0.0},
+    f'train.compute_dtype = {dtype!r}',
+  )
+  return _training_rates(
+    'TransformerLM', size, measure.TRAIN_BATCH, 4, precision
+  )
+
+
+def reformer(dtype, length, n_buckets):
+  size = dict(max_len=length, attention_type='@LSHSelfAttention')
+  lsh = measure.LSH | {'n_buckets': n_buckets}
+  return _training_rates(
+    'ReformerLM',
+    measure.REFORMER | size,
+    (1, length),
+    1,
+    f'train.compute_dtype = {dtype!r}',
+    *(f'LSHSelfAttention.{key} = {value}' for key, value in lsh.items()),
+  )
 
 
 def shakespeare(path):
@@ -62,4 +99,4 @@ def shakespeare(path):
 
 
 if __name__ == '__main__':
-  measure.serve(generate, train, shakespeare)
+  measure.serve(generate, train, reformer, shakespeare)

@@ -1,5 +1,9 @@
-"""The PyTorch peer: a plain GPT with fused attention and fused Adam."""
+"""The PyTorch peer: a plain GPT with fused attention and fused Adam.
 
+The Reformer and the Llama are those of transformers.
+"""
+
+import functools
 import math
 import pathlib
 
@@ -7,6 +11,8 @@ import measure
 import torch
 from torch import nn
 from torch.nn import functional
+
+DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'
 
 
 class Block(nn.Module):
@@ -62,20 +68,80 @@ class GPT(nn.Module):
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def train(dtype):
-  model = GPT(**measure.TRAIN, activation=nn.ReLU, bias=True)
-  optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
-  tokens = torch.randint(256, measure.TRAIN_BATCH)
+def _training_rates(model, loss_of, dtype, shape, n_steps, repeats=5):
+  optimizer = torch.optim.Adam(model.to(DEVICE).parameters(), 1e-4, fused=True)
+  tokens = torch.randint(256, shape, device=DEVICE)
 
   def work():
-    for _ in range(measure.TRAIN_STEPS):
-      with torch.autocast('cpu', torch.bfloat16, enabled=dtype == 'bfloat16'):
-        loss = model(tokens, tokens)
+    for _ in range(n_steps):
+      with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == 'bfloat16'):
+        loss = loss_of(tokens)
       optimizer.zero_grad()
       loss.backward()
       optimizer.step()
+    loss.item()
 
-  return measure.rates(work, measure.TRAIN_TOKENS)
+  return measure.rates(work, n_steps * tokens.numel(), repeats)
+
+
+def train(dtype):
+  model = GPT(**measure.TRAIN, activation=nn.ReLU, bias=True)
+  shape, n_steps = measure.TRAIN_BATCH, measure.TRAIN_STEPS
+  return _training_rates(model, lambda x: model(x, x), dtype, shape, n_steps)
+
+
+def gpt2():
+  gelu = functools.partial(nn.GELU, approximate='tanh')
+  model = GPT(**measure.GPT2, activation=gelu, bias=True)
+  model.head.weight = model.tokens.weight
+  nn.init.normal_(model.head.weight, std=0.02)
+  loss_of = torch.compile(lambda x: model(x, x))
+  return _training_rates(model, loss_of, 'bfloat16', measure.GPT2_BATCH, 5)
+
+
+def reformer(dtype, length, n_buckets=None):
+  import transformers
+
+  torch.set_float32_matmul_precision('high')  # TF32 on a GPU, as in JAX.
+  size = measure.REFORMER
+  config = transformers.ReformerConfig(
+    vocab_size=size['vocab_size'],
+    hidden_size=size['d_model'],
+    feed_forward_size=size['d_ff'],
+    num_attention_heads=size['n_heads'],
+    attn_layers=['lsh'] * size['n_layers'],
+    lsh_attn_chunk_length=measure.LSH['chunk_len'],
+    num_hashes=measure.LSH['n_hashes'],
+    num_buckets=n_buckets,
+    max_position_embeddings=length,
+    axial_pos_embds=n_buckets is None,
+    axial_pos_shape=(length // 256, 256),
+    is_decoder=True,
+  )
+  model = transformers.ReformerModelWithLMHead(config).train()
+  return _training_rates(
+    model, lambda x: model(x, labels=x).loss, dtype, (1, length), 1, 2
+  )
+
+
+def llama_decode():
+  import transformers
+
+  size, n = measure.LLAMA, measure.LLAMA_TOKENS
+  config = transformers.LlamaConfig(
+    vocab_size=size['vocab_size'],
+    hidden_size=size['d_model'],
+    intermediate_size=size['d_ff'],
+    num_hidden_layers=size['n_layers'],
+    num_attention_heads=size['n_heads'],
+    num_key_value_heads=size['n_kv_heads'],
+    tie_word_embeddings=True,
+  )
+  with torch.device(DEVICE):
+    model = transformers.LlamaForCausalLM(config).bfloat16().eval()
+    prompt = torch.ones((1, 1), dtype=torch.long)
+  options = dict(min_new_tokens=n, max_new_tokens=n, do_sample=False)
+  return measure.rates(lambda: model.generate(prompt, **options).cpu(), n, 3)
 
 
 def shakespeare(path, steps=2000, warmup=100, context=64):
@@ -116,4 +182,4 @@ def shakespeare(path, steps=2000, warmup=100, context=64):
 
 
 if __name__ == '__main__':
-  measure.serve(train, shakespeare)
+  measure.serve(train, gpt2, reformer, llama_decode, shakespeare)

@@ -220,7 +220,7 @@ def _ids(text: str) -> list[int]:
   words = text.replace(',', ' ').split()
   if not all(map(str.isdecimal, words)):
     raise ValueError(
-      f"This run has no tokenizer, so it takes ids such as '3 7 5', not {text!r}."
+      f"This run has no tokenizer, so give ids such as '3 7 5', not {text!r}."
     )
   return list(map(int, words))
 

@@ -275,9 +275,9 @@ class ReversibleSerial(_Composite, Serial):
     steps = self._steps(call.scope)
 
     def forward(stack: Stack, weights: Tree, *rest: Any) -> Tree:
-      _, key, context, _ = rest
+      states, key, context, known = rest
       stack, _, records = result = run_steps(
-        steps, stack, weights, *rest, apart=True
+        steps, stack, weights, states, key, context, known, apart=True
       )
       return result, (stack, weights, records, key, context)
 

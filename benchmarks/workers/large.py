@@ -1,0 +1,85 @@
+"""Workloads of jaxlm alone that need much memory, or an accelerator."""
+
+import functools
+import itertools
+import time
+
+import jax
+import measure
+import numpy as np
+import trax_api
+
+import jaxlm
+from jaxlm import layers as tl
+from jaxlm import models, optimizers, shapes
+from jaxlm.supervised import decoding
+
+llama = functools.partial(
+  models.DecoderLM, **measure.LLAMA, tie_embeddings=True, zero_init=False
+)
+
+
+def lsh_step(position, n_tokens=200):
+  model = trax_api.reformer_lm(jaxlm, 65536, mode='predict')
+  model.init(shapes.ShapeDtype((1, 1), np.int32))
+  prompt = np.random.default_rng(0).integers(256, size=(1, position))
+  tokens = decoding.autoregressive_sample_stream(model, prompt)
+  return measure.rates(
+    lambda: list(itertools.islice(tokens, n_tokens)), n_tokens
+  )
+
+
+def huge_step(width=16384, n_layers=18):
+  """Gives the seconds of a step, after one that compiles."""
+  halves = [
+    [tl.ReversibleHalfResidual(tl.Dense(width)), tl.ReversibleSwap()]
+    for _ in range(n_layers)
+  ]
+  head = [tl.Concatenate(), tl.Dense(9), tl.WeightedCategoryCrossEntropy()]
+  pieces = optimizers.extract_reversible_blocks(
+    [tl.Embedding(9, width), tl.Dup(), halves, head]
+  )
+  tokens, key = np.arange(8).reshape(2, 4), jax.random.PRNGKey(0)
+  batch = tokens, tokens, np.ones(tokens.shape, np.float32)
+  optimizers.init_reversible_blocks(*pieces, shapes.signature(batch), key)
+  trainer = optimizers.ReversibleSerialTrainer(*pieces, optimizers.Adafactor)
+  trainer.one_step(batch, key, 0, 1e-3)
+  start = time.perf_counter()
+  trainer.one_step(batch, key, 1, 1e-3)
+  return [time.perf_counter() - start]
+
+
+def gpt2():
+  model = models.DecoderLM(
+    **measure.GPT2,
+    positions='learned',
+    norm=tl.LayerNorm,
+    ff_activation=tl.FastGelu,
+    gated=False,
+    use_bias=True,
+    tie_embeddings=True,
+    zero_init=False,
+  )
+  return trax_api.training_rates(
+    jaxlm, model, measure.GPT2_BATCH, 5, compute_dtype='bfloat16'
+  )
+
+
+def llama_train():
+  model = llama(max_len=measure.LLAMA_BATCH[1])
+  return trax_api.training_rates(
+    jaxlm, model, measure.LLAMA_BATCH, 2, 3, compute_dtype='bfloat16'
+  )
+
+
+def llama_decode():
+  build, n = functools.partial(llama, max_len=256), measure.LLAMA_TOKENS
+  model = build(mode='eval')
+  model.init(shapes.ShapeDtype((1, 1), np.int32))
+  model.weights = jax.tree.map(lambda w: w.astype('bfloat16'), model.weights)
+  lm = jaxlm.LanguageModel(build, model, dtype='bfloat16')
+  return measure.rates(lambda: lm.generate([[1]], n, temperature=0), n, 3)
+
+
+if __name__ == '__main__':
+  measure.serve(lsh_step, huge_step, gpt2, llama_train, llama_decode)
