@@ -18,6 +18,15 @@ def project(x: Array, kernel: Array, dtype: Any = None) -> Array:
   return rows.astype(result_type).reshape(*x.shape[:-1], kernel.shape[-1])
 
 
+def project_onto_rows(x: Array, table: Array, dtype: Any = None) -> Array:
+  """x @ table.T."""
+  if x.size >= _FEW_ROWS * x.shape[-1]:
+    return project(x, table.T, dtype)
+  # Without the barrier, XLA's CPU backend may transpose the table at each call.
+  y = project(table, x.reshape(-1, x.shape[-1]).T, dtype)
+  return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], len(table))
+
+
 def project_heads(x: Array, kernel: Array, dtype: Any = None) -> Array:
   """[batch, length, d] @ [heads, d, size] -> [batch, heads, length, size]."""
   (batch, length, _), (n_heads, d, _) = x.shape, kernel.shape

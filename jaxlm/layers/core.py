@@ -102,7 +102,9 @@ class Unembedding(Layer):
     self.sublayers[0].init(ShapeDtype(input_signature.shape[:-1], jnp.int32))
 
   def forward(self, x: Array) -> Array:
-    return matmul.project(x, self.sublayers[0].weights.T, self.context.dtype)
+    return matmul.project_onto_rows(
+      x, self.sublayers[0].weights, self.context.dtype
+    )
 
 
 class Weights(Layer):

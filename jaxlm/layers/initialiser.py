@@ -74,6 +74,8 @@ class Initialiser:
     """Hands the layers what was drawn for them."""
     for own in self._layers:
       vars(frame.resolve(own)).update(vars(self._drawn.slot(own)))
+    # The pass and this object refer to each other, and so outlive their use.
+    self._drawn.slots.clear()
 
   def prepare(self, layer: 'Layer', signature: Tree, call: frame.Call) -> None:
     """Gives `layer` its values, just before the abstract pass runs it."""

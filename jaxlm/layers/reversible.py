@@ -190,8 +190,7 @@ def run_steps(
     for i, step in enumerate(steps):
       layer, known = step.layer, choices[i] if choices else None
       x, state = bare(stack[: layer.n_in]), layer.state
-      run = _apart(step, weights[i]) if apart else step
-      (y, layer.state, more), made = run(
+      (y, layer.state, more), made = _apart(step, weights[i], apart)(
         x, weights[i], state, key, context, known
       )
       stack = (tuple(y) if layer.n_out != 1 else (y,)) + stack[layer.n_in :]
@@ -209,6 +208,7 @@ def undo_steps(
   records: Sequence[Record],
   key: Array | None,
   context: Context,
+  apart: bool = False,
 ) -> tuple[Stack, Stack, list[Tree]]:
   """The inputs of `run_steps`, their gradients, and those of the weights."""
   weight_grads: list[Tree] = []
@@ -216,7 +216,7 @@ def undo_steps(
     [*zip(steps, weights, records, strict=True)]
   ):
     n_in, n_out = step.layer.n_in, step.layer.n_out
-    undo = _apart(functools.partial(_undo, step), own)
+    undo = _apart(functools.partial(_undo, step), own, apart)
     y, dy = bare(stack[:n_out]), bare(grads[:n_out])
     x, (dx, dw) = undo(y, dy, own, record, key, context)
     x, dx = (tuple(a) if n_in != 1 else (a,) for a in (x, dx))
@@ -225,8 +225,10 @@ def undo_steps(
   return stack, grads, weight_grads
 
 
-def _apart(f: Callable[..., Tree], weights: Tree) -> Callable[..., Tree]:
-  is_large = bool(jax.tree.leaves(weights))
+def _apart(
+  f: Callable[..., Tree], weights: Tree, apart: bool
+) -> Callable[..., Tree]:
+  is_large = apart and jax.tree.leaves(weights)
   return functools.partial(hardware.in_one_piece, f) if is_large else f
 
 
@@ -282,8 +284,10 @@ class ReversibleSerial(_Composite, Serial):
       return result, (stack, weights, records, key, context)
 
     def backward(saved: Tree, grads: Tree) -> Tree:
-      stack, *rest = saved
-      _, dx, dw = undo_steps(steps, stack, grads[0], *rest)
+      stack, weights, records, key, context = saved
+      _, dx, dw = undo_steps(
+        steps, stack, grads[0], weights, records, key, context, apart=True
+      )
       return dx, dw, None, None, None, None
 
     run = jax.custom_vjp(lambda *args: run_steps(steps, *args))

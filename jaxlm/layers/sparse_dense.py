@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.kernels.matmul import project
+from jaxlm.kernels.matmul import project, project_onto_rows
 from jaxlm.layers import frame
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
@@ -96,7 +96,7 @@ class EinsumDense(_Linear):
     super().__init__({'kernel': kernel}, bias)
 
   def _product(self, x: Array, *weights: Array) -> Array:
-    return project(x, weights[0].T, self.context.dtype)
+    return project_onto_rows(x, weights[0], self.context.dtype)
 
 
 @configurable
@@ -123,11 +123,14 @@ class _LocallyConnected(_Modular):
     super().__init__({'kernel': kernel}, bias)
 
   def _product(self, x: Array, *weights: Array) -> Array:
-    taps = jnp.unstack(weights[0], axis=1)
-    each = jax.vmap(project, (-2, 0, None), -2)
+    [kernel], dtype = weights, self.context.dtype
+    n_modules, n_taps = kernel.shape[:2]
+    rows = jnp.moveaxis(self._modules(x), -2, 0)[:, None]
+    rows = jnp.broadcast_to(rows, (n_modules, n_taps, *rows.shape[2:]))
+    each = jax.vmap(jax.vmap(functools.partial(project, dtype=dtype)))
     shifted = [
-      jnp.roll(each(self._modules(x), w, self.context.dtype), shift, -2)
-      for shift, w in enumerate(reversed(taps), -(len(taps) // 2))
+      jnp.moveaxis(jnp.roll(y, n_taps // 2 - tap, 0), 0, -2)
+      for tap, y in enumerate(jnp.unstack(each(rows, kernel), axis=1))
     ]
     return functools.reduce(jnp.add, shifted)
 

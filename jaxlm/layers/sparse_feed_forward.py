@@ -74,10 +74,10 @@ class _OneInN(_Controlled):
     if self._gathers(x, n_units):
       index = choose(logits)
       rows = jnp.arange(n_blocks), index
-      hidden = jax.nn.relu((up[rows] * x[..., None, :]).sum(-1))
+      hidden = jax.nn.relu(jnp.matvec(up[rows].astype(x.dtype), x))
       if self.scales_by_controller:
         hidden *= soft.max(-1)
-      return (down[rows] * hidden[..., None]).sum(-2) + bias
+      return jnp.vecmat(hidden, down[rows].astype(x.dtype)) + bias
 
     mask, is_hard = self._mask(logits)
     hidden = project(x, up.reshape(-1, d).T, dtype).reshape(mask.shape)
