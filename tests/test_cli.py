@@ -302,16 +302,13 @@ def test_steps_and_checkpoint_settings_may_change_through_macros(folder):
   assert 'resumed at step 15' in succeed(*train(folder)[:-2], *arguments).stderr
 
 
-def test_every_shipped_config_builds():
-  files = sorted((ROOT / 'gin').glob('*.gin'))
-  assert files
-  for file in files:
-    config.parse([file.name])
-    model = config.with_vocab_size(config.bound_model(gin.config_str()), 65)(
-      'train'
-    )
-    signature = jaxlm.shapes.ShapeDtype((2, 8), 'int32')
-    assert model.output_signature(signature).shape == (2, 8, 65)
+@pytest.mark.parametrize('file', sorted(p.name for p in ROOT.glob('gin/*.gin')))
+def test_every_shipped_config_builds(file):
+  config.parse([file])
+  build = config.with_vocab_size(config.bound_model(gin.config_str()), 13)
+  model, signature = build('train'), jaxlm.shapes.ShapeDtype((2, 8), 'int32')
+  outputs = model.output_signature((signature,) * model.n_in)
+  assert (outputs[0] if model.n_in > 1 else outputs).shape == (2, 8, 13)
 
 
 def test_help_imports_no_jax():

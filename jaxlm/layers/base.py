@@ -44,6 +44,8 @@ class Layer:
   weight_axes: Mapping[str, Axes] = {}
   # The number of positions that the layer can tell apart.
   max_len: int | None = None
+  # What errors add to that number, if it is not an argument of that name.
+  max_len_origin = ''
   # Whether the layer stays out of the names of its sublayers' weights.
   transparent = False
   # Whether its values are those of its one sublayer, not a tuple of them.
@@ -268,14 +270,10 @@ class Layer:
         positions = context.mask(positions + count)
       call.store(name, Clock(count + context.count(length), self.max_len))
     if self.max_len is not None:
-      complaint = f'position {{value}} does not fit in {self._limit}.'
+      limit = f'max_len={self.max_len}{self.max_len_origin}'
+      complaint = f'position {{value}} does not fit in {limit}.'
       self.require_below(self.max_len, positions, complaint)
     return positions
-
-  @property
-  def _limit(self) -> str:
-    """The argument that sets `max_len`."""
-    return f'max_len={self.max_len}'
 
   def require_below(self, limit: int, values: Array, complaint: str) -> None:
     """Raises `complaint` unless 0 <= values < limit, even if compiled."""

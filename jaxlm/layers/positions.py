@@ -165,13 +165,10 @@ class AxialPositionalEncoding(Weighted):
     }
     super().__init__(weights, mode=mode)
     self.max_len = math.prod(shape)
+    self.max_len_origin = f', the product of pos_axial_shape={tuple(shape)}'
     self._shape, self._d_embs = tuple(shape), tuple(d_embs)
     self._rate = dropout_rate(dropout, mode)
     self._shared = {axis % (len(shape) + 2) for axis in dropout_broadcast_dims}
-
-  @property
-  def _limit(self) -> str:
-    return f'the axial shape (pos_axial_shape={self._shape})'
 
   def forward(self, x: Array) -> Array:
     if sum(self._d_embs) != x.shape[-1]:

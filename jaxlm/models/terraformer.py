@@ -57,7 +57,9 @@ class _AfterSource(Wrapper):
     if self.max_len is not None:
       self.cache = ()
       self.positions(target)
-      complaint = f'a source of {{value}} tokens does not fit in {self._limit}.'
+      complaint = (
+        f'a source of {{value}} tokens exceeds max_len={self.max_len}.'
+      )
       self.require_below(self.max_len + 1, mask.sum(-1), complaint)
     # Padding at the very end needs no mask, unless more tokens will follow.
     if not context.is_plain or (self.mode == 'predict' and mask.size):
