@@ -35,11 +35,19 @@ def duplication(args):
     129, args.batch_size, n, n - 1, n, pad_to_multiple=1, train_min_length=n - 1
   )
 
+  # Positions start as random vectors of the embeddings' size.
+  initializer = tl.RandomNormalInitializer(256**-0.5)
+  gin.bind_parameter('AxialPositionalEncoding.kernel_initializer', initializer)
+
   def model(kind, mode):
     sizes = dict(d_model=256, d_ff=256, n_layers=1, n_heads=4, dropout=0.0)
+    table = dict(
+      pos_type='axial', pos_axial_shape=[args.length], pos_d_axial_embs=[256]
+    )
     return models.ReformerLM(
       128,
       **sizes,
+      **table,
       max_len=args.length,
       attention_type=attention(kind),
       mode=mode,
@@ -97,7 +105,7 @@ if __name__ == '__main__':
   parser = argparse.ArgumentParser(description=__doc__)
   tasks = parser.add_subparsers(required=True)
   for task, length, batch_size, steps, rate in (
-    (duplication, 1024, 32, 5000, 0.003),
+    (duplication, 1024, 8, 600, 0.01),
     (text, 4096, 4, 1000, 0.01),
   ):
     options = tasks.add_parser(task.__name__)

@@ -4,7 +4,7 @@ import gin
 import numpy as np
 import pytest
 from helpers import ROOT, assert_close
-from test_cli import fail, succeed
+from test_cli import refuse, succeed
 
 import jaxlm
 from jaxlm import config
@@ -53,8 +53,8 @@ def test_through_the_commands(name, tmp_path):
   sample = 'sample', run, '--temperature', 0, '--max-new-tokens', 4, '--prompt'
   shown = succeed(*sample, prompt).stdout
   assert shown == f'{prompt} ' * (name == 'reformer_copy') + '3 7 5 11\n'
-  assert 'ids such as' in fail(*sample, 'words')
-  assert 'no effect' in fail(*sample, prompt, '-p', 'GRULM.d_model=8')
+  assert 'ids such as' in refuse(*sample, 'words')
+  assert 'no effect' in refuse(*sample, prompt, '-p', 'GRULM.d_model=8')
 
 
 @pytest.mark.slow

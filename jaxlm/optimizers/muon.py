@@ -13,6 +13,9 @@ from jaxlm.kernels import hardware
 from jaxlm.optimizers.base import Chain
 from jaxlm.shapes import Tree
 
+_HEADED = r'(Self|EncDec)Attention(_\d+)?\.(q|k|v|output)\b'
+_VECTORS = r'\b([qkv]_bias|base_\d+_digit_\d+)\b'  # Though they have two axes.
+
 
 def _orthogonalise(grads: Tree, dtype: Any) -> Tree:
   """Five Newton-Schulz steps, which bring singular values close to 1.
@@ -36,6 +39,25 @@ def _orthogonalise(grads: Tree, dtype: Any) -> Tree:
       d_in, d_out = matrices[i].shape
       matrices[i] = (m.T if d_in > d_out else m) * max(1, d_out / d_in) ** 0.5
   return jax.tree.unflatten(layout, matrices)
+
+
+def _orthogonalise_with_heads(grads: Tree, dtype: Any) -> Tree:
+  """An attention kernel with an axis of heads counts as one matrix."""
+
+  def heads_beside(path: Any, x: Array) -> Array:
+    is_output = x.ndim == 2 or jax.tree_util.keystr(path).endswith(".output']")
+    return x.reshape(-1, 1, x.shape[-1]) if is_output else x.swapaxes(0, 1)
+
+  views = jax.tree.map_with_path(heads_beside, grads)
+  matrices = _orthogonalise(
+    jax.tree.map(lambda x: x.reshape(len(x), -1), views), dtype
+  )
+  return jax.tree.map(
+    lambda m, view, x: m.reshape(view.shape).swapaxes(0, 1).reshape(x.shape),
+    matrices,
+    views,
+    grads,
+  )
 
 
 @configurable
@@ -79,12 +101,19 @@ class Muon(Chain):
 
   def chain(self, step: Array, **p: Any) -> optax.GradientTransformation:
     def kind(path: Any, weight: Array) -> str:
-      named = re.search(self._adam_weights, jax.tree_util.keystr(path))
-      return 'muon' if weight.ndim == 2 and not named else 'adam'
+      name = jax.tree_util.keystr(path)
+      has_heads = weight.ndim == 3 and re.search(_HEADED, name)
+      is_matrix = (weight.ndim == 2 or has_heads) and not re.search(
+        _VECTORS, name
+      )
+      is_hidden = is_matrix and not re.search(self._adam_weights, name)
+      return 'muon' if is_hidden else 'adam'
 
     muon = optax.chain(
       optax.trace(p['beta'], nesterov=True),
-      optax.stateless(lambda grads, _: _orthogonalise(grads, self._dtype)),
+      optax.stateless(
+        lambda grads, _: _orthogonalise_with_heads(grads, self._dtype)
+      ),
       optax.add_decayed_weights(p['weight_decay']),
       optax.scale(-p['learning_rate']),
     )
