@@ -64,7 +64,7 @@ def duplication(args):
       None,
       functools.partial(model, trained),
       inputs=inputs,
-      optimizer=optimizers.Adam(b2=0.98, eps=1e-8, clip_grad_norm=1.0),
+      optimizer=optimizers.Muon(beta=0.9, adam_ratio=1.0),
       lr_schedule_fn=lambda: lr_schedules.cosine(args.rate, args.steps, 100),
       steps=args.steps,
       eval_steps=1,
@@ -105,7 +105,7 @@ if __name__ == '__main__':
   parser = argparse.ArgumentParser(description=__doc__)
   tasks = parser.add_subparsers(required=True)
   for task, length, batch_size, steps, rate in (
-    (duplication, 1024, 8, 600, 0.01),
+    (duplication, 1024, 16, 700, 0.02),
     (text, 4096, 4, 1000, 0.01),
   ):
     options = tasks.add_parser(task.__name__)

@@ -20,7 +20,7 @@ from jaxlm.layers.detached import Detached
 from jaxlm.shapes import Tree
 
 Outputs = dict[str, list[np.ndarray]]  # By path, in the order of computation.
-_MARGINS = 'margins'  # Among those, the narrowest choice at each position.
+_CHOICE = 'choice of '  # Begins the path of a (winner, margin) among those.
 _TIE = 1e-5  # A margin that rounding can overturn.
 
 
@@ -97,13 +97,9 @@ class _Runner:
       ]
       for path, value in taps.items()
     }
-    self._order = [*taps, '', _MARGINS]
-    margins = [c.margin.min(range(2, c.margin.ndim)) for c in choices.values()]
-    return (
-      floats | {'': jax.tree.leaves(y)[:1], _MARGINS: margins},
-      state,
-      notes,
-    )
+    made = {f'{_CHOICE}{key}': list(choice) for key, choice in choices.items()}
+    self._order = [*taps, '']
+    return floats | {'': jax.tree.leaves(y)[:1]}, made, state, notes
 
   def __call__(
     self, x: np.ndarray, state: Tree, valid: Any, every_layer: bool
@@ -113,14 +109,23 @@ class _Runner:
       (inputs, tl.Context(valid)), self._mesh
     )
     with jax.default_matmul_precision('highest'):
-      outputs, state, notes = self._program(
+      outputs, choices, state, notes = self._program(
         every_layer, inputs, self.model.weights, state, context
       )
     notes.enforce()
-    outputs = jax.device_get(outputs)
-    return {
-      path: outputs[path] for path in self._order if path in outputs
-    }, state
+    outputs, choices = jax.device_get((outputs, choices))
+    ordered = {path: outputs[path] for path in self._order if path in outputs}
+    at_target = functools.partial(self._at_target, x.shape[1])
+    return ordered | jax.tree.map(at_target, choices), state
+
+  def _at_target(self, length: int, x: np.ndarray) -> np.ndarray:
+    """A Terraformer's decoder has each row's real source before its target."""
+    if not self._sources or x.shape[1:2] != (
+      self._sources[0].shape[1] + length,
+    ):
+      return x
+    starts = np.count_nonzero(self._sources[0], axis=1, keepdims=True)
+    return x[np.arange(len(x))[:, None], starts + np.arange(length)]
 
 
 def _schedules(
@@ -177,7 +182,7 @@ def _decode(
       join(parts) for parts in zip(*(r[path] for r in results), strict=True)
     ]
     for path in results[0]
-    if path != _MARGINS and all(path in r for r in results)
+    if all(path in r for r in results)
   }
 
 
@@ -193,6 +198,8 @@ def _gaps(
   """Where each layer's outputs first differ by more than the tolerance."""
   gaps = []
   for path, values in expected.items():
+    if path.startswith(_CHOICE):
+      continue
     for want, got in zip(values, actual.get(path, ()), strict=False):
       if got.ndim > 1 and path and want.shape[1:2] == (got.shape[1] - 1,):
         got = got[:, 1:]  # Under tl.Shifted, eval mode has no placeholder.
@@ -210,29 +217,18 @@ def _gaps(
   return gaps
 
 
-def _excuse_ties(
-  expected: Outputs, actual: Outputs, atol: float, rtol: float
-) -> None:
-  """Lets off rows that first differ after a hash or a sparse choice that tied.
-
-  Rounding may have overturned that choice. A decoder that reads a source first
-  has more positions than outputs, so its own are counted from the end.
-  """
+def _excuse_ties(expected: Outputs, actual: Outputs) -> None:
+  """Stops comparing a row where a choice that tied has gone the other way."""
   [want], [got] = expected[''], actual['']
-  if want.shape != got.shape or want.ndim < 2:
-    return
-  wrong = ~np.isclose(got, want, rtol, atol).reshape(*want.shape[:2], -1).all(2)
-  for row in wrong.any(1).nonzero()[0]:
-    position = wrong[row].argmax()
-    if any(
-      (
-        m[row, : max(m.shape[1] - wrong.shape[1], 0) + position + 1] < _TIE
-      ).any()
-      for m in expected.get(_MARGINS, ())
-    ):
+  for path in filter(lambda path: path.startswith(_CHOICE), actual):
+    (winner, margin), (other, _) = expected[path], actual[path]
+    if winner.shape != other.shape or winner.shape[:2] != got.shape[:2]:
+      continue
+    flips = (winner != other) & (margin < _TIE)
+    for row, position, *_ in np.argwhere(flips):
       warnings.warn(
-        f'Row {row} is not compared from position {position} on: a hash or a '
-        'sparse choice was within rounding of a tie.',
+        f'Row {row} is not compared from position {position} on: rounding '
+        f'overturned a tie in the {path}.',
         stacklevel=1,
       )
       got = got.copy()
@@ -249,7 +245,7 @@ def _require_close(
 ) -> float:
   """Returns the largest difference, or raises and says where it begins."""
   expected, actual = compare(False)
-  _excuse_ties(expected, actual, atol, rtol)
+  _excuse_ties(expected, actual)
   if not (gaps := _gaps(expected, actual, atol, rtol)):
     want, got = expected[''][0], actual[''][0]
     return float(abs(want[want != got] - got[want != got]).max(initial=0))
@@ -283,7 +279,7 @@ def assert_eval_equals_predict(
   """Decodes token by token, in uneven chunks, and with ragged, padded rows.
 
   Padding is left out for a model with state, as the samplers leave it out. A
-  row that differs only after a tie in `tl.choose` is let off, with a warning.
+  row is let off, with a warning, from where a tie in `tl.choose` is overturned.
 
   Args:
     model_fn: Builds a model or a single layer, given `mode`.
@@ -366,7 +362,7 @@ def assert_causal(
         if y.ndim > 1 and x.shape[1] - y.shape[1] in (0, 1)
       ]
       for path, values in outputs.items()
-      if path != _MARGINS
+      if not path.startswith(_CHOICE)
     }
 
   def compare(

@@ -131,6 +131,7 @@ MODELS = {
     reformer_lm,
     n_layers=1,
     d_attention_key=8,
+    d_attention_value=8,
     attention_type=wrapped(
       tl.MixedLSHSelfAttention,
       std_length=11,

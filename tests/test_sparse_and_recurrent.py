@@ -101,7 +101,7 @@ def test_an_lstm_hands_over_its_state():
 
 def test_scan_along_the_first_axis():
   x, total = floats(6, 2), tl.Fn('Total', lambda x, c: (x + c, x + c), 2)
-  assert_close(tl.Scan(total)((x, 0 * x[0])), (x.cumsum(0), x.sum(0)))
+  assert_close(tl.Scan(total)((x[:, 0], 0)), (x[:, 0].cumsum(), x[:, 0].sum()))
 
 
 class Brittle(tl.Layer):
@@ -120,12 +120,26 @@ class Brittle(tl.Layer):
     )
 
 
+class Drifts(tl.Layer):
+  def __init__(self, mode):
+    super().__init__(mode=mode)
+
+  def forward(self, x):
+    return x + (self.mode == 'predict') * (self.positions(x) >= 7)[..., None]
+
+
 def test_only_a_tie_excuses_another_choice():
   x = floats(1, 9, 2)
   with pytest.warns(UserWarning, match='Row 0 .* position 5'):
     testing.assert_eval_equals_predict(functools.partial(Brittle, 1e-6), x)
   with pytest.raises(AssertionError, match=r'Brittle.*position 5'):
     testing.assert_eval_equals_predict(functools.partial(Brittle, 1e-3), x)
+
+  def tied_and_broken(mode):
+    return tl.Serial(Brittle(0.0, mode), Drifts(mode))
+
+  with pytest.raises(AssertionError, match=r'Drifts.*position 7'):
+    testing.assert_eval_equals_predict(tied_and_broken, x)
 
 
 @pytest.mark.parametrize('encdec', [False, True])
@@ -181,6 +195,13 @@ AXIAL = dict(pos_type='axial', pos_axial_shape=(4, 4), pos_d_axial_embs=(8, 8))
     (lambda: lm(**AXIAL), 'pos_axial_shape'),
     (lambda: lm(**AXIAL | {'pos_d_axial_embs': (8, 4)}), 'pos_d_axial_embs'),
     (lambda: lm(pos_type='axail'), 'pos_type'),
+    (lambda: lm(**AXIAL | {'pos_type': 'fixed_base'}), 'pos_type'),
+    (lambda: lm(ff_sparsity=(4, 4, 0.1, 3.0)), 'quant_prob'),
+    (lambda: lm(loss_sparsity=3, loss_sparsity_type='local'), 'loss_sparsity'),
+    (
+      lambda: ready(models.RNNLM(5, 4, rnn_cell=tl.GRUCell), ids(1, 2)),
+      'multiplier=1',
+    ),
     (lambda: lm(ff_sparsity=5), 'ff_sparsity'),
     (lambda: lm(loss_sparsity=5), 'loss_sparsity'),
     (lambda: lm(loss_sparsity=2, loss_sparsity_type='x'), 'sparsity_type'),

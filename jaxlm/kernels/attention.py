@@ -34,7 +34,7 @@ def attend_causally(
   they are the arguments of `band`, each [batch or 1, length]. With a `stride`,
   they promise that each window starts at a multiple of it.
   """
-  obstacle = _obstacle_to_cudnn(q, dropout, bounds)
+  obstacle = _obstacle_to_cudnn(q, v, dropout, bounds)
   if obstacle is None:
     _log.info('Attention kernel: cuDNN.')
     return jax.nn.dot_product_attention(
@@ -78,7 +78,7 @@ def attend_causally(
 
 
 def _obstacle_to_cudnn(
-  q: Array, dropout: Dropout | None, bounds: object
+  q: Array, v: Array, dropout: Dropout | None, bounds: object
 ) -> str | None:
   device = jax.devices()[0]
   obstacles = {
@@ -88,6 +88,7 @@ def _obstacle_to_cudnn(
     'cuDNN needs a head size that is a multiple of 8, up to 128': (
       q.shape[-1] % 8 or q.shape[-1] > 128
     ),
+    'cuDNN needs values as wide as keys': q.shape[-1] != v.shape[-1],
     'cuDNN takes no dropout': dropout is not None,
     'cuDNN takes no padding, packing or chunks': bounds is not None,
     'one position': q.shape[2] == 1,

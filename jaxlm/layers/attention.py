@@ -256,8 +256,8 @@ def PaddingMask(pad: int = 0) -> Layer:
   """[batch, length] ids -> [batch, 1, 1, length], false at `pad`."""
 
   def mask(ids: Array) -> Array:
-    if ids.ndim != 2:
-      raise ValueError('Expected ids of shape [batch, length].')
+    if ids.ndim != 2 or not ids.shape[1]:
+      raise ValueError('Expected ids of shape [batch, length], with a length.')
     return (ids != pad)[:, None, None, :]
 
   return Fn(f'PaddingMask({pad})', mask)

@@ -3,7 +3,7 @@
 These layers take Trax's arguments. Those that only tuned its execution or its
 memory have no effect: n_parallel_heads, use_python_loop, use_reference_code,
 max_length_for_buckets and predict_drop_len. Outside a model, predict mode takes
-2,048 positions, or `predict_mem_len` if that is more.
+2,048 positions, or `predict_mem_len` if that is more; with chunks, any number.
 """
 
 import dataclasses
@@ -197,6 +197,8 @@ class SelfAttention(_SelfAttention):
     )
     offsets = _offsets(chunk_len, n_chunks_before, n_chunks_after)
     window = chunk_len and chunk_len * (1 + n_chunks_before)
+    if window and self._capacity:  # A ring never fills up.
+      self._capacity, self.max_len = window, None
     self._pattern = (
       patterns.Causal(window, chunk_len or 1, share_qk)
       if causal
@@ -387,19 +389,21 @@ def MixedLSHSelfAttention(
   return layer
 
 
-def SplitIntoHeads(n_heads: int) -> Layer:
+def SplitIntoHeads(n_heads: int, merged_batch_and_head: bool = True) -> Layer:
   """[batch, length, heads * d_head] -> [batch * heads, length, d_head]."""
 
   def split(x: Array) -> Array:
     x = x.reshape(*x.shape[:2], n_heads, -1).swapaxes(1, 2)
-    return x.reshape(-1, *x.shape[2:])
+    return x.reshape(-1, *x.shape[2:]) if merged_batch_and_head else x
 
   return Fn('SplitIntoHeads', split)
 
 
-def MergeHeads(n_heads: int) -> Layer:
-  """The inverse of SplitIntoHeads."""
-  return Fn('MergeHeads', lambda x: merge(x.reshape(-1, n_heads, *x.shape[1:])))
+def MergeHeads(n_heads: int, merged_batch_and_head: bool = True) -> Layer:
+  """The inverse of SplitIntoHeads, whether or not that merged two axes."""
+  return Fn(
+    'MergeHeads', lambda x: merge(x.reshape(-1, n_heads, *x.shape[-2:]))
+  )
 
 
 @configurable
@@ -423,7 +427,8 @@ def PureLSHSelfAttentionWrapper(
   """Projections of width n_heads * d_qk around a PureLSHSelfAttention.
 
   With `num_weights=3` the shared queries are the mean of two projections. With
-  `weights_format='sparse'` they are MultiplicativeConvCausalAttention's.
+  `weights_format='sparse'` they are MultiplicativeConvCausalAttention's, and
+  have biases whatever `bias` is, as in Trax.
   """
   if num_weights not in (2, 3):
     raise ValueError(f'num_weights is 2 or 3, not {num_weights}.')
@@ -434,10 +439,13 @@ def PureLSHSelfAttentionWrapper(
   if rotary_position_emb:
     raise ValueError('rotary_position_emb is not implemented.')
   width, is_sparse = n_heads * d_qk, weights_format == 'sparse'
+  if is_sparse and d_v != d_qk:
+    raise ValueError(f"weights_format='sparse' needs d_v={d_v} to equal d_qk.")
 
   def project(name: str) -> Layer:
     if not is_sparse:
-      return Dense(width, use_bias=bias, axes=('embed', 'heads')).named(name)
+      n_units = n_heads * d_v if name == 'v' else width
+      return Dense(n_units, use_bias=bias, axes=('embed', 'heads')).named(name)
     size, kernel = divide(width, sparsity), 1 if name == 'v' else 3
     return LocallyConvDense(sparsity, size, mode, kernel, 3).named(name)
 

@@ -35,7 +35,7 @@ class Heads(Layer):
     super().__init__(n_in, n_out, mode=mode)
     self._n_heads, self._rate = n_heads, dropout_rate(dropout, mode)
     self._model_len = BARE_MAX_LEN
-    self.max_len = capacity if mode == 'predict' else None
+    self._capacity = self.max_len = capacity if mode == 'predict' else None
 
   def split(self, q: Array, k: Array, v: Array) -> list[Array]:
     """From [batch, length, heads * d_head]; k and v may have fewer heads."""
@@ -52,7 +52,7 @@ class Heads(Layer):
       self.positions(q.swapaxes(1, 2)),
       self._dropout(q),
       self._model_len,
-      self.max_len,
+      self._capacity,
       self.cache,
       self._hash_key,
     )
@@ -88,7 +88,7 @@ def fit(layer: Layer, max_len: int, n_before: int = 0) -> Layer:
   """
   for each in tree.find(layer, Heads):
     each._model_len = max_len
-    each.max_len = each.max_len and max_len + n_before
+    each._capacity = each.max_len = each._capacity and max_len + n_before
   return layer
 
 

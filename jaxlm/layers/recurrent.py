@@ -77,7 +77,7 @@ class Scan(Combinator):
     if frame.initialising():
       y = as_stack(layer(bare([*(x[0] for x in xs), *first]), context=inner))
       ys = [jnp.broadcast_to(a, (len(xs[0]), *a.shape)) for a in y[:n_ys]]
-      return bare([*(jnp.moveaxis(a, 0, axis) for a in ys), *first])
+      return bare([*(jnp.moveaxis(a, 0, axis) for a in ys), *y[n_ys:]])
     run, weights = Detached(layer, frame.running().scope), layer.weights
 
     def step(past: Tree, now: Tree) -> Tree:
@@ -85,8 +85,7 @@ class Scan(Combinator):
       carry = _pick(restarts, first, carry)
       (y, state, notes), _ = run(bare(x + carry), weights, state, key, inner)
       y = as_stack(y)
-      new = jax.tree.map(lambda a, b: a.astype(b.dtype), y[n_ys:], carry)
-      return (_pick(is_padding, carry, new), state), (y[:n_ys], notes)
+      return (_pick(is_padding, carry, y[n_ys:]), state), (y[:n_ys], notes)
 
     is_padding = None if context.valid is None else ~context.valid
     flags = jax.tree.map(jnp.transpose, (is_padding, _restarts(context)))
@@ -109,6 +108,13 @@ class _Cell(Weighted):
 
   def _input_width(self, input_signature: Tree) -> int:
     return input_signature[0].shape[-1] + self._n_units
+
+  def _require_state(self, state: Array, times: int) -> None:
+    if state.shape[-1] != times * self._n_units:
+      raise ValueError(
+        f'Its state is {times} x n_units wide; in an RNNLM, set '
+        f'rnn_cell_d_state_multiplier={times}.'
+      )
 
   def _affine(self, x: Array, h: Array, kernel: Array, bias: Array) -> Array:
     both = jnp.concatenate([x, h], axis=-1)
@@ -139,6 +145,7 @@ class LSTMCell(_Cell):
 
   def forward(self, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
     x, state = inputs
+    self._require_state(state, 2)
     cell, h = jnp.split(state, 2, axis=-1)
     gates = self._affine(x, h, *self.weights)
     write, value, keep, read = jnp.split(gates, 4, axis=-1)
@@ -170,6 +177,7 @@ class GRUCell(_Cell):
 
   def forward(self, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
     x, h = inputs
+    self._require_state(h, 1)
     gates = jax.nn.sigmoid(self._affine(x, h, *self.weights[:2]))
     keep, reset = jnp.split(gates, 2, axis=-1)
     value = jnp.tanh(self._affine(x, reset * h, *self.weights[2:]))

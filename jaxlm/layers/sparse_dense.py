@@ -28,6 +28,11 @@ def divide(width: int, n_parts: int, argument: str = 'sparsity') -> int:
   return width // n_parts
 
 
+def require_probability(value: float, argument: str) -> None:
+  if not 0 <= value <= 1:
+    raise ValueError(f'{argument} is from 0 to 1, not {value}.')
+
+
 def _half(kernel_size: int) -> int:
   if kernel_size < 1 or kernel_size % 2 == 0:
     raise ValueError(f'kernel_size must be odd, not {kernel_size}.')
@@ -232,6 +237,7 @@ def SparseDenseWithOptions(
   options: Any = {'use_bias': use_bias, 'use_bfloat16': use_bfloat16}
   dense = Dense(n_units, **options, axes=('embed', 'vocab'))
   if prob_sparse is not None:
+    require_probability(prob_sparse, 'prob_sparse (loss_sparsity_prob)')
     sparse = SparseDenseWithOptions(
       n_units, d_input, sparsity_type, sparsity, d_lowrank, None, **options
     )

@@ -17,7 +17,7 @@ from jaxlm.layers.base import Layer
 from jaxlm.layers.choices import choose
 from jaxlm.layers.combinators import Serial
 from jaxlm.layers.core import Dropout, weight_dtype
-from jaxlm.layers.sparse_dense import GLOROT, SMALL, divide
+from jaxlm.layers.sparse_dense import GLOROT, SMALL, divide, require_probability
 from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.layers.wrappers import ChunkPositions
 from jaxlm.shapes import Tree
@@ -29,6 +29,9 @@ class _Controlled(Weighted):
   def __init__(
     self, temperature: float, quant_prob: float, *args: Any, **options: Any
   ) -> None:
+    require_probability(quant_prob, 'quant_prob')
+    if temperature < 0:
+      raise ValueError(f'temperature cannot be negative: {temperature}.')
     super().__init__(*args, **options)
     self._temperature, self._quant_prob = temperature, quant_prob
 

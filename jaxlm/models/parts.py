@@ -135,11 +135,15 @@ class ConfigurableParts(Parts):
     if kind == 'sin-cos':
       return tl.SinCosPositionalEncoding(mode=mode)
     if kind == 'fixed-base':
+      if self.d_model % 8:
+        raise ValueError(
+          "pos_type='fixed-base' has 8 digits, which do not divide "
+          f'd_model={self.d_model}.'
+        )
       return tl.FixedBasePositionalEncoding(mode=mode)
     shape, widths = self.pos_axial_shape, self.pos_d_axial_embs
-    if kind in ('infinite', 'infinite-affine', 'time-bin') or not (
-      shape or kind == 'axial'
-    ):
+    # Trax takes any other name for axial, and its configs vary the spelling.
+    if 'axial' not in str(kind).lower():
       raise ValueError(
         "pos_type is None, 'axial', 'fixed-base', 'sin-cos' or 'no'; got "
         f'{kind!r}.'
@@ -205,6 +209,8 @@ class ConfigurableParts(Parts):
     if not (sru := self.ff_use_sru):
       return layers
     n_layers, n_units = sru if isinstance(sru, Sequence) else (sru, 32)
+    if min(n_layers, n_units) < 0:
+      raise ValueError(f'ff_use_sru cannot be negative: {sru}.')
     recurrence = tl.Serial(
       self.norm(),
       tl.Dense(n_units),
@@ -241,13 +247,15 @@ class ConfigurableParts(Parts):
     options: Any = {'use_bfloat16': self.use_bfloat16, 'mode': mode}
     return tl.SparseFF(d_ff, n, *(more or [rank]), **options)
 
-  def head(self, n_outputs: int) -> tl.Layer:
+  def head(self, n_outputs: int, d_input: int | None = None) -> tl.Layer:
     if self.loss_sparsity and self.loss_sparsity_type in (
       'mult',
       'local',
       'local3',
     ):
       divide(n_outputs, self.loss_sparsity, 'loss_sparsity')
+      if self.loss_sparsity_type != 'mult':
+        divide(d_input or self.d_model, self.loss_sparsity, 'loss_sparsity')
     return tl.SparseDenseWithOptions(
       n_outputs,
       None,

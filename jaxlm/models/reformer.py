@@ -82,7 +82,7 @@ def ReformerLM(
     tl.Concatenate(),
     parts.norm(),
     parts.drop(),
-    parts.head(vocab_size),
+    parts.head(vocab_size, 2 * d_model),
   )
 
 

@@ -208,7 +208,7 @@ def ConfigurableTerraformer(
     tl.Parallel([], [], tl.Branch(embed_target, [])),  # source, mask, x, target
     tl.Cache(encode, mode),
     _AfterSource(decode, max_len, mode),  # decoded, target
-    full.head(output_vocab_size or input_vocab_size),
+    at(n_decoder_layers).head(output_vocab_size or input_vocab_size),
   )
   model.masks_source_padding = True
   return model
