@@ -59,7 +59,7 @@ def duplication(args):
     batches = itertools.islice(inputs.eval_stream(1), 4)
     return 100 * np.mean([scorer(batch) for batch in batches])
 
-  for trained in args.kinds or ['4', '2', '1', 'local']:
+  for trained in args.kinds or ['4', '2', '1']:
     loop = trainer_lib.train(
       None,
       functools.partial(model, trained),
@@ -105,8 +105,8 @@ if __name__ == '__main__':
   parser = argparse.ArgumentParser(description=__doc__)
   tasks = parser.add_subparsers(required=True)
   for task, length, batch_size, steps, rate in (
-    (duplication, 1024, 16, 700, 0.02),
-    (text, 4096, 4, 1000, 0.01),
+    (duplication, 1024, 16, 400, 0.02),
+    (text, 2048, 2, 500, 0.01),
   ):
     options = tasks.add_parser(task.__name__)
     options.set_defaults(task=task)

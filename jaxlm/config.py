@@ -229,14 +229,15 @@ def unused_bindings() -> list[str]:
 
 
 def require_used(overrides: Iterable[str]) -> None:
-  """Raises for a binding of an argument that nothing has read."""
-  read = {
-    f'.{key.split("/")[-1]}' for key in bindings(gin.operative_config_str())
-  }
+  """Raises for a binding that nothing has read."""
+  read = [key.split('/') for key in bindings(gin.operative_config_str())]
   for override in overrides:
-    for key in bindings(override):
-      name = f'.{key.split("/")[-1]}'
-      if '.' in key and not any(each.endswith(name) for each in read):
+    for *scope, name in (key.split('/') for key in bindings(override)):
+      if not any(
+        f'.{used}'.endswith(f'.{name}') or f'.{name}'.endswith(f'.{used}')
+        for *within, used in read
+        if within[: len(scope)] == scope and ('.' in used) == ('.' in name)
+      ):
         raise ValueError(f'{override!r} has no effect on this model.')
 
 

@@ -54,7 +54,12 @@ def test_through_the_commands(name, tmp_path):
   shown = succeed(*sample, prompt).stdout
   assert shown == f'{prompt} ' * (name == 'reformer_copy') + '3 7 5 11\n'
   assert 'ids such as' in refuse(*sample, 'words')
-  assert 'no effect' in refuse(*sample, prompt, '-p', 'GRULM.d_model=8')
+  for binding in (
+    'GRULM.d_model=8',
+    'typo/LSHSelfAttention.n_hashes=8',
+    'steps=4',
+  ):
+    assert 'no effect' in refuse(*sample, prompt, '-p', binding)
 
 
 @pytest.mark.slow

@@ -241,6 +241,31 @@ def test_three_steps_match_the_plain_trainer(n_devices):
   assert {device.platform for x in held for device in x.devices()} == {'cpu'}
 
 
+@pytest.mark.slow
+def test_an_ordinary_model_also_trains_a_layer_at_a_time():
+  tokens, _, weights = next(lm_batches())
+  loops = [
+    training.Loop(
+      tiny_lm(),
+      training.TrainTask(
+        itertools.repeat((tokens, tokens, weights[:, :1])),
+        tl.WeightedCategoryCrossEntropy(),
+        optimizers.SGD,
+      ),
+      loss_chunk_size=24 * efficient,
+      use_memory_efficient_trainer=efficient,
+    )
+    for efficient in (False, True)
+  ]
+  for each in loops:
+    each.run(2)
+  assert_close(*(each.model.weights for each in loops))
+  stages = loops[1]._trainers[0]._stages
+  assert (
+    max(len(stage.owned) for stage in stages) == 10
+  )  # Attention and its norm.
+
+
 def tied_lm():
   embedding = tl.Embedding(11, 8)
   half = tl.ReversibleHalfResidual(tl.Dense(8), tl.Dropout(0.1), tl.Tanh())
@@ -251,6 +276,7 @@ def tied_lm():
     tl.ReversibleSerial(half, tl.ReversibleSwap(), half),
     tl.Add(),
     tl.Unembedding(embedding),
+    name='net',
   )
 
 
@@ -267,9 +293,11 @@ def test_a_loop_trains_shared_weights_a_layer_at_a_time_and_resumes(tmp_path):
   plain = loop()
   plain.run(4)
   options = dict(use_memory_efficient_trainer=True, loss_chunk_size=24)
+  # Each trainer takes up what the other saved.
+  loop(tmp_path).run(1)
   loop(tmp_path, **options).run(2, conclude=True)
-  resumed = loop(tmp_path, **options)
-  resumed.run(2)
+  resumed = loop(tmp_path)
+  resumed.run(1)
   assert_close(resumed.model.weights, plain.model.weights)
 
 

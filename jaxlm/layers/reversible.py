@@ -166,7 +166,6 @@ class Record(NamedTuple):
   state: Tree
   new_state: Tree
   choices: Choices
-  inputs: Tree  # None if the layer can find them.
 
 
 def run_steps(
@@ -195,8 +194,7 @@ def run_steps(
       )
       stack = (tuple(y) if layer.n_out != 1 else (y,)) + stack[layer.n_in :]
       notes.absorb(more)
-      kept = None if isinstance(layer, ReversibleLayer) else x
-      records.append(Record(state, layer.state, made, kept))
+      records.append(Record(state, layer.state, made))
   return stack, notes, records
 
 
@@ -246,8 +244,7 @@ def _undo(
     return tuple(result.outputs) if layer.n_out != 1 else result.outputs
 
   layer = step.layer
-  if not isinstance(layer, ReversibleLayer):
-    return record.inputs, jax.vjp(again, record.inputs, weights)[1](dy)
+  assert isinstance(layer, ReversibleLayer)
   call = frame.Call(frame.Pass(), key, context, path=step.paths[0])
   call.slot, values = layer.slot, (weights, record.state, record.new_state)
   with layer.blamed('reverse', call.path, y), frame.inside(call):
@@ -320,7 +317,7 @@ class ReversibleSerial(_Composite, Serial):
 
     own, share = jax.vjp(lambda weights: split('weights', weights), weights)
     states = zip(split('state', state), split('state', new_state), strict=True)
-    records = [Record(old, new, {}, None) for old, new in states]
+    records = [Record(old, new, {}) for old, new in states]
     x, dx, dw = undo_steps(
       steps, as_stack(output), as_stack(grad), own, records, rng, self.context
     )
@@ -330,9 +327,9 @@ class ReversibleSerial(_Composite, Serial):
     return [
       step
       for layer in self.sublayers
-      for step in detached.unroll(layer, scope, is_stack)
+      for step in detached.unroll(layer, scope, _is_stack)
     ]
 
 
-def is_stack(layer: Layer) -> bool:
+def _is_stack(layer: Layer) -> bool:
   return isinstance(layer, ReversibleSerial)

@@ -64,7 +64,8 @@ class _InPieces(Wrapper):
 
     def scan(start: int, end: int, size: int) -> Tree:
       def cut(x: Array) -> Array:
-        x = jax.lax.slice_in_dim(jnp.asarray(x), start, end, axis=axis)
+        x = jnp.broadcast_to(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+        x = jax.lax.slice_in_dim(x, start, end, axis=axis)
         x = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
         return jnp.moveaxis(x, axis, 0)
 

@@ -1,6 +1,6 @@
 """A model with its loss, cut into the pieces that save memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jax import Array
 
@@ -14,58 +14,57 @@ from jaxlm.shapes import Tree
 Block = tuple[Layers, Sequence[tl.Layer]]  # Ordinary layers, then reversible.
 
 
-def _flatten(
-  layer: tl.Layer, opens: Callable[[tl.Layer], bool]
-) -> Iterator[tl.Layer]:
-  if not opens(layer):
-    yield layer
-    return
-  for sublayer in layer.sublayers:
-    yield from _flatten(sublayer, opens)
+def _is_serial(layer: tl.Layer) -> bool:
+  return type(layer).forward is tl.Serial.forward
 
 
-def _is_list(layer: tl.Layer) -> bool:
-  """Whether its layers can stand in its place, and keep their names."""
-  return isinstance(layer, tl.Serial) and layer.transparent
-
-
-def _hides_reversible_layers(layer: tl.Layer) -> bool:
-  is_plain = isinstance(layer, tl.Serial | tl.Accelerate) or (
-    isinstance(layer, Wrapper) and layer.sets_context
-  )
+def is_sequence(layer: tl.Layer) -> bool:
+  """Whether, in training, it does nothing but run its sublayers in turn."""
   return (
-    is_plain
-    and not isinstance(layer, tl.ReversibleLayer)
-    and bool(tree.find(layer, tl.ReversibleLayer))
+    _is_serial(layer)
+    or isinstance(layer, tl.ReversibleSerial | tl.Accelerate)
+    or (isinstance(layer, Wrapper) and layer.sets_context)
   )
+
+
+def _flatten(layer: tl.Layer) -> Iterator[tl.Layer]:
+  """Named parts stay whole if they can, and so keep their names and keys."""
+  is_reversible = isinstance(layer, tl.ReversibleLayer)
+  hides = not is_reversible and tree.find(layer, tl.ReversibleLayer)
+  if is_sequence(layer) and (
+    hides or (layer.transparent and layer.name == 'Serial')
+  ):
+    for sublayer in layer.sublayers:
+      yield from _flatten(sublayer)
+  else:
+    yield layer
 
 
 def chunk_loss(layers: Layers, loss_chunk_size: int) -> tl.Layer:
   """The layers in a Serial, whose output layer and loss run in chunks."""
+
+  def rebuild(serial: tl.Layer, tail: list[tl.Layer]) -> tl.Layer:
+    rest = list(serial.sublayers)
+    while rest and rest[-1].pointwise:
+      tail = [rest.pop(), *tail]
+    end = tl.Serial(tail)
+    has_head = any(layer.weight_axes for _, layer in tree.walk(end))
+    if has_head and len(tree.find(end, tl.Metric)) == 1:
+      rest.append(tl.ChunkPositions(end, loss_chunk_size))
+    elif rest and _is_serial(rest[-1]):
+      rest[-1] = rebuild(rest[-1], tail)
+    else:
+      raise ValueError(
+        'loss_chunk_size needs an output layer and one loss that treat each '
+        'position alone, with nothing between but LogSoftmax'
+        + (f'; this model has {rest[-1].name} there.' if rest else '.')
+      )
+    return tl.Serial(
+      rest, name=None if serial.transparent else serial.path_name
+    )
+
   model = tl.Serial(layers)
-  if not loss_chunk_size:
-    return model
-  flat = list(
-    _flatten(
-      model,
-      lambda x: (
-        _is_list(x)
-        and not x.pointwise
-        and not isinstance(x, tl.ReversibleLayer)
-      ),
-    )
-  )
-  start = len(flat)
-  while start and flat[start - 1].pointwise:
-    start -= 1
-  tail = tl.Serial(flat[start:])
-  has_head = any(layer.weight_axes for _, layer in tree.walk(tail))
-  if not has_head or len(tree.find(tail, tl.Metric)) != 1:
-    raise ValueError(
-      'loss_chunk_size needs an output layer and a loss that treat each '
-      f'position alone, with nothing between; {flat[start - 1].name} may not.'
-    )
-  return tl.Serial(flat[:start], tl.ChunkPositions(tail, loss_chunk_size))
+  return rebuild(model, []) if loss_chunk_size else model
 
 
 def extract_reversible_blocks(
@@ -77,10 +76,7 @@ def extract_reversible_blocks(
   ordinary layers at the end as the loss layer.
   """
   blocks: list[tuple[list[tl.Layer], list[tl.Layer]]] = [([], [])]
-  for layer in _flatten(
-    chunk_loss(layers, loss_chunk_size),
-    lambda layer: _is_list(layer) or _hides_reversible_layers(layer),
-  ):
+  for layer in _flatten(chunk_loss(layers, loss_chunk_size)):
     is_reversible = isinstance(layer, tl.ReversibleLayer)
     if blocks[-1][1] and not is_reversible:
       blocks.append(([], []))
@@ -93,11 +89,8 @@ def extract_reversible_blocks(
 
 def join(blocks: Sequence[Block], loss_layer: Layers) -> tl.Layer:
   """The inverse of `extract_reversible_blocks`."""
-  pairs = [(tl.Serial(a), tl.ReversibleSerial(b)) for a, b in blocks]
-  return tl.Serial(
-    [layer for pair in pairs for layer in pair if layer.sublayers],
-    tl.Serial(loss_layer),
-  )
+  layers = [(tl.Serial(a), tl.ReversibleSerial(b).sublayers) for a, b in blocks]
+  return tl.Serial(layers, loss_layer)
 
 
 def init_reversible_blocks(

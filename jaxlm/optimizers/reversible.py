@@ -19,16 +19,23 @@ from jaxlm.layers.errors import Notes
 from jaxlm.layers.reversible import Record, Stack
 from jaxlm.optimizers import blocks as cutting
 from jaxlm.optimizers.base import Optimizer, Params, as_optimizer
-from jaxlm.optimizers.steps import BaseTrainer, Outcome, loss_of
+from jaxlm.optimizers.steps import BaseTrainer, Outcome, flatten, loss_of
 from jaxlm.shapes import Tree
 
 Named = dict[str, Array]
 Settings = tuple[Array, Any, Params]  # The key, the step, the optimizer's.
+Past = tuple[
+  Stack | None, list[Record]
+]  # With the inputs, if they must be kept.
 _NORMS = 'gradients_l2', 'weights_l2'
 
 
+def _is_reversible(step: detached.Detached) -> bool:
+  return isinstance(step.layer, tl.ReversibleLayer)
+
+
 class _Stage:
-  """Layers that visit the device together, and their programs.
+  """Layers that visit the device together: all reversible, or all ordinary.
 
   Args:
     steps: The layers.
@@ -46,6 +53,7 @@ class _Stage:
   ) -> None:
     self.steps, self.names, self.owned = steps, names, owned
     self.optimizer, self._context = optimizer, context
+    self.is_reversible = _is_reversible(steps[0])
     self.forward = hardware.jit(self._forward)
     self.backward = hardware.jit(self._backward)
 
@@ -64,20 +72,28 @@ class _Stage:
     flow: tuple[Stack, Stack, Named],
     weights: Named,
     slots: Tree,
-    records: Sequence[Record],
+    past: Past,
     settings: Settings,
   ) -> tuple[tuple[Stack, Stack, Named], Named, Tree, dict[str, Array]]:
     """`flow` is the stack, its gradient, and those of shared weights so far."""
     (stack, grads, pending), (key, step, params) = flow, settings
-    stack, grads, weight_grads = reversible.undo_steps(
-      self.steps,
-      stack,
-      grads,
-      self._nested(weights),
-      records,
-      key,
-      self._context,
-    )
+    (inputs, records), nested = past, self._nested(weights)
+
+    def again(stack: Stack, weights: Tree) -> Stack:
+      states, _, choices = zip(*records, strict=True)
+      return reversible.run_steps(
+        self.steps, stack, weights, states, key, self._context, choices
+      )[0]
+
+    if inputs is None:
+      stack, grads, weight_grads = reversible.undo_steps(
+        self.steps, stack, grads, nested, records, key, self._context
+      )
+    else:
+      stack, (grads, weight_grads) = (
+        inputs,
+        jax.vjp(again, inputs, nested)[1](grads),
+      )
     leaves = jax.tree.leaves(self.names), jax.tree.leaves(weight_grads)
     for name, grad in zip(*leaves, strict=True):
       pending[name] = pending.get(name, 0) + grad
@@ -100,7 +116,7 @@ class ReversibleSerialTrainer(BaseTrainer):
 
   Args:
     blocks: From `extract_reversible_blocks`, and initialised.
-    loss_layer: Likewise.
+    loss_layer: Likewise. With no blocks, it is the whole model with its loss.
     optimizer_fn: Makes the optimizer of one layer.
     n_devices: How many devices share the batch; by default, all.
     memoize_jit: Has no effect.
@@ -131,21 +147,35 @@ class ReversibleSerialTrainer(BaseTrainer):
     weights = tl.on_cpu(tl.named(model))
     tree.assign(model, 'weights', weights)
     with tree.drawing_on_cpu():
-      self.slots = [
+      self._slots = [
         jax.jit(s.optimizer.new_slots)(
           {name: weights[name] for name in s.owned}
         )
         for s in self._stages
       ]
 
+  @property
+  def slots(self) -> Named:
+    """The optimizers' state, under the names that Trainer's would have."""
+    return {k: x for slots in self._slots for k, x in flatten(slots).items()}
+
+  @slots.setter
+  def slots(self, slots: Named) -> None:
+    self._slots = [
+      jax.tree.unflatten(
+        jax.tree.structure(own), [slots[k] for k in flatten(own)]
+      )
+      for own in self._slots
+    ]
+
   def _plan(self, optimizer_fn: Callable[[], Any]) -> Iterator[_Stage]:
     model = self.model_with_loss
-    steps = detached.unroll(
-      model, frame.Scope(), lambda x: x is model or reversible.is_stack(x)
-    )
     groups: list[list[detached.Detached]] = []
-    for step in steps:  # Layers without weights ride along.
-      if not groups or tl.named(step.layer):
+    for step in detached.unroll(model, frame.Scope(), cutting.is_sequence):
+      is_like = groups and _is_reversible(groups[-1][0]) == _is_reversible(step)
+      if not is_like or tl.named(
+        step.layer
+      ):  # Those without weights ride along.
         groups.append([])
       groups[-1].append(step)
     with frame.scratch():
@@ -160,7 +190,7 @@ class ReversibleSerialTrainer(BaseTrainer):
       )
 
   def _fetch(self, index: int, with_slots: bool) -> tuple[Named, Tree]:
-    stage, slots = self._stages[index], self.slots[index] if with_slots else ()
+    stage, slots = self._stages[index], self._slots[index] if with_slots else ()
     held = jax.tree.leaves([step.layer.weights for step in stage.steps])
     weights = dict(zip(jax.tree.leaves(stage.names), held, strict=True))
     places = {name: self._places[name] for name in weights}
@@ -168,7 +198,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     return jax.block_until_ready(jax.device_put((weights, slots), both))
 
   def _store(self, index: int, weights: Named, slots: Tree) -> None:
-    weights, self.slots[index] = jax.block_until_ready(
+    weights, self._slots[index] = jax.block_until_ready(
       tl.on_cpu((weights, slots))
     )
     stage = self._stages[index]
@@ -220,11 +250,12 @@ class ReversibleSerialTrainer(BaseTrainer):
 
   def _run_forward(
     self, pool: concurrent.futures.Executor, stack: Stack, key: Array
-  ) -> tuple[Stack, Notes, list[list[Record]]]:
+  ) -> tuple[Stack, Notes, list[Past]]:
     notes, history, order = Notes(), [], range(len(self._stages))
     for index, weights, _ in self._visits(pool, order, with_slots=False):
       stage = self._stages[index]
       states = [step.layer.state for step in stage.steps]
+      kept = None if stage.is_reversible else stack
       # The wait keeps the weights of more stages from piling up on the device.
       stack, more, records = jax.block_until_ready(
         stage.forward(stack, weights, states, key)
@@ -233,14 +264,14 @@ class ReversibleSerialTrainer(BaseTrainer):
         step.layer.state = record.new_state
       notes.extremes |= more.extremes
       notes.totals += more.totals
-      history.append(records)
+      history.append((kept, records))
     return stack, notes, history
 
   def _run_backward(
     self,
     pool: concurrent.futures.Executor,
     stack: Stack,
-    history: list[list[Record]],
+    history: list[Past],
     settings: Settings,
   ) -> dict[str, float]:
     """Returns the norms of the gradient and of the weights."""

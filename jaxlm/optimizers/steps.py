@@ -48,6 +48,14 @@ def loss_of(outputs: Tree) -> Array:
   return loss.astype(jnp.float32)
 
 
+def flatten(values: Tree) -> dict[str, Any]:
+  """Each array under its dotted path."""
+  return {
+    jax.tree_util.keystr(path, simple=True, separator='.'): leaf
+    for path, leaf in jax.tree.leaves_with_path(values)
+  }
+
+
 class BaseTrainer:
   """A subclass writes `start_step`, and keeps the optimizer's `slots`."""
 

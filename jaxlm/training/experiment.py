@@ -23,6 +23,8 @@ _FREE_ARGUMENTS = {
     'sample_prompt',
     'mesh',
     'n_microbatches',
+    'loss_chunk_size',
+    'use_memory_efficient_trainer',
   },
   'text_inputs': {'path'},  # The text itself is compared.
   'weight_sharding': {'rules'},

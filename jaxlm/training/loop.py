@@ -124,16 +124,22 @@ class Loop:
     if random_seed is not None:  # As in Trax, whose data streams draw on these.
       random.seed(random_seed)
       np.random.seed(random_seed)
-    options = {
+    self._holding = holding_weights(use_memory_efficient_trainer)
+    options: Any = {
       'adasum': adasum,
       'mesh': self.mesh,
       'compute_dtype': compute_dtype,
     }
-    make = _reversible_trainer if use_memory_efficient_trainer else _trainer
-    self._trainers = [
-      make(model, task, init_key, loss_chunk_size, options)
-      for task in self.tasks
-    ]
+    self._trainers = []
+    for task in self.tasks:
+      with_loss = blocks.chunk_loss([model, task.loss_layer], loss_chunk_size)
+      with self._holding():
+        tl.Serial(model, task.loss_layer).init(
+          shapes.signature(task.sample_batch), init_key, use_cache=True
+        )
+      self._trainers.append(
+        _trainer(with_loss, task, use_memory_efficient_trainer, options)
+      )
     if self.eval_model is not model:
       files.adopt(self.eval_model, model)
     self._evaluators = [
@@ -335,9 +341,10 @@ class Loop:
         f'{own.path} has checkpoints of its own. To branch from another, give '
         'the Loop a new output_dir.'
       )
-    progress = resuming.restore(
-      run, name, self.model, self._trainers, self._streams()
-    )
+    with self._holding():
+      progress = resuming.restore(
+        run, name, self.model, self._trainers, self._streams()
+      )
     self.step, self._key = (
       progress['step'],
       jax.device_put(np.uint32(progress['key'])),
@@ -391,31 +398,21 @@ class Loop:
     )
 
 
-def _initialised(model: tl.Layer, task: TrainTask, key: jax.Array) -> tl.Layer:
-  with_loss = tl.Serial(model, task.loss_layer)
-  with_loss.init(shapes.signature(task.sample_batch), key, use_cache=True)
-  return with_loss
+def holding_weights(on_host: bool) -> Callable[[], Any]:
+  """Gives the context in which to draw or to load weights."""
+  return tree.drawing_on_cpu if on_host else contextlib.nullcontext
 
 
 def _trainer(
-  model: tl.Layer, task: TrainTask, key: jax.Array, chunk: int, options: Any
+  with_loss: tl.Layer, task: TrainTask, in_layers: bool, options: Any
 ) -> BaseTrainer:
-  with_loss = blocks.chunk_loss(_initialised(model, task, key), chunk)
-  return optimizers.Trainer(
-    with_loss, task.optimizer, n_microbatches=task.n_microbatches, **options
-  )
-
-
-def _reversible_trainer(
-  model: tl.Layer, task: TrainTask, key: jax.Array, chunk: int, options: Any
-) -> BaseTrainer:
-  if task.n_microbatches != 1:
+  n, optimizer = task.n_microbatches, task.optimizer
+  if not in_layers:
+    return optimizers.Trainer(with_loss, optimizer, n_microbatches=n, **options)
+  if n != 1:
     raise ValueError('use_memory_efficient_trainer takes no n_microbatches.')
-  with tree.drawing_on_cpu():
-    with_loss = _initialised(model, task, key)
-  pieces = blocks.extract_reversible_blocks(with_loss, chunk)
   return optimizers.ReversibleSerialTrainer(
-    *pieces, lambda: task.optimizer, **options
+    [], with_loss, lambda: optimizer, **options
   )
 
 

@@ -11,7 +11,7 @@ from jaxlm import layers as tl
 from jaxlm.checkpoints import saved
 from jaxlm.checkpoints.runs import Run
 from jaxlm.layers import files, tree
-from jaxlm.optimizers.steps import BaseTrainer
+from jaxlm.optimizers.steps import BaseTrainer, flatten
 from jaxlm.shapes import Tree
 from jaxlm.training.tasks import EvalTask, TrainTask
 
@@ -28,20 +28,13 @@ def _own_values(model: tl.Layer, trainer: BaseTrainer) -> dict[str, Any]:
   return values
 
 
-def _flatten(values: Tree) -> dict[str, Any]:
-  return {
-    jax.tree_util.keystr(path, simple=True, separator='.'): leaf
-    for path, leaf in jax.tree.leaves_with_path(values)
-  }
-
-
 def capture(
   model: tl.Layer, trainers: Sequence[BaseTrainer], streams: Streams
 ) -> tuple[dict[str, Tree], dict[str, Any]]:
   """Returns the trees of arrays to save, and the JSON to go with them."""
   weights, state, signature = files.values_of(model)
   trees = {'model': {'weights': weights, 'state': state}}
-  if own := _flatten([_own_values(model, trainer) for trainer in trainers]):
+  if own := flatten([_own_values(model, trainer) for trainer in trainers]):
     trees['trainers'] = own
   return trees, {
     'signature': saved.signature_to_json(signature),
@@ -68,7 +61,7 @@ def restore(
     run.restore(name, 'trainers') if progress['has_trainer_arrays'] else {}
   )
   own = [_own_values(model, trainer) for trainer in trainers]
-  wanted = _flatten(own)
+  wanted = flatten(own)
   optimizers = [type(t.optimizer).__name__ for t in trainers]
   try:
     if optimizers != progress['optimizers']:

@@ -60,7 +60,7 @@ class TrainTask(_Task):
     labeled_data: Batches, such as (inputs, targets, weights). The model
       replaces the top of one, and the loss takes the result.
     loss_layer: Gives a scalar.
-    optimizer: An Optimizer, or an Optax transformation.
+    optimizer: An Optimizer, an Optax transformation, or a function for one.
     lr_schedule: A function of the step; by default, the optimizer's rate.
     n_steps_per_checkpoint: The period of evaluations and checkpoints.
     n_steps_per_permanent_checkpoint: The period of checkpoints that are kept.
@@ -86,7 +86,7 @@ class TrainTask(_Task):
     super().__init__(labeled_data, sample_batch, export_prefix)
     self.loss_layer, self.optimizer = (
       as_layer(loss_layer),
-      as_optimizer(optimizer),
+      as_optimizer(optimizer() if callable(optimizer) else optimizer),
     )
     self.lr_schedule, self.n_microbatches = lr_schedule, n_microbatches
     self.n_steps_per_checkpoint = n_steps_per_checkpoint

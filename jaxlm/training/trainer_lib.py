@@ -19,7 +19,7 @@ from jaxlm.shapes import Tree
 from jaxlm.training import lr_schedules
 from jaxlm.training.callbacks import Samples
 from jaxlm.training.experiment import Experiment, same_tokenizer
-from jaxlm.training.loop import Loop
+from jaxlm.training.loop import Loop, holding_weights
 from jaxlm.training.reporter import say
 from jaxlm.training.tasks import EvalTask, TrainTask
 
@@ -124,7 +124,8 @@ def train(
   )
   train_model, eval_model = build(mode='train'), build(mode='eval')
   if init_checkpoint and not resumes:
-    train_model.init_from_file(init_checkpoint, weights_only=True)
+    with holding_weights(use_memory_efficient_trainer)():
+      train_model.init_from_file(init_checkpoint, weights_only=True)
   scored = (
     (lambda layer: layer)
     if has_start_token(train_model)
