@@ -3,6 +3,8 @@ import os
 os.environ['NO_GCE_CHECK'] = 'true'
 # Test processes share one GPU.
 os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] = 'false'
+# The suite's time goes into compiling small programs, not into running them.
+os.environ.setdefault('XLA_FLAGS', '--xla_backend_optimization_level=0')
 
 import gin
 import jax

@@ -205,6 +205,13 @@ every_model = pytest.mark.parametrize(
   'name', [*MODELS, *(pytest.param(n, marks=pytest.mark.slow) for n in SLOW)]
 )
 MODELS |= SLOW
+RARELY_SHARDED = {
+  *SLOW,
+  'mixed LSH',
+  'Terraformer',
+  'sparse Transformer',
+  'RNNLM',
+}
 
 
 @every_model
@@ -215,7 +222,13 @@ def test_on_one_device(name):
   assert max(gaps.values()) < 1e-5
 
 
-@every_model
+@pytest.mark.parametrize(
+  'name',
+  [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in RARELY_SHARDED))
+    for name in MODELS
+  ],
+)
 def test_sharded(name):
   meshes = {2: 'model=2', 4: 'data=2,model=2', 8: 'data=2,fsdp=2,model=2'}
   if jax.device_count() not in meshes:

@@ -120,7 +120,11 @@ def assorted():
   ]
 
 
-def test_own_layers_shared_weights_state_and_masks():
+@pytest.mark.parametrize('platform', ['cpu', 'gpu'])
+def test_own_layers_shared_weights_state_and_masks(platform, monkeypatch):
+  monkeypatch.setattr(
+    jax, 'default_backend', lambda: platform
+  )  # Both run here.
   x = floats(3, 5, 4), ids(3, 5) > 3
   layers = assorted()
   stack, plain = ready(tl.ReversibleSerial(layers), x), tl.Serial(layers)

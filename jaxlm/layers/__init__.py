@@ -35,6 +35,7 @@ from jaxlm.layers.base import (
   Layer,
 )
 from jaxlm.layers.choices import choose
+from jaxlm.layers.chunks import Chunk, ChunkPositions
 from jaxlm.layers.combinators import (
   Add,
   Branch,
@@ -85,12 +86,7 @@ from jaxlm.layers.core import (
 from jaxlm.layers.efficient_attention import (
   EncDecAttention,
   LSHSelfAttention,
-  MergeHeads,
-  MixedLSHSelfAttention,
-  PureLSHSelfAttention,
-  PureLSHSelfAttentionWrapper,
   SelfAttention,
-  SplitIntoHeads,
 )
 from jaxlm.layers.errors import LayerError
 from jaxlm.layers.feed_forward import FeedForward
@@ -135,6 +131,13 @@ from jaxlm.layers.positions import (
   SinCosPositionalEncoding,
   SinusoidalPositions,
 )
+from jaxlm.layers.pure_lsh import (
+  MergeHeads,
+  MixedLSHSelfAttention,
+  PureLSHSelfAttention,
+  PureLSHSelfAttentionWrapper,
+  SplitIntoHeads,
+)
 from jaxlm.layers.recurrent import (
   GRU,
   LSTM,
@@ -144,10 +147,10 @@ from jaxlm.layers.recurrent import (
   Recurrent,
   Scan,
 )
+from jaxlm.layers.reversal import ReversibleLayer
 from jaxlm.layers.reversible import (
   ReversibleConcatenatePair,
   ReversibleHalfResidual,
-  ReversibleLayer,
   ReversibleSelect,
   ReversibleSerial,
   ReversibleSwap,
@@ -174,4 +177,4 @@ from jaxlm.layers.tree import (
   on_cpu,
   place,
 )
-from jaxlm.layers.wrappers import Accelerate, Cache, Chunk, ChunkPositions
+from jaxlm.layers.wrappers import Accelerate, Cache

@@ -15,11 +15,11 @@ from jaxlm.kernels.matmul import project
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.choices import choose
+from jaxlm.layers.chunks import ChunkPositions
 from jaxlm.layers.combinators import Serial
 from jaxlm.layers.core import Dropout, weight_dtype
 from jaxlm.layers.sparse_dense import GLOROT, SMALL, divide, require_probability
 from jaxlm.layers.weighted import Weight, Weighted
-from jaxlm.layers.wrappers import ChunkPositions
 from jaxlm.shapes import Tree
 
 

@@ -13,10 +13,10 @@ from jax import Array
 from jaxlm import layers as tl
 from jaxlm import sharding
 from jaxlm.kernels import hardware
-from jaxlm.layers import detached, frame, reversible, tree
+from jaxlm.layers import detached, frame, reversal, tree
 from jaxlm.layers.combinators import Layers, as_stack
 from jaxlm.layers.errors import Notes
-from jaxlm.layers.reversible import Record, Stack
+from jaxlm.layers.reversal import Record, Stack
 from jaxlm.optimizers import blocks as cutting
 from jaxlm.optimizers.base import Optimizer, Params, as_optimizer
 from jaxlm.optimizers.steps import BaseTrainer, Outcome, flatten, loss_of
@@ -63,7 +63,7 @@ class _Stage:
   def _forward(
     self, stack: Stack, weights: Named, states: Tree, key: Array
   ) -> tuple[Stack, Notes, list[Record]]:
-    return reversible.run_steps(
+    return reversal.run_steps(
       self.steps, stack, self._nested(weights), states, key, self._context
     )
 
@@ -81,12 +81,12 @@ class _Stage:
 
     def again(stack: Stack, weights: Tree) -> Stack:
       states, _, choices = zip(*records, strict=True)
-      return reversible.run_steps(
+      return reversal.run_steps(
         self.steps, stack, weights, states, key, self._context, choices
       )[0]
 
     if inputs is None:
-      stack, grads, weight_grads = reversible.undo_steps(
+      stack, grads, weight_grads = reversal.undo_steps(
         self.steps, stack, grads, nested, records, key, self._context
       )
     else:
@@ -275,7 +275,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     settings: Settings,
   ) -> dict[str, float]:
     """Returns the norms of the gradient and of the weights."""
-    grads = jnp.ones_like(stack[0]), *map(reversible.zero_gradient, stack[1:])
+    grads = jnp.ones_like(stack[0]), *map(reversal.zero_gradient, stack[1:])
     flow: Tree = stack, grads, {}
     norms, stored = dict.fromkeys(_NORMS, 0.0), pool.submit(lambda: None)
     order = range(len(self._stages))[::-1]

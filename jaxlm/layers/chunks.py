@@ -1,0 +1,105 @@
+"""Wrappers that save memory by running a layer on pieces of its inputs."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.layers import detached, frame
+from jaxlm.layers.combinators import Layers
+from jaxlm.layers.wrappers import Wrapper
+from jaxlm.shapes import Tree
+
+
+class _InPieces(Wrapper):
+  """Keeps the activations of only one piece of its inputs at a time."""
+
+  def _in_pieces(self, inputs: Tree, axis: int, size: int) -> Tree:
+    layer, call = self.sublayer, frame.running()
+    length = jax.tree.leaves(inputs)[0].shape[axis]
+    if size >= length or not detached.is_allowed(layer):
+      return layer(inputs)
+    run, weights = detached.Detached(layer, call.scope), layer.weights
+
+    @jax.checkpoint
+    def step(state: Tree, piece: Tree) -> Tree:
+      x, context, choices, key = piece
+      result, choices = run(x, weights, state, key, context, choices)
+      return result.state, (result.outputs, result.notes, choices)
+
+    def scan(start: int, end: int, size: int) -> Tree:
+      def cut(x: Array) -> Array:
+        x = jnp.broadcast_to(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+        x = jax.lax.slice_in_dim(x, start, end, axis=axis)
+        x = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
+        return jnp.moveaxis(x, axis, 0)
+
+      pieces = jax.tree.map(cut, (inputs, self.context, run.known_choices()))
+      keys = jax.random.split(self.new_rng(), (end - start) // size)
+      layer.state, results = jax.lax.scan(step, layer.state, (*pieces, keys))
+      return results
+
+    def join(*parts: Array) -> Array:
+      if parts[0].ndim == 1:  # A number for each piece.
+        return jnp.concatenate(parts)
+      parts = tuple(jnp.moveaxis(x, 0, axis) for x in parts)
+      merged = [jax.lax.collapse(x, axis, axis + 2) for x in parts]
+      return jnp.concatenate(merged, axis)
+
+    even = length - length % size
+    results = [scan(0, even, size)]
+    results += [scan(even, length, length - even)] if even < length else []
+    notes = jax.tree.map(
+      lambda *x: jnp.concatenate(x), *(r[1] for r in results)
+    )
+    outputs, choices = jax.tree.map(join, *(r[::2] for r in results))
+    self.notes.absorb(notes)
+    detached.record(choices)
+    if all(y.ndim > 1 for y in jax.tree.leaves(results[0][0])):
+      return outputs
+    if len(notes.totals) != 1 or layer.n_out != 1:
+      raise ValueError(
+        'Only the scalar of one tl.Metric can be found in chunks.'
+      )
+    total = notes.totals[0].sum()
+    return (outputs * notes.totals[0]).sum() / jnp.where(total, total, 1)
+
+
+class Chunk(_InPieces):
+  """Saves memory by running a layer on `chunk_size` rows at a time.
+
+  A batch that `chunk_size` does not divide runs whole, or is refused if
+  `pass_unchunkable` is false.
+  """
+
+  def __init__(
+    self, layer: Layers, chunk_size: int, pass_unchunkable: bool = True
+  ) -> None:
+    super().__init__(layer)
+    self._size, self._pass_unchunkable = chunk_size, pass_unchunkable
+
+  def forward(self, inputs: Tree) -> Tree:
+    size, rows = self._size, len(jax.tree.leaves(inputs)[0])
+    if size > 0 and rows % size and not self._pass_unchunkable:
+      raise ValueError(f'chunk_size={size} does not divide {rows} rows.')
+    whole = size <= 0 or rows % size
+    return self._in_pieces(inputs, 0, rows if whole else size)
+
+
+class ChunkPositions(_InPieces):
+  """Runs a layer that treats each position alone on `n_tokens` at a time.
+
+  A piece has some positions of every row, so any length works. A layer that
+  ends in a Metric gives the mean over all the pieces.
+  """
+
+  def __init__(self, layer: Layers, n_tokens: int) -> None:
+    if n_tokens < 1:
+      raise ValueError(f'A chunk has at least one token, not {n_tokens}.')
+    super().__init__(layer)
+    self._n_tokens = n_tokens
+
+  def forward(self, inputs: Tree) -> Tree:
+    x = jax.tree.leaves(inputs)[0]
+    if x.ndim < 3:  # Each row is one token.
+      return self._in_pieces(inputs, 0, self._n_tokens)
+    return self._in_pieces(inputs, 1, max(self._n_tokens // len(x), 1))
