@@ -2,18 +2,20 @@
 
 import functools
 
+import gin
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import TINY, assert_close, assert_same, floats, ids, ready
 
+from jaxlm import data, models, optimizers, shapes
 from jaxlm import layers as tl
-from jaxlm import models
 from jaxlm.kernels import banded_attention, bands
 from jaxlm.kernels.dense_attention import Dropout
 from jaxlm.layers import frame, patterns
 from jaxlm.layers.detached import Detached
+from jaxlm.supervised import lr_schedules, trainer_lib
 
 pytestmark = pytest.mark.accelerator
 SIZES = dict(n_heads=2, d_qk=6, d_v=4)
@@ -311,3 +313,98 @@ def test_only_a_run_past_max_len_is_refused():
   model(ids(1, 32))
   with pytest.raises(ValueError, match='max_len=32'):
     model(ids(1, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('seed', range(12))
+def test_random_settings_and_lengths(seed):
+  rng = np.random.default_rng(seed)
+  size, n_hashes, length = (int(rng.integers(1, n)) for n in (7, 4, 60))
+  before, after = rng.integers(3, size=2).tolist()
+  causal, x = (
+    bool(seed % 2),
+    floats(2, length if seed > 3 else 1 + seed // 2, 8, seed=seed),
+  )
+  mask = rng.random(x.shape[:2]) < (1 if causal else 0.8)
+  layer = tl.LSHSelfAttention(
+    **SIZES,
+    causal=causal,
+    masked=True,
+    chunk_len=size,
+    n_chunks_before=before,
+    n_chunks_after=after,
+    n_hashes=n_hashes,
+    n_buckets=4,
+    mode='eval',
+  )
+  # A short row is not hashed, and any buckets will do for it.
+  buckets = buckets_of(ready(layer, (x, mask)), (x, mask))
+  buckets = buckets + np.zeros((*mask.shape, 2, n_hashes), int)
+  visible = (
+    causal_rule(buckets, size, size * (1 + before))
+    if causal
+    else chunk_rule(buckets, mask, size, before, after)
+    & ~np.eye(x.shape[1], dtype=bool)
+  )
+  assert_same_with_gradients(layer, lambda w, x: dense(w, x, visible), x, mask)
+
+
+def test_a_terraformer_step_has_one_position_in_every_layer():
+  source = 1 + ids(2, 9, vocab_size=10)
+  model = models.ConfigurableTerraformer(
+    11, n_encoder_layers=1, n_decoder_layers=1, mode='predict', **TINY
+  )
+  inputs, taps = (source, ids(2, 1)), {}
+  model.init(shapes.signature(inputs))
+  _, state = jax.eval_shape(
+    model.pure_fn, inputs, model.weights, model.state, None
+  )
+  jax.eval_shape(
+    lambda s: model.apply(inputs, model.weights, s, outputs=taps), state
+  )
+  inner = [
+    y.shape[1]
+    for path, y in taps.items()
+    if 'Attention' in path or path.endswith('.up')
+  ]
+  assert inner == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_hashing_learns_to_copy_from_beyond_the_local_window():
+  inputs = data.sequence_copy_inputs(18, 32, 48, 47, 48, train_min_length=47)
+
+  def model(mode, **options):
+    hashed = functools.partial(
+      tl.LSHSelfAttention, chunk_len=8, n_hashes=4, n_buckets=8
+    )
+    size = dict(
+      d_model=64, d_ff=64, n_layers=1, n_heads=2, max_len=96, dropout=0.0
+    )
+    table = dict(pos_type='axial', pos_axial_shape=[96], pos_d_axial_embs=[64])
+    return models.ReformerLM(
+      18, **size, **table, **{'attention_type': hashed} | options, mode=mode
+    )
+
+  gin.bind_parameter(
+    'AxialPositionalEncoding.kernel_initializer',
+    tl.RandomNormalInitializer(0.1),
+  )
+  loop = trainer_lib.train(
+    None,
+    model,
+    inputs=inputs,
+    optimizer=optimizers.Muon(beta=0.9, adam_ratio=1.0),
+    lr_schedule_fn=lambda: lr_schedules.cosine(0.02, 500, 10),
+    steps=500,
+    mesh='data=1',
+  )
+  assert loop.history.get('eval', 'metrics/accuracy')[-1][1] > 0.99
+  window = functools.partial(
+    tl.SelfAttention, share_qk=True, chunk_len=1, n_chunks_before=16
+  )
+  local = tl.Accelerate(
+    [model('eval', attention_type=window), tl.WeightedCategoryAccuracy()]
+  )
+  local.weights = loop.model.weights, ()
+  assert local(next(inputs.eval_stream(1))) < 0.1

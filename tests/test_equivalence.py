@@ -280,9 +280,14 @@ def test_source_padding_changes_nothing():
 
 
 @pytest.mark.parametrize('prefill', [[7], [8], [9], [25], [3, 4], [9, 16]])
-def test_a_ring_that_wraps(prefill):
+@pytest.mark.parametrize(
+  'kind', ['window', pytest.param('chunks', marks=pytest.mark.slow)]
+)
+def test_a_ring_that_wraps(prefill, kind):
   x = floats(2, sum(prefill) + 20, 8)
   make = functools.partial(tl.CausalAttention, 8, 2, window=8, rotary=tl.Rotary)
+  if kind == 'chunks':
+    make = functools.partial(chunked, 2, 4, 4, causal=True)
   whole, stepwise = ready(make(mode='eval'), x), make(mode='predict')
   stepwise.weights = whole.weights
   chunks = np.split(x, np.cumsum(prefill + [1] * 19), axis=1)
