@@ -372,16 +372,14 @@ def test_a_terraformer_step_has_one_position_in_every_layer():
 
 @pytest.mark.slow
 def test_hashing_learns_to_copy_from_beyond_the_local_window():
-  inputs = data.sequence_copy_inputs(18, 32, 48, 47, 48, train_min_length=47)
+  inputs = data.sequence_copy_inputs(18, 16, 48, 47, 48, train_min_length=47)
 
   def model(mode, **options):
-    hashed = functools.partial(
-      tl.LSHSelfAttention, chunk_len=8, n_hashes=4, n_buckets=8
-    )
+    hashed = functools.partial(tl.LSHSelfAttention, chunk_len=8, n_hashes=4)
     size = dict(
-      d_model=64, d_ff=64, n_layers=1, n_heads=2, max_len=96, dropout=0.0
+      d_model=128, d_ff=64, n_layers=1, n_heads=4, max_len=96, dropout=0.0
     )
-    table = dict(pos_type='axial', pos_axial_shape=[96], pos_d_axial_embs=[64])
+    table = dict(pos_type='axial', pos_axial_shape=[96], pos_d_axial_embs=[128])
     return models.ReformerLM(
       18, **size, **table, **{'attention_type': hashed} | options, mode=mode
     )
@@ -395,8 +393,8 @@ def test_hashing_learns_to_copy_from_beyond_the_local_window():
     model,
     inputs=inputs,
     optimizer=optimizers.Muon(beta=0.9, adam_ratio=1.0),
-    lr_schedule_fn=lambda: lr_schedules.cosine(0.02, 500, 10),
-    steps=500,
+    lr_schedule_fn=lambda: lr_schedules.cosine(0.02, 250, 10),
+    steps=250,
     mesh='data=1',
   )
   assert loop.history.get('eval', 'metrics/accuracy')[-1][1] > 0.99
