@@ -135,3 +135,8 @@ def test_bad_texts(tmp_path, contents, message):
     (tmp_path / 'text').write_bytes(contents)
   with pytest.raises((ValueError, FileNotFoundError), match=message):
     data.text_inputs(tmp_path / 'text')
+
+
+def test_a_batch_of_one_row():
+  inputs = data.text_inputs(__file__, batch_size=1, length=16)
+  assert next(inputs.train_stream(1))[0].shape == (1, 16)

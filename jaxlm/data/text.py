@@ -104,7 +104,7 @@ class TextInputs(Inputs):
     batches = (
       grain.MapDataset.range(n_windows)
       .shuffle(self._seed)
-      .repeat()
+      .repeat(2**52 // n_windows)  # Grain's own infinity overflows at batch 1.
       .map_with_index(lambda i, n: n * length + offset(i // n_windows))
       .batch(self._batch_size, batch_fn=np.array)
       .map(functools.partial(self._batch, self._training))
