@@ -184,12 +184,14 @@ def test_a_chunked_loss_has_the_same_gradient_in_less_memory():
     model = optimizers.blocks.chunk_loss(
       [lm, tl.CrossEntropyLossWithLogSoftmax()], size
     )
-    f = jax.value_and_grad(
-      lambda w, m=model: m.pure_fn(batch, w, m.state, KEY)[0]
+    f = jax.jit(
+      jax.value_and_grad(lambda w, x, m=model: m.pure_fn(x, w, m.state, KEY)[0])
     )
-    program = jax.jit(f).lower(model.weights).compile()
-    results.append(program(model.weights))
-    sizes.append(program.memory_analysis().temp_size_in_bytes)
+    results.append(f(model.weights, batch))
+    # Large enough for the logits to outweigh a GPU library's own workspace.
+    large = tuple(jax.ShapeDtypeStruct((512, 31), x.dtype) for x in batch)
+    memory = f.lower(model.weights, large).compile().memory_analysis()
+    sizes.append(memory.temp_size_in_bytes)
   assert_close(*results)
   assert sizes[1] < sizes[0] / 2
 
