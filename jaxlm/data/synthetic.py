@@ -6,7 +6,6 @@ Batches are (inputs, targets, loss weights), padded with 0 to a multiple of
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Self
 
 import numpy as np
 
@@ -24,9 +23,6 @@ class _Stream(Iterator[Batch]):
   def __init__(self, draw: Draw, multiple: int, seed: list[int]) -> None:
     self._draw, self._multiple, self._seed = draw, multiple, seed
     self._index = 0
-
-  def __iter__(self) -> Self:
-    return self
 
   def __next__(self) -> Batch:
     rng = np.random.default_rng([*self._seed, self._index])

@@ -24,6 +24,12 @@ def weight_dtype(use_bfloat16: bool) -> Any:
   return jnp.bfloat16 if use_bfloat16 else jnp.float32
 
 
+def divide(width: int, n_parts: int, argument: str = 'sparsity') -> int:
+  if n_parts < 1 or width % n_parts:
+    raise ValueError(f'{argument}={n_parts} does not divide the width {width}.')
+  return width // n_parts
+
+
 @configurable
 class Dense(Leaf):
   """x @ kernel + bias. `axes` are the kernel's logical axes."""

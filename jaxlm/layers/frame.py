@@ -121,7 +121,11 @@ class Call:
   def rng(self) -> Array:
     if self.own_key is not None:
       return self.own_key
-    key = jax.random.PRNGKey(0) if self.key is None else self.key
+    return self.with_path(
+      jax.random.PRNGKey(0) if self.key is None else self.key
+    )
+
+  def with_path(self, key: Array) -> Array:
     return jax.random.fold_in(key, zlib.crc32(self.path.encode()) >> 1)
 
 

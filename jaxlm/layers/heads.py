@@ -1,7 +1,5 @@
 """What every attention layer shares: heads, dropout, a clock and a cache."""
 
-import zlib
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +7,7 @@ from jax import Array
 from jaxlm.kernels.dense_attention import Dropout, attend
 from jaxlm.layers import frame, tree
 from jaxlm.layers.base import Layer
-from jaxlm.layers.core import dropout_rate
+from jaxlm.layers.core import divide, dropout_rate
 from jaxlm.layers.patterns import Pattern, Scene
 
 BARE_MAX_LEN = 2048  # Of a layer that no model has told otherwise.
@@ -76,20 +74,18 @@ class Heads(Layer):
     """New at each step of training, and else fixed by the layer's path."""
     if self.mode == 'train':
       return self.new_rng()
-    path = zlib.crc32(frame.running().path.encode())
     with jax.ensure_compile_time_eval():
-      return jax.random.fold_in(jax.random.PRNGKey(seed), path >> 1)
+      return frame.running().with_path(jax.random.PRNGKey(seed))
 
 
-def fit(layer: Layer, max_len: int, n_before: int = 0) -> Layer:
-  """Tells the attention in `layer` its model's `max_len`, and returns it.
+def fit(layer: Layer, max_len: int, n_before: int = 0) -> None:
+  """Tells the attention in `layer` its model's `max_len`.
 
   It will decode that many positions, after `n_before` of a source.
   """
   for each in tree.find(layer, Heads):
     each._model_len = max_len
     each._capacity = each.max_len = each._capacity and max_len + n_before
-  return layer
 
 
 def merge(x: Array) -> Array:
@@ -97,8 +93,4 @@ def merge(x: Array) -> Array:
 
 
 def head_size(d_feature: int, n_heads: int) -> int:
-  if d_feature % n_heads:
-    raise ValueError(
-      f'n_heads={n_heads} does not divide the width {d_feature}.'
-    )
-  return d_feature // n_heads
+  return divide(d_feature, n_heads, 'n_heads')

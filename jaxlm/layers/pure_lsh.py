@@ -13,10 +13,10 @@ from jaxlm.config import configurable
 from jaxlm.layers import patterns
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Branch, Fn, Parallel, Serial
-from jaxlm.layers.core import Dense
+from jaxlm.layers.core import Dense, divide
 from jaxlm.layers.efficient_attention import Buckets, Efficient, hashed
 from jaxlm.layers.heads import merge
-from jaxlm.layers.sparse_dense import FactoredDense, LocallyConvDense, divide
+from jaxlm.layers.sparse_dense import FactoredDense, LocallyConvDense
 from jaxlm.shapes import Tree
 
 

@@ -10,9 +10,7 @@ from jax import Array
 from jaxlm.kernels import hardware
 from jaxlm.layers import frame
 from jaxlm.layers.base import Layer
-from jaxlm.layers.combinators import (
-  bare,
-)
+from jaxlm.layers.combinators import bare
 from jaxlm.layers.context import Context
 from jaxlm.layers.detached import Choices, Detached
 from jaxlm.layers.errors import Notes

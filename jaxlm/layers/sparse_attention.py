@@ -7,12 +7,12 @@ from jaxlm.config import configurable
 from jaxlm.layers.attention import DotProductCausalAttention
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Branch, Dup, Fn, Serial
+from jaxlm.layers.core import divide
 from jaxlm.layers.heads import head_size
 from jaxlm.layers.sparse_dense import (
   FactoredDense,
   LocallyConnectedDense,
   LocallyConvDense,
-  divide,
 )
 
 

@@ -14,7 +14,7 @@ from jaxlm.layers import frame
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Combinator, Serial
-from jaxlm.layers.core import Dense, weight_dtype
+from jaxlm.layers.core import Dense, divide, weight_dtype
 from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.shapes import Tree
 
@@ -22,21 +22,14 @@ GLOROT = init.GlorotUniformInitializer()
 SMALL = init.RandomNormalInitializer(1e-6)
 
 
-def divide(width: int, n_parts: int, argument: str = 'sparsity') -> int:
-  if n_parts < 1 or width % n_parts:
-    raise ValueError(f'{argument}={n_parts} does not divide the width {width}.')
-  return width // n_parts
-
-
 def require_probability(value: float, argument: str) -> None:
   if not 0 <= value <= 1:
     raise ValueError(f'{argument} is from 0 to 1, not {value}.')
 
 
-def _half(kernel_size: int) -> int:
+def _require_odd(kernel_size: int) -> None:
   if kernel_size < 1 or kernel_size % 2 == 0:
     raise ValueError(f'kernel_size must be odd, not {kernel_size}.')
-  return kernel_size // 2
 
 
 class _Linear(Weighted):
@@ -114,7 +107,11 @@ def LowRankDense(n_units: int, d_lowrank: int) -> Layer:
 class _Modular(_Linear):
   """Cuts the features into modules; None in a shape is the width of one."""
 
-  _n_modules: int
+  def __init__(
+    self, n_modules: int, kernel: Weight, bias: Weight | None, **options: Any
+  ) -> None:
+    super().__init__({'kernel': kernel}, bias, **options)
+    self._n_modules = n_modules
 
   def _input_width(self, input_signature: Tree) -> int:
     return divide(input_signature.shape[-1], self._n_modules)
@@ -124,9 +121,6 @@ class _Modular(_Linear):
 
 
 class _LocallyConnected(_Modular):
-  def __init__(self, kernel: Weight, bias: Weight | None) -> None:
-    super().__init__({'kernel': kernel}, bias)
-
   def _product(self, x: Array, *weights: Array) -> Array:
     [kernel], dtype = weights, self.context.dtype
     n_modules, n_taps = kernel.shape[:2]
@@ -150,17 +144,17 @@ def LocallyConnectedDense(
   use_bias: bool = True,
 ) -> Layer:
   """Gives `n_units` from each module and its neighbours, which form a ring."""
-  _half(kernel_size)
+  _require_odd(kernel_size)
   if n_modules == 1:
     return Dense(n_units, kernel_initializer, bias_initializer, use_bias)
   shape = n_modules, kernel_size, None, n_units
   layer = _LocallyConnected(
+    n_modules,
     Weight(kernel_initializer, shape, ('heads',)),
     Weight(bias_initializer, (n_modules, n_units), ('heads',))
     if use_bias
     else None,
   )
-  layer._n_modules = n_modules
   return layer.named('LocallyConnectedDense')
 
 
@@ -190,15 +184,14 @@ def LocallyConvDense(
   length_kernel_size: int = 1,
 ) -> Layer:
   """One convolution for all modules: centred across them, causal in time."""
-  _half(kernel_size)
+  _require_odd(kernel_size)
   if length_kernel_size < 1:
     raise ValueError('length_kernel_size must be positive.')
   if n_modules == 1:
     return Dense(n_units)
   shape = length_kernel_size, kernel_size, None, n_units
   kernel = Weight(init.GlorotNormalInitializer(), shape)
-  layer = _LocalConv({'kernel': kernel}, Weight(SMALL, (n_units,)), mode=mode)
-  layer._n_modules = n_modules
+  layer = _LocalConv(n_modules, kernel, Weight(SMALL, (n_units,)), mode=mode)
   return layer.named('LocallyConvDense')
 
 

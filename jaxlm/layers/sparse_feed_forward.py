@@ -17,8 +17,8 @@ from jaxlm.layers.base import Layer
 from jaxlm.layers.choices import choose
 from jaxlm.layers.chunks import ChunkPositions
 from jaxlm.layers.combinators import Serial
-from jaxlm.layers.core import Dropout, weight_dtype
-from jaxlm.layers.sparse_dense import GLOROT, SMALL, divide, require_probability
+from jaxlm.layers.core import Dropout, divide, weight_dtype
+from jaxlm.layers.sparse_dense import GLOROT, SMALL, require_probability
 from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.shapes import Tree
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from jaxlm import layers as tl
 from jaxlm.layers import heads
-from jaxlm.layers.sparse_dense import divide
+from jaxlm.layers.core import divide
 
 Factory = Callable[..., tl.Layer]
 AttentionTypes = Factory | Sequence[Factory]  # A list cycles over the blocks.
@@ -142,7 +142,7 @@ class ConfigurableParts(Parts):
         )
       return tl.FixedBasePositionalEncoding(mode=mode)
     shape, widths = self.pos_axial_shape, self.pos_d_axial_embs
-    # Trax takes any other name for axial, and its configs vary the spelling.
+    # Trax takes any other name for axial; here a misspelt type is refused.
     if 'axial' not in str(kind).lower():
       raise ValueError(
         "pos_type is None, 'axial', 'fixed-base', 'sin-cos' or 'no'; got "
