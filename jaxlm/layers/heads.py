@@ -7,7 +7,7 @@ from jax import Array
 from jaxlm.kernels.dense_attention import Dropout, attend
 from jaxlm.layers import frame, tree
 from jaxlm.layers.base import Layer
-from jaxlm.layers.core import divide, dropout_rate
+from jaxlm.layers.core import dropout_rate
 from jaxlm.layers.patterns import Pattern, Scene
 
 BARE_MAX_LEN = 2048  # Of a layer that no model has told otherwise.
@@ -93,4 +93,8 @@ def merge(x: Array) -> Array:
 
 
 def head_size(d_feature: int, n_heads: int) -> int:
-  return divide(d_feature, n_heads, 'n_heads')
+  if d_feature % n_heads:
+    raise ValueError(
+      f'n_heads={n_heads} does not divide the width {d_feature}.'
+    )
+  return d_feature // n_heads
