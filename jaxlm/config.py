@@ -3,17 +3,19 @@
 import contextlib
 import contextvars
 import difflib
+import functools
 import importlib.util
 import pathlib
 import re
 import tokenize
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import gin
 from gin import config_parser
 
 T = TypeVar('T')
+MODEL = 'train.model'
 
 _PACKAGE = pathlib.Path(__file__).parent
 # A wheel has the files inside the package; a checkout has them beside it.
@@ -241,13 +243,43 @@ def require_used(overrides: Iterable[str]) -> None:
         raise ValueError(f'{override!r} has no effect on this model.')
 
 
-def snapshot() -> str:
+def as_text(values: Mapping[str, Any], modules: Iterable[str] = ()) -> str:
+  """The inverse of `settings`, with imports of `modules`."""
+  lines = [f'import {module}' for module in modules]
+  lines += [f'{key} = {value!r}' for key, value in values.items()]
+  return '\n'.join(lines) + '\n'
+
+
+def imported(text: str) -> list[str]:
+  """The modules that `text` imports."""
+  kind = config_parser.ImportStatement
+  return [s.module for s in _statements(text) if isinstance(s, kind)]
+
+
+def snapshot(overlay: str = '') -> str:
   """The operative config, with any bindings that have not been read so far."""
-  written, operative = gin.config_str(), gin.operative_config_str()
+  texts = gin.config_str(), gin.operative_config_str(), overlay
   with isolated():
-    gin.parse_config(written)
-    gin.parse_config(operative)
+    for text in texts:
+      gin.parse_config(text)
     return gin.config_str()
+
+
+def overlaid_model(text: str) -> Callable[..., Any]:
+  """The model of `text`, whose bindings hold only while it is being built."""
+
+  def build(mode: str) -> Any:
+    saved = gin.config._CONFIG
+    gin.config._CONFIG = {key: dict(values) for key, values in saved.items()}
+    try:
+      with gin.unlock_config():
+        gin.parse_config(text)
+      return model(mode=mode)
+    finally:
+      gin.config._CONFIG = saved
+
+  model = bound_model(text)
+  return functools.wraps(model)(build)
 
 
 @contextlib.contextmanager
@@ -266,16 +298,20 @@ def isolated() -> Iterator[None]:
       setattr(gin.config, name, table)
 
 
-def bound_model(text: str) -> Any:
-  """What `train.model` is in `text`, which must have been parsed."""
+def model_reference(text: str) -> Reference:
   values = settings(text)
-  key = next((k for k in values if f'.{k}'.endswith('.train.model')), None)
-  if key is None:
+  key = next((k for k in values if f'.{k}'.endswith(f'.{MODEL}')), None)
+  if key is None or values[key] is None:
     raise ValueError('The config does not bind train.model.')
   value = values[key]
   if not isinstance(value, Reference) or value.called or value.sigil != '@':
     raise ValueError(f'train.model must be like @DecoderLM, not {value!r}.')
-  return gin.get_configurable(value.name)
+  return value
+
+
+def bound_model(text: str) -> Any:
+  """What `train.model` is in `text`, which must have been parsed."""
+  return gin.get_configurable(model_reference(text).name)
 
 
 def replay(text: str, imports: Iterable[str] = ()) -> None:

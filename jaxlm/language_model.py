@@ -2,19 +2,27 @@
 
 import functools
 import os
-import pathlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 from jax import Array
 
-from jaxlm import config, models, sharding, tokenizers  # noqa: F401
+from jaxlm import importers, sharding, tokenizers
 from jaxlm import layers as tl
-from jaxlm.checkpoints import runs
-from jaxlm.decoding import Generator, Sampling, generation, session
-from jaxlm.decoding.generation import Piece, Prompt
+from jaxlm.checkpoints import Saved, Stored
+from jaxlm.decoding import (
+  Beam,
+  Completion,
+  Generator,
+  Sampling,
+  generation,
+  session,
+  steps,
+)
+from jaxlm.decoding.generation import Prompt
 from jaxlm.kernels import hardware
 from jaxlm.layers import files
 from jaxlm.layers.errors import Bound
@@ -36,22 +44,36 @@ class LanguageModel:
     tokenizer: Anything that `tokenizers.load` takes. Without one, use ids.
     dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
+    end_tokens: The ids that end a text; by default the tokenizer's, if any.
   """
 
   def __init__(
     self,
     model_fn: ModelFn,
-    weights: tl.Layer | str | os.PathLike[str],
+    weights: tl.Layer | Saved | str | os.PathLike[str],
     tokenizer: tokenizers.Source | None = None,
     dtype: Any = 'float32',
     mesh: sharding.MeshLike = None,
+    end_tokens: Sequence[int] | None = None,
   ) -> None:
     self.tokenizer = None if tokenizer is None else tokenizers.load(tokenizer)
-    self._model_fn, self._dtype = model_fn, hardware.compute_dtype(dtype)
+    if end_tokens is None:
+      end = self.tokenizer.end_token if self.tokenizer else None
+      end_tokens = [] if end is None else [end]
+    self.end_tokens = list(end_tokens)
+    self._model_fn, self.dtype = model_fn, hardware.compute_dtype(dtype)
+    self._held_as = None  # The dtype of the matrices, if it is not their own.
+    mesh = None if mesh is None else sharding.make_mesh(mesh)
     self._eval = model_fn(mode='eval')
     generation.require_shift(self._eval)
     if isinstance(weights, tl.Layer):
       files.adopt(self._eval, weights)
+    elif isinstance(weights, Saved):
+      if any(isinstance(w, Stored) for w in jax.tree.leaves(weights.weights)):
+        self._held_as = self.dtype
+      files.load(
+        self._eval, weights, 'the checkpoint', False, None, mesh, self._held_as
+      )
     else:
       self._eval.init_from_file(weights)
     if mesh is not None:
@@ -68,7 +90,8 @@ class LanguageModel:
     model = self._model_fn(mode=mode)
     one_token = splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
     signature = one_token if mode == 'predict' else None
-    files.adopt(model, self._eval, signature)
+    dtype = None if mode == 'train' else self._held_as
+    files.adopt(model, self._eval, signature, dtype)
     return model
 
   def logits(self, tokens: Any, source: Any = None) -> Array:
@@ -141,6 +164,7 @@ class LanguageModel:
     ban: Collection[int] = (),
     *,
     seed: int = 0,
+    logprobs: int | None = None,
   ) -> list[Any]:
     """Continues each string with a string, and each list of ids with ids.
 
@@ -153,17 +177,30 @@ class LanguageModel:
       top_p: Samples from the fewest tokens that have this probability.
       repetition_penalty: Above 1, makes the row's earlier tokens less likely.
       stop: Ids or strings that end a row. They are left out of the result.
+        None means the model's end tokens.
       ban: Ids that are never sampled.
       seed: The same one gives the same samples.
+      logprobs: If given, each result is a Completion, which lists its tokens
+        with their log-probabilities and this many of the likeliest ids.
     """
     prompts = _listed(prompts)
     settings = Sampling(repetition_penalty, temperature, top_k, top_p)
-    results: list[Any] = ['' if isinstance(p, str) else [] for p in prompts]
-    for i, piece in self._generator(
-      prompts, max_new_tokens, settings, _stops(stop), ban, seed
+    outputs: list[Any] = ['' if isinstance(p, str) else [] for p in prompts]
+    tokens: list[Any] = [[] for _ in prompts]
+    for i, new in self._generator(
+      prompts,
+      max_new_tokens,
+      settings,
+      self._stops(stop),
+      ban,
+      seed,
+      n_top=logprobs,
     ):
-      results[i] += piece
-    return results
+      outputs[i] += new.output
+      tokens[i] += new.tokens
+    return (
+      outputs if logprobs is None else list(map(Completion, outputs, tokens))
+    )
 
   def stream(
     self,
@@ -177,20 +214,59 @@ class LanguageModel:
     ban: Collection[int] = (),
     *,
     seed: int = 0,
-  ) -> Iterator[Piece]:
+    logprobs: int | None = None,
+  ) -> Iterator[Any]:
     """Yields what `generate` would give for one prompt, a piece at a time.
 
     No piece splits a character. With `max_new_tokens=None` there is no end.
     """
     settings = Sampling(repetition_penalty, temperature, top_k, top_p)
-    for _, piece in self._generator(
-      [prompt], max_new_tokens, settings, _stops(stop), ban, seed, latency=0.03
+    for _, new in self._generator(
+      [prompt],
+      max_new_tokens,
+      settings,
+      self._stops(stop),
+      ban,
+      seed,
+      0.03,
+      logprobs,
     ):
-      yield piece
+      yield new.output if logprobs is None else new
+
+  def beam_search(
+    self,
+    prompts: Sequence[Prompt],
+    n_beams: int = 4,
+    max_new_tokens: int = 100,
+    length_penalty: float = 1.0,
+    stop: Collection[int] | int | None = None,
+    ban: Collection[int] = (),
+  ) -> list[list[Beam]]:
+    """For each prompt, its best (continuation, log-probability) pairs.
+
+    They rank by log-probability over length ** `length_penalty`, best first.
+    Both count the end token, which the continuation leaves out. The other
+    arguments are those of `generate`, except that `stop` takes only ids.
+    """
+    return list(
+      self._generator.beam_search(
+        _listed(prompts),
+        n_beams,
+        max_new_tokens,
+        length_penalty,
+        self._stops(stop),
+        ban,
+      )
+    )
+
+  def _stops(self, stop: Stop) -> Collection[int | str]:
+    if isinstance(stop, int | np.integer | str):
+      return [stop]
+    return self.end_tokens if stop is None else stop
 
   @functools.cached_property
   def _generator(self) -> Generator:
-    return Generator(self.model('predict'), self.tokenizer, self._dtype)
+    return Generator(self.model('predict'), self.tokenizer, self.dtype)
 
   @functools.cached_property
   def _logits(self) -> Any:
@@ -203,8 +279,8 @@ class LanguageModel:
   def _evaluate(
     self, picks: bool, weights: Any, state: Any, tokens: Array, source: Any
   ) -> Any:
-    context = tl.Context(dtype=self._dtype)
-    logits, _, notes = session.run_model(
+    context = tl.Context(dtype=self.dtype)
+    logits, _, notes = steps.run_model(
       self._eval, weights, state, tokens, source, context
     )
     size = logits.shape[-1]
@@ -250,30 +326,9 @@ def _listed(prompts: Iterable[Prompt]) -> list[Prompt]:
   return list(prompts)
 
 
-def _stops(stop: Stop) -> Collection[int | str]:
-  if isinstance(stop, int | np.integer | str):
-    return [stop]
-  return () if stop is None else stop
-
-
-def _stored_model(
-  text: str, imports: Iterable[str], bindings: Sequence[str]
-) -> ModelFn:
-  """The model of a stored gin config, built apart from the caller's own."""
-
-  def model_fn(mode: str) -> tl.Layer:
-    with config.isolated():
-      config.replay(text, list(imports))
-      config.parse((), bindings)
-      model = config.bound_model(text)(mode=mode)
-      config.require_used(bindings)
-      return model
-
-  return model_fn
-
-
 def load(
   source: str | os.PathLike[str],
+  n_heads: int | None = None,
   *,
   tokenizer: tokenizers.Source | None = None,
   dtype: Any = 'float32',
@@ -281,34 +336,25 @@ def load(
   imports: Sequence[str] = (),
   bindings: Sequence[str] = (),
 ) -> LanguageModel:
-  """Loads a run folder, or a kept checkpoint such as `RUN/lowest_loss`.
+  """Loads a run folder, another framework's checkpoint or a Hugging Face id.
 
   Args:
-    source: What `jaxlm train` or `trainer_lib.train` wrote from a gin config.
-    tokenizer: In place of the run's own.
+    source: docs/pretrained.md lists the formats. `RUN/lowest_loss` is a run's
+      kept checkpoint.
+    n_heads: For a format that does not store it.
+    tokenizer: In place of the source's own.
     dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
-    imports: Modules outside jaxlm that the run's config may import.
+    imports: Modules outside jaxlm that a run's config may import.
     bindings: Changes to the model that keep its weights, in gin's syntax, such
       as 'LSHSelfAttention.n_hashes=8'.
   """
-  found = runs.find(pathlib.Path(source).expanduser())
-  if found is None:
-    raise FileNotFoundError(
-      f'{source} is not a run folder: it has no run.json.'
-    )
-  run, _ = found
-  manifest = run.manifest()
-  if not manifest['model_from_gin']:
-    raise ValueError(
-      f'The model of {source} was built in Python, so its config does not '
-      'describe it. Use jaxlm.LanguageModel(model_fn, folder).'
-    )
-  if tokenizer is None and (run.path / tokenizers.FILE).exists():
-    tokenizer = run.path
+  found = importers.find(source, n_heads, tokenizer)
   imports, bindings = (
     [x] if isinstance(x, str) else x for x in (imports, bindings)
   )
-  model_fn = _stored_model(run.read_text('config.gin') or '', imports, bindings)
-  model_fn = config.with_vocab_size(model_fn, manifest['vocab_size'])
-  return LanguageModel(model_fn, source, tokenizer, dtype, mesh)
+  model_fn = found.model_fn(imports, bindings)
+  found.describe()  # Before the weights are read in vain.
+  return LanguageModel(
+    model_fn, found.read(), found.tokenizer, dtype, mesh, found.end_tokens
+  )

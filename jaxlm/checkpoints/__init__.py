@@ -4,7 +4,7 @@ import os
 import pathlib
 
 from jaxlm.checkpoints import runs, safetensors_file, trax_pickle
-from jaxlm.checkpoints.saved import Saved
+from jaxlm.checkpoints.saved import Saved, Stored
 
 write_file = safetensors_file.write
 

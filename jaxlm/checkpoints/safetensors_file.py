@@ -1,49 +1,79 @@
-"""One model in one safetensors file."""
+"""Safetensors files: anybody's, and those that hold one of our models."""
 
+import functools
 import json
 import os
 import pathlib
+from collections.abc import Mapping
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from jaxlm.checkpoints import saved as common
-from jaxlm.checkpoints.saved import Saved
+from jaxlm.checkpoints.saved import Saved, Stored
 
 _STATE = 'state:'
+_FLOATS = {'F64': 'f8', 'F32': 'f4', 'F16': 'f2', 'BF16': 'bfloat16'}
 
 
-def write(path: str | os.PathLike[str], saved: Saved) -> None:
-  state = {_STATE + name: value for name, value in dict(saved.state).items()}
-  arrays = {
-    name: np.asarray(value, order='C')
-    for name, value in (dict(saved.weights) | state).items()
-  }
-  header = {
-    'format': common.FORMAT,
-    'signature': common.signature_to_json(saved.signature),
-  }
-  path = pathlib.Path(path).expanduser()
+def write_arrays(
+  path: pathlib.Path, arrays: Mapping[str, Any], metadata: dict[str, str]
+) -> None:
+  arrays = {name: np.asarray(x, order='C') for name, x in arrays.items()}
   path.parent.mkdir(parents=True, exist_ok=True)
   with common.replacing(path) as draft:
     draft.touch()
     mode = draft.stat().st_mode  # The library ignores the umask.
-    safetensors.numpy.save_file(arrays, draft, {'jaxlm': json.dumps(header)})
+    safetensors.numpy.save_file(arrays, draft, metadata)
     draft.chmod(mode)
 
 
-def read(path: pathlib.Path) -> Saved:
+def write(path: str | os.PathLike[str], saved: Saved) -> None:
+  state = {_STATE + name: value for name, value in dict(saved.state).items()}
+  header = {
+    'format': common.FORMAT,
+    'signature': common.signature_to_json(saved.signature),
+  }
+  write_arrays(
+    pathlib.Path(path).expanduser(),
+    dict(saved.weights) | state,
+    {'jaxlm': json.dumps(header)},
+  )
+
+
+def _open(path: pathlib.Path) -> Any:
   try:
-    with safetensors.safe_open(path, 'numpy') as file:
-      metadata = file.metadata() or {}
-      arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+    # Mapped pages would stay in memory beside the arrays copied from them.
+    return safetensors.safe_open(path, 'numpy', backend='pread')
   except safetensors.SafetensorError as error:
     raise ValueError(
       f'{path} is truncated, damaged or not a checkpoint: {error}'
     ) from None
-  if 'jaxlm' not in metadata:
-    raise ValueError(f'{path} was not written by jaxlm.')
+
+
+def tensors(path: pathlib.Path) -> dict[str, Stored]:
+  """Those that are not plain floats are given the dtype `void`."""
+  file = _open(path)
+  views = {name: file.get_slice(name) for name in file.offset_keys()}
+  return {
+    name: Stored(
+      tuple(view.get_shape()),
+      jnp.dtype(_FLOATS.get(view.get_dtype(), 'V')),
+      functools.partial(file.get_tensor, name),
+    )
+    for name, view in views.items()
+  }
+
+
+def read(path: pathlib.Path) -> Saved:
+  with _open(path) as file:
+    metadata = file.metadata() or {}
+    if 'jaxlm' not in metadata:
+      raise ValueError(f'{path} was not written by jaxlm.')
+    arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
   header = json.loads(metadata['jaxlm'])
   common.require_known_format(header['format'], path)
   state = {

@@ -1,15 +1,36 @@
 """What every kind of checkpoint holds."""
 
 import contextlib
+import dataclasses
+import math
 import os
 import pathlib
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxlm.shapes import ShapeDtype, Tree, signature
 
 FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+  """An array that stays in its file until it is read."""
+
+  shape: tuple[int, ...]
+  dtype: np.dtype
+  read: Callable[[], np.ndarray]
+
+  @property
+  def size(self) -> int:
+    return math.prod(self.shape)
+
+  def __setstate__(self, state: Any) -> None:
+    raise ValueError('a pickle may not change a tensor')
 
 
 class Saved(NamedTuple):
@@ -58,3 +79,18 @@ def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
     os.replace(draft, path)
   finally:
     draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
+  """Gives a folder to fill, which becomes `path` only once whole."""
+  path = pathlib.Path(path).expanduser().resolve()
+  if path.exists() and (path.is_file() or any(path.iterdir())):
+    raise FileExistsError(f'{path} exists already. Choose a new folder.')
+  draft = path.with_name(f'.{path.name}.{uuid.uuid4().hex}')
+  draft.mkdir(parents=True)
+  try:
+    yield draft
+    os.replace(draft, path)
+  finally:
+    shutil.rmtree(draft, ignore_errors=True)

@@ -1,8 +1,10 @@
-"""Prefill, steps and sampling, for any model built in predict mode."""
+"""Prefill, steps, sampling and search, for any model built in predict mode."""
 
-from jaxlm.decoding.generation import Generator
+from jaxlm.decoding.beams import Beam
+from jaxlm.decoding.generation import Completion, Generator, Token
 from jaxlm.decoding.samplers import (
   autoregressive_sample,
   autoregressive_sample_stream,
+  beam_search,
 )
 from jaxlm.decoding.sampling import Sampling

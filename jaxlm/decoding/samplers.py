@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxlm import layers as tl
-from jaxlm.decoding import session
-from jaxlm.decoding.sampling import Sampling, choose
+from jaxlm.decoding import beams, session
+from jaxlm.decoding.sampling import NEXT_KEY, Sampling, choose
 from jaxlm.layers import tree
 
 _ENDLESS = 2**31 - 1
@@ -87,19 +87,48 @@ def autoregressive_sample(
   return tokens
 
 
-def _blocks(
+def beam_search(
   model: tl.Layer,
-  inputs: Any,
-  batch_size: int,
-  temperature: float,
-  start_id: int,
-  eval_mode: bool,
-  eval_min_length: int,
-  count: int = _ENDLESS,
-  stop: Any = (),
-  latency: float = 0.5,
-) -> Iterator[np.ndarray]:
-  """Yields blocks of tokens, and raises if asked for one past the limit."""
+  inputs: Any = None,
+  batch_size: int = 1,
+  n_beams: int = 2,
+  start_id: Any = 0,
+  eos_id: int = 1,
+  max_length: int = 100,
+  length_penalty: float = 1.0,
+  accelerate: bool = True,
+) -> list[tuple[np.ndarray, np.ndarray]]:
+  """Gives ([batch, length] new tokens, [batch] log-probabilities), best first.
+
+  Zeros follow a row's `eos_id`. Beams rank by log-probability over length **
+  `length_penalty`. The other arguments are those of `autoregressive_sample`.
+  """
+  prompt, source = _start(model, inputs, batch_size, start_id, eval_mode=False)
+  length = prompt.shape[1] + max_length
+  batch = session.Session(model, list(prompt), source, length=length)
+  room, _ = tree.room(batch.state) or (_ENDLESS - 1, None)
+  rows = beams.search(
+    batch,
+    n_beams,
+    max_length,
+    np.full(batch_size, room + 1),
+    [eos_id] if 0 <= eos_id < batch.vocab_size else [],
+    length_penalty=length_penalty,
+  )
+  ranks = (zip(*rank, strict=True) for rank in zip(*rows, strict=False))
+  return [
+    (
+      session.pad(tokens, max(map(len, tokens)))[0],
+      np.array(log_probs, np.float32),
+    )
+    for tokens, log_probs in ranks
+  ]
+
+
+def _start(
+  model: tl.Layer, inputs: Any, batch_size: int, start_id: Any, eval_mode: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+  """The first tokens to feed, and a two-input model's source."""
   modes = tree.modes(model)
   if modes and eval_mode == ('predict' in modes):
     raise ValueError(
@@ -118,6 +147,23 @@ def _blocks(
     source = session.pad_sources(model, list(session.as_ids(inputs, 'inputs')))
   elif inputs is not None:
     prompt = np.concatenate([prompt, session.as_ids(inputs, 'inputs')], axis=1)
+  return prompt, source
+
+
+def _blocks(
+  model: tl.Layer,
+  inputs: Any,
+  batch_size: int,
+  temperature: float,
+  start_id: int,
+  eval_mode: bool,
+  eval_min_length: int,
+  count: int = _ENDLESS,
+  stop: Any = (),
+  latency: float = 0.5,
+) -> Iterator[np.ndarray]:
+  """Yields blocks of tokens, and raises if asked for one past the limit."""
+  prompt, source = _start(model, inputs, batch_size, start_id, eval_mode)
   settings = Sampling(temperature=temperature).checked()
   keys = np.random.randint(2**32, size=(batch_size, 2), dtype=np.uint32)
 
@@ -127,7 +173,8 @@ def _blocks(
   batch = session.Session(model, list(prompt), source)
   room, limit = tree.room(batch.state) or (_ENDLESS, None)
   counts = [min(count, room + 1)] * batch_size
-  yield from batch.sample(settings, keys, counts, stop, latency=latency)
+  for drawn in batch.sample(settings, keys, counts, stop, latency=latency):
+    yield drawn.tokens
   raise ValueError(
     f"The sample has reached the model's max_len={limit}. Ask for fewer "
     'tokens, or use jaxlm.LanguageModel, which slides its window.'
@@ -156,5 +203,5 @@ def _rerun(
     outputs, _ = compiled.pure_fn(inputs, model.weights, model.state, None)
     logits = np.asarray(outputs[0] if model.n_out > 1 else outputs, np.float32)
     token = np.asarray(_choose(logits[:, n], keys, settings))[:, None]
-    tokens, keys = np.hstack([tokens, token]), keys + np.uint32([0, 1])
+    tokens, keys = np.hstack([tokens, token]), keys + NEXT_KEY
     yield token

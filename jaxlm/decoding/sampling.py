@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+NEXT_KEY = np.array([0, 1], np.uint32)  # Added to a row's key at each token.
+
 
 class Sampling(NamedTuple):
   """How to choose a token; the settings apply in this order.
@@ -26,17 +28,44 @@ class Sampling(NamedTuple):
   top_k: Any = 0
   top_p: Any = 1.0
 
+  def valid(self) -> dict[str, Any]:
+    """Each rule, and whether it holds. The settings may be traced."""
+    penalty, temperature, top_k, top_p = self
+    return {
+      'above 0': (penalty > 0) & (penalty < math.inf),
+      '0 or more': (temperature >= 0) & (temperature < math.inf),
+      'a count, or 0': (top_k >= 0) & (top_k % 1 == 0),
+      'from 0 to 1': (top_p >= 0) & (top_p <= 1),
+    }
+
   def checked(self) -> 'Sampling':
     """The settings as arrays of fixed dtypes."""
-    for name, is_valid, rule in (
-      ('repetition_penalty', 0 < self.repetition_penalty < math.inf, 'above 0'),
-      ('temperature', 0 <= self.temperature < math.inf, '0 or more'),
-      ('top_k', self.top_k >= 0 and self.top_k % 1 == 0, 'a count, or 0'),
-      ('top_p', 0 <= self.top_p <= 1, 'from 0 to 1'),
-    ):
-      if not is_valid:
-        raise ValueError(f'{name} must be {rule}, not {getattr(self, name)}.')
+    rules = zip(self._fields, self, self.valid().items(), strict=True)
+    for name, value, (rule, holds) in rules:
+      if not holds:
+        raise ValueError(f'{name} must be {rule}, not {value}.')
     return Sampling(*map(np.float32, self))
+
+
+def _mix(x: Any) -> Any:
+  """Scrambles uint32s one to one, with MurmurHash3's constants."""
+  for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+    x = (x ^ (x >> shift)) * np.uint32(factor)
+  return x
+
+
+def row_keys(seed: Any, prompts: Any, valid: Any) -> Any:
+  """uint32[batch, 2] from a seed and [batch, length] ids, in NumPy or in JAX.
+
+  A key depends on its prompt and on how many rows above have the same one.
+  """
+  xp = prompts.__array_namespace__()
+  places = _mix(xp.arange(prompts.shape[1], dtype=xp.uint32) + 1)
+  terms = _mix(prompts.astype(xp.uint32) + places) * valid
+  hashes = terms.sum(1, dtype=xp.uint32)
+  repeats = xp.tril(hashes[:, None] == hashes, -1).sum(1, dtype=xp.uint32)
+  seed = _mix(xp.asarray(seed).astype(xp.uint32).reshape(1) + 1)
+  return xp.stack([_mix(_mix(hashes ^ seed) + repeats), hashes], axis=1)
 
 
 def penalise(logits: Array, seen: Array, penalty: Array) -> Array:

@@ -2,8 +2,8 @@
 
 import functools
 import time
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,13 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm import sharding
-from jaxlm.decoding import sampling
+from jaxlm.decoding import sampling, steps
 from jaxlm.kernels import hardware
 from jaxlm.layers import printing, tree
 from jaxlm.shapes import Tree
 
 _MAX_STEPS = 256  # In one call of the compiled loop.
+_MIN_CAPACITY = 256
 
 
 def as_ids(ids: Any, what: str) -> np.ndarray:
@@ -59,82 +60,29 @@ def takes_padding(model: tl.Layer) -> bool:
   return not tl.named(model, 'state')
 
 
-def run_model(
-  model: tl.Layer,
-  weights: Tree,
-  state: Tree,
-  tokens: Array,
-  source: Array | None,
-  context: tl.Context,
-) -> tuple[Array, Tree, Any]:
-  """Gives the logits, new state and notes of a one- or two-input model."""
-  inputs = tokens if source is None else (source, tokens)
-  outputs, state, notes = model.apply(inputs, weights, state, context=context)
-  logits = outputs[0] if model.n_out > 1 else outputs
-  return logits.astype(jnp.float32), state, notes
+def capacity(length: int, source: np.ndarray | None) -> int:
+  """The size of cache for decoding up to `length`: a step reads all of it."""
+  length += 0 if source is None else source.shape[1]  # Some models join them.
+  return max(_MIN_CAPACITY, 1 << (length - 1).bit_length())
 
 
-class _Cursor(NamedTuple):
-  """What changes from one step to the next."""
-
-  state: Tree
-  logits: Array  # [batch, vocab], for the next token.
-  keys: Array  # [batch, 2]; the second word counts the row's tokens.
-  seen: Array  # [batch, vocab]
-  remaining: Array  # [batch], the tokens that each row still wants.
-
-
-def _prefill(
-  model: tl.Layer,
-  weights: Tree,
-  state: Tree,
-  tokens: Array,
-  source: Array | None,
-  context: tl.Context,
-) -> tuple[Array, Tree, Any]:
-  logits, state, notes = run_model(
-    model, weights, state, tokens, source, context
-  )
-  last = jnp.ravel(context.count(tokens.shape[1])) - 1
+def _prefill(model: tl.Layer, _: None, *args: Any) -> tuple[Array, Tree, Any]:
+  logits, state, notes = steps.prefill(model, *args)
   # The loop donates the state, so it must share no buffer with the model's.
-  state = jax.tree.map(jnp.copy, state)
-  return logits[jnp.arange(len(logits)), last], state, notes
+  return logits, jax.tree.map(jnp.copy, state), notes
 
 
 def _steps(
   model: tl.Layer,
+  n_top: int | None,
   weights: Tree,
-  cursor: _Cursor,
-  fixed: tuple[Array | None, tl.Context, sampling.Sampling, Array, Array],
+  cursor: steps.Cursor,
+  inputs: tuple[Array | None, tl.Context],
+  rules: steps.Rules,
   n_steps: Array,
-) -> tuple[Array, Array, _Cursor]:
-  source, context, settings, is_banned, is_stop = fixed
-
-  def unfinished(carry: tuple[Array, Array, _Cursor]) -> Array:
-    i, _, cursor = carry
-    return (i < n_steps) & (cursor.remaining.max() > 0)
-
-  def step(carry: tuple[Array, Array, _Cursor]) -> tuple[Array, Array, _Cursor]:
-    i, tokens, (state, logits, keys, seen, remaining) = carry
-    logits = sampling.penalise(logits, seen, settings.repetition_penalty)
-    token = sampling.choose(
-      jnp.where(is_banned, -jnp.inf, logits), keys, settings
-    )
-    # Finished rows run on. Nothing reads them, so their notes do not matter.
-    logits, state, _ = run_model(
-      model, weights, state, token[:, None], source, context
-    )
-    cursor = _Cursor(
-      state,
-      logits[:, 0],
-      keys + jnp.array([0, 1], jnp.uint32),
-      seen | (token[:, None] == jnp.arange(seen.shape[1])),
-      jnp.where(is_stop[token], 0, remaining - 1),
-    )
-    return i + 1, tokens.at[:, i].set(token), cursor
-
-  tokens = jnp.zeros((len(cursor.logits), _MAX_STEPS), jnp.int32)
-  return jax.lax.while_loop(unfinished, step, (jnp.int32(0), tokens, cursor))
+) -> tuple[Array, steps.Drawn, steps.Cursor]:
+  feed = steps.feeder(model, weights, *inputs)
+  return steps.draw(feed, cursor, rules, n_steps, _MAX_STEPS, n_top)
 
 
 class Session:
@@ -145,6 +93,7 @@ class Session:
     prompts: Rows of ids, each with its start token.
     source: The first input of a two-input model.
     dtype: The dtype of matrix products.
+    length: If given, no row will grow longer, so the cache may be small.
   """
 
   def __init__(
@@ -153,36 +102,50 @@ class Session:
     prompts: Sequence[Any],
     source: np.ndarray | None = None,
     dtype: Any = None,
+    length: int | None = None,
   ) -> None:
     while isinstance(model, tl.Accelerate):
       model = model.sublayer
-    if 'prefill' not in model.programs:
+    if (_prefill, None) not in model.programs:
       _require_no_training_layers(model)
-      model.programs['prefill'] = hardware.jit(
-        functools.partial(_prefill, model)
-      )
-      model.programs['steps'] = hardware.jit(
-        functools.partial(_steps, model), donate_argnums=1
-      )
-    self._steps = model.programs['steps']
-    self._mesh = sharding.mesh_of(model.weights)
-    self._weights = jax.device_put(model.weights)
-    self._context = tl.Context(dtype=dtype)
+    self.model, self.weights = model, jax.device_put(model.weights)
+    self._mesh = sharding.mesh_of(self.weights)
+    size = length and capacity(length, source)
+    # Or each size would compile the same program again.
+    size = size if size and size < (tl.max_len(model) or 0) else None
 
-    length = max(map(len, prompts))
-    padded = takes_padding(model)
-    tokens, valid = pad(prompts, bucket(length) if padded else length)
-    context = tl.Context(valid if padded else None, dtype=dtype)
-    tokens, self._source, context = sharding.shard_batch(
+    longest, padded = max(map(len, prompts)), takes_padding(model)
+    tokens, valid = pad(prompts, bucket(longest) if padded else longest)
+    context = tl.Context(valid if padded else None, None, dtype, size)
+    tokens, source, context = sharding.shard_batch(
       (tokens, source, context), self._mesh
     )
-    self._logits, self.state, notes = model.programs['prefill'](
-      self._weights, model.state, tokens, self._source, context
+    self.inputs = jax.device_put(source), tl.Context(None, None, dtype, size)
+    self.logits, self.state, notes = self.program(_prefill)(
+      self.weights, model.state, tokens, source, context
     )
     notes.enforce()
-    if np.isnan(self._logits).any():
+    if np.isnan(self.logits).any():
       raise FloatingPointError('The model gives NaN; its weights are broken.')
-    self.vocab_size = self._logits.shape[1]
+    self.vocab_size = self.logits.shape[1]
+
+  def program(
+    self, function: Callable[..., Any], static: Any = None, **options: Any
+  ) -> Any:
+    """`function(model, static, ...)`, compiled, and kept with the model."""
+    programs, key = self.model.programs, (function, static)
+    if key not in programs:
+      bound = functools.partial(function, self.model, static)
+      programs[key] = hardware.jit(bound, **options)
+    return programs[key]
+
+  def masks(
+    self, ban: Collection[int], stop: Collection[int]
+  ) -> tuple[np.ndarray, np.ndarray]:
+    """Which ids are banned, and which finish a row."""
+    if (is_banned := _members(ban, self.vocab_size)).all():
+      raise ValueError('Every id is banned.')
+    return is_banned, _members(stop, self.vocab_size)
 
   def sample(
     self,
@@ -193,7 +156,8 @@ class Session:
     ban: Collection[int] = (),
     seen: Sequence[Any] = (),
     latency: float = 0.5,
-  ) -> Iterator[np.ndarray]:
+    n_top: int | None = None,
+  ) -> Iterator[steps.Drawn]:
     """Yields [batch, steps] blocks until every row has stopped or has enough.
 
     Args:
@@ -204,36 +168,29 @@ class Session:
       ban: Ids that are never chosen.
       seen: The ids of each row that the repetition penalty starts with.
       latency: Roughly the seconds that one block may take.
+      n_top: If given, blocks have log-probabilities and so many alternatives.
     """
-    batch, vocab_size = self._logits.shape
-    was_seen = np.zeros((batch, vocab_size), bool)
+    was_seen = np.zeros(self.logits.shape, bool)
     for row, ids in zip(was_seen, seen, strict=False):
-      row[:] = _members(ids, vocab_size)
-    is_banned = _members(ban, vocab_size)
-    if is_banned.all():
-      raise ValueError('Every id is banned.')
-    fixed = jax.device_put(
-      (
-        self._source,
-        self._context,
-        settings,
-        is_banned,
-        _members(stop, vocab_size),
-      )
-    )
+      row[:] = _members(ids, self.vocab_size)
+    rules = jax.device_put(steps.Rules(settings, *self.masks(ban, stop)))
     rows = keys, was_seen, np.asarray(counts, np.int32)
     rows = sharding.shard_batch(jax.device_put(rows), self._mesh)
-    cursor = _Cursor(self.state, self._logits, *rows)
+    cursor = steps.Cursor(self.state, self.logits, *rows)
+    n_top = n_top and min(n_top, self.vocab_size)
+    program = self.program(_steps, n_top, donate_argnums=1)
 
     n_steps = 1
     while True:
       start = time.perf_counter()
-      n, tokens, cursor = self._steps(
-        self._weights, cursor, fixed, np.int32(n_steps)
+      n, drawn, cursor = program(
+        self.weights, cursor, self.inputs, rules, np.int32(n_steps)
       )
       if n := int(n):
         seconds = time.perf_counter() - start
-        yield np.asarray(tokens)[:, :n]
+        yield steps.Drawn(
+          *(x if x is None else np.asarray(x)[:, :n] for x in drawn)
+        )
       if n < n_steps:
         return
       n_steps = int(np.clip(latency * n / seconds, 1, _MAX_STEPS))

@@ -127,7 +127,6 @@ from jaxlm.layers.positions import (
   AxialPositionalEncoding,
   FixedBasePositionalEncoding,
   PositionalEncoding,
-  Rotary,
   SinCosPositionalEncoding,
   SinusoidalPositions,
 )
@@ -154,6 +153,12 @@ from jaxlm.layers.reversible import (
   ReversibleSelect,
   ReversibleSerial,
   ReversibleSwap,
+)
+from jaxlm.layers.rotary import (
+  LinearScaling,
+  Llama3Scaling,
+  Rotary,
+  YarnScaling,
 )
 from jaxlm.layers.shift import Shifted, ShiftRight
 from jaxlm.layers.sparse_attention import (

@@ -19,11 +19,16 @@ class Context:
       mean nothing, and the other outputs do not depend on it.
     segments: Changes value where a packed row starts a new document.
     dtype: The dtype of matrix products; None keeps that of their operands.
+    capacity: A promise to decode at most so many positions, which lets caches
+      be smaller than `max_len`.
   """
 
   valid: Array | np.ndarray | None = None
   segments: Array | np.ndarray | None = None
   dtype: Any = dataclasses.field(default=None, metadata={'static': True})
+  capacity: int | None = dataclasses.field(
+    default=None, metadata={'static': True}
+  )
 
   @property
   def is_plain(self) -> bool:

@@ -93,7 +93,8 @@ class Embedding(Leaf):
     complaint = f'id {{value}} is outside the vocabulary of {size} ids.'
     self.require_below(size, ids, complaint)
     # Under a caller's own jit, a negative id must give NaN and not wrap round.
-    return self.run_module(jnp.where(ids < 0, size, ids.astype(int)))
+    rows = self.run_module(jnp.where(ids < 0, size, ids.astype(int)))
+    return rows.astype(self._dtype)  # The table may be held narrower.
 
 
 class Unembedding(Layer):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxlm import checkpoints, shapes
 from jaxlm.layers import frame, tree
@@ -35,8 +36,13 @@ def load(
   path: Path,
   weights_only: bool = False,
   input_signature: Tree = None,
+  mesh: Mesh | None = None,
+  dtype: Any = None,
 ) -> None:
-  """Initialises a layer with saved values, which errors say are from `path`."""
+  """Initialises a layer with saved values, which errors say are from `path`.
+
+  Weights go straight to their places on `mesh`, and matrices to `dtype`.
+  """
   signature = input_signature or saved.signature or layer.input_signature
   if signature is None:
     raise ValueError(f'{path} does not say its inputs; give input_signature.')
@@ -48,7 +54,7 @@ def load(
   trial = frame.Pass(parent=frame.current_pass())
   with frame.inside(frame.Call(trial, None)):
     Initialiser.for_loading(layer, signature)
-    fill(layer, saved, path, weights_only)
+    fill(layer, saved, path, weights_only, mesh, dtype)
   for own, slot in trial.slots.items():
     vars(frame.resolve(own)).update(vars(slot))
 
@@ -58,23 +64,30 @@ def values_of(layer: 'Layer') -> checkpoints.Saved:
   return checkpoints.Saved(weights, state, layer.input_signature)
 
 
-def adopt(layer: 'Layer', source: 'Layer', signature: Tree = None) -> None:
+def adopt(
+  layer: 'Layer', source: 'Layer', signature: Tree = None, dtype: Any = None
+) -> None:
   """Initialises `layer` with the values of the same model in another mode."""
   if source.input_signature is None and signature is None:
     raise ValueError(f'{source.name} has no weights yet; call its init first.')
-  load(layer, values_of(source), 'the other mode', True, signature)
-  share(layer, source)
+  load(layer, values_of(source), 'the other mode', True, signature, None, dtype)
+  _share_state(layer, source)
 
 
 def share(layer: 'Layer', source: 'Layer') -> None:
   """Copies all weights, and any state that has the same name and shape."""
-  weights, state = tree.named(source), tree.named(source, 'state')
+  fill(layer, values_of(source), 'the other mode', weights_only=True)
+  _share_state(layer, source)
+
+
+def _share_state(layer: 'Layer', source: 'Layer') -> None:
+  state, own = tree.named(source, 'state'), tree.named(layer, 'state')
   fits = {
     name: state[name]
-    for name, own in tree.named(layer, 'state').items()
-    if name in state and np.shape(state[name]) == np.shape(own)
+    for name in own
+    if name in state and np.shape(state[name]) == np.shape(own[name])
   }
-  fill(layer, checkpoints.Saved(weights, fits, None), 'the other mode')
+  tree.assign(layer, 'state', fitted(fits, own, 'the other mode'))
 
 
 def fill(
@@ -82,6 +95,8 @@ def fill(
   saved: checkpoints.Saved,
   path: Path,
   weights_only: bool = False,
+  mesh: Mesh | None = None,
+  dtype: Any = None,
 ) -> None:
   """Replaces an initialised layer's values with the saved ones."""
   wanted = tree.named(layer)
@@ -90,7 +105,11 @@ def fill(
     weights = _by_position(weights, list(wanted), path, 'weights')
     weights = _from_trax(layer, weights)
   require_names(weights, wanted, path)
-  weights = fitted(weights, wanted, path)
+  if dtype is not None:
+    matrices = (name for name, w in wanted.items() if len(np.shape(w)) > 1)
+    wanted |= {n: shapes.ShapeDtype(wanted[n].shape, dtype) for n in matrices}
+  places = None if mesh is None else tree.shardings(layer, mesh)
+  weights = fitted(weights, wanted, path, places)
 
   fresh = tree.named(layer, 'state')
   state = {} if weights_only or not fresh else saved.state
@@ -131,13 +150,16 @@ def require_names(
   arrays: Collection[str], wanted: Collection[str], path: Path
 ) -> None:
   if missing := [name for name in wanted if name not in arrays]:
-    raise ValueError(f'These are missing from {path}: {_some(missing)}.')
+    raise ValueError(f'These are missing from {path}: {some(missing)}.')
   if extra := [name for name in arrays if name not in wanted]:
-    raise ValueError(f'This model has no place for {_some(extra)}, in {path}.')
+    raise ValueError(f'This model has no place for {some(extra)}, in {path}.')
 
 
 def fitted(
-  arrays: Mapping[str, Any], wanted: Mapping[str, Any], path: Path
+  arrays: Mapping[str, Any],
+  wanted: Mapping[str, Any],
+  path: Path,
+  shardings: Mapping[str, Any] | None = None,
 ) -> dict[str, jax.Array]:
   """The arrays that are wanted, on the device, with their shapes checked."""
   found = {}
@@ -150,10 +172,20 @@ def fitted(
         f'{name} has shape {array.shape} in {path}, but {np.shape(like)} in '
         'this model.'
       )
-    found[name] = array.astype(shapes.abstract(like).dtype, copy=False)
-  return jax.device_put(found)
+    found[name] = array
+
+  # The largest go first, while there is most room for their passing copies.
+  for name in sorted(found, key=lambda name: -found[name].size):
+    array = found[name]
+    is_stored = isinstance(array, checkpoints.Stored)
+    array = array.read() if is_stored else array
+    array = array.astype(shapes.abstract(wanted[name]).dtype, copy=False)
+    found[name] = jax.device_put(array, shardings and shardings[name])
+    if is_stored:
+      found[name].block_until_ready()
+  return found
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
   more = f' and {len(names) - 3} more' if len(names) > 3 else ''
   return ', '.join(names[:3]) + more

@@ -45,12 +45,13 @@ class Heads(Layer):
     ]
 
   def attend(self, pattern: Pattern, q: Array, k: Array, v: Array) -> Array:
+    capacity, promised = self._capacity, self.context.capacity
     scene = Scene(
       self.context,
       self.positions(q.swapaxes(1, 2)),
       self._dropout(q),
       self._model_len,
-      self._capacity,
+      capacity and min(capacity, promised or capacity),
       self.cache,
       self._hash_key,
     )

@@ -1,8 +1,7 @@
-"""Position signals: learned, axial, fixed-base, sinusoidal and rotary."""
+"""Position signals: learned, axial, fixed-base and sinusoidal."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +16,9 @@ from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.shapes import Tree
 
 
-def _angles(positions: Any, d_feature: int, base: float = 10000.0) -> Any:
-  """[..., ceil(d_feature / 2)] angles, from the fastest to the slowest."""
-  rates = base ** (-np.arange(0, d_feature, 2) / d_feature)
-  return positions[..., None] * rates
+def rates(d_feature: int, base: float = 10000.0) -> np.ndarray:
+  """ceil(d_feature / 2) angles a position, from the fastest to the slowest."""
+  return base ** (-np.arange(0, d_feature, 2) / d_feature)
 
 
 @configurable
@@ -62,7 +60,7 @@ class PositionalEncoding(Layer):
   def init_weights_and_state(self, input_signature: Tree) -> None:
     d_input = input_signature.shape[-1]
     width = self._d_feature or d_input
-    angles = _angles(np.arange(self.max_len), width)
+    angles = np.arange(self.max_len)[:, None] * rates(width)
     table = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
     table = table.reshape(self.max_len, -1)[:, :width].astype(self._dtype)
     self.weights = jax.device_put(table)
@@ -95,7 +93,7 @@ class SinusoidalPositions(Layer):
 
 
 def _sines_then_cosines(positions: Array, d_feature: int) -> Array:
-  angles = _angles(jnp.asarray(positions), d_feature)
+  angles = jnp.asarray(positions)[..., None] * rates(d_feature)
   signal = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
   return signal[..., :d_feature]
 
@@ -235,8 +233,8 @@ class FixedBasePositionalEncoding(Layer):
     ]
     digits = (
       numbers[..., None, None]
-      // np.int32(units)
-      % np.int32(self._bases)[:, None]
+      // np.array(units, np.int32)
+      % np.array(self._bases, np.int32)[:, None]
     )
     signal = (
       digits[..., None].astype(jnp.float32) * jnp.array(vectors)[:, :, 0]
@@ -246,36 +244,3 @@ class FixedBasePositionalEncoding(Layer):
       dice = jax.random.randint(self.rng, (len(x), 1, 1), 0, self._drop_one_in)
       signal *= dice > 0
     return x + signal + (positions == 0)[..., None] * start
-
-
-@configurable
-class Rotary(Layer):
-  """Rotates queries and keys, [batch, length, heads * d_head], by position.
-
-  Feature i of a head pairs with feature i + d_head / 2, as in Llama.
-  """
-
-  def __init__(
-    self,
-    d_head: int,
-    base: float = 10000.0,
-    max_len: int | None = None,
-    mode: str = 'train',
-  ) -> None:
-    if d_head % 2:
-      raise ValueError(f'Rotary positions need an even d_head, not {d_head}.')
-    super().__init__(n_in=2, n_out=2, mode=mode)
-    self._d_head, self._base, self.max_len = d_head, base, max_len
-
-  def forward(self, inputs: tuple[Array, Array]) -> tuple[Array, ...]:
-    positions = jnp.asarray(self.positions(inputs[0]))
-    angles = _angles(positions, self._d_head, self._base)[:, :, None]
-    # Or XLA would compute them anew for every row and head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-
-    def rotate(x: Array) -> Array:
-      a, b = jnp.split(x.reshape(*x.shape[:2], -1, self._d_head), 2, axis=-1)
-      rotated = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-      return rotated.reshape(x.shape).astype(x.dtype)
-
-    return tuple(map(rotate, inputs))

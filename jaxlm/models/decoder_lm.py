@@ -36,6 +36,7 @@ def DecoderLM(
   dropout: float = 0.0,
   attention_dropout: float = 0.0,
   mode: str = 'train',
+  ff_bias: bool | None = None,
 ) -> tl.Layer:
   """[batch, length] ids -> logits, of which row t predicts id t.
 
@@ -66,7 +67,9 @@ def DecoderLM(
     dropout: The rate after the embedding and after each sublayer.
     attention_dropout: The rate on attention weights.
     mode: 'train', 'eval' or 'predict'.
+    ff_bias: In place of `use_bias`, for the feed-forward projections.
   """
+  arguments = dict(locals())
   if positions not in _POSITIONS:
     raise ValueError(f'positions is one of {_POSITIONS}, not {positions!r}.')
   output_initializer = tl.ConstantInitializer() if zero_init else None
@@ -92,7 +95,7 @@ def DecoderLM(
       d_ff or 4 * d_model,
       ff_activation,
       gated,
-      use_bias=use_bias,
+      use_bias=use_bias if ff_bias is None else ff_bias,
       output_initializer=output_initializer,
       mode=mode,
     )
@@ -127,10 +130,12 @@ def DecoderLM(
     )
   )
   bias = tl.Weights(tl.ConstantInitializer(), (vocab_size,)).named('head_bias')
-  return tl.Serial(
+  model = tl.Serial(
     [tl.ShiftRight(mode=mode), trunk]
     if start_token
     else tl.Shifted(trunk, mode),
     head,
     [bias, tl.Add()] if head_bias else None,
   )
+  vars(model)['decoder_arguments'] = arguments  # For export to transformers.
+  return model

@@ -1,3 +1,7 @@
 """Trax's path for these names."""
 
-from jaxlm.decoding import autoregressive_sample, autoregressive_sample_stream
+from jaxlm.decoding import (
+  autoregressive_sample,
+  autoregressive_sample_stream,
+  beam_search,
+)

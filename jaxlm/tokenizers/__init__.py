@@ -3,34 +3,73 @@
 import json
 import os
 import pathlib
+from typing import Any
 
+from jaxlm import hub
 from jaxlm.tokenizers.base import Detokenizer, Tokenizer
 from jaxlm.tokenizers.bytes import ByteTokenizer
 from jaxlm.tokenizers.characters import CharTokenizer
-from jaxlm.tokenizers.huggingface import HuggingFaceTokenizer
+from jaxlm.tokenizers.cpm import CpmTokenizer
+from jaxlm.tokenizers.ctrl import CtrlTokenizer
+from jaxlm.tokenizers.huggingface import HuggingFaceTokenizer, train_bpe
+from jaxlm.tokenizers.sentencepiece import SentencePieceTokenizer
+from jaxlm.tokenizers.subword import SubwordTokenizer
+from jaxlm.tokenizers.tiktoken import TiktokenTokenizer
 
 FILE = 'tokenizer.json'
 Source = Tokenizer | str | os.PathLike[str]
+_SUFFIXES = ('.model', '.subword', '.tiktoken')
+# The first that recognises a folder's files reads them.
+_KINDS: tuple[type[Tokenizer], ...] = (
+  CpmTokenizer,
+  CtrlTokenizer,
+  HuggingFaceTokenizer,
+  SentencePieceTokenizer,
+  SubwordTokenizer,
+  TiktokenTokenizer,
+  ByteTokenizer,
+  CharTokenizer,
+)
 
 
 def load(source: Source) -> Tokenizer:
-  """Takes 'byte', a tokenizer.json, a folder with one, or a Hugging Face id."""
+  """Takes 'byte', 'tiktoken:NAME', a file, a folder or a Hugging Face id."""
   if isinstance(source, Tokenizer):
     return source
   if source == 'byte':
     return ByteTokenizer()
+  if source == 'char':
+    raise ValueError("Only text_inputs.tokenizer can be 'char'.")
+  if str(source).startswith('tiktoken:'):
+    return TiktokenTokenizer.named(str(source).partition(':')[2])
   path = pathlib.Path(source).expanduser()
-  if not path.exists() and path.suffix != '.json' and not path.is_absolute():
-    return HuggingFaceTokenizer.from_hub(str(source))
-  path = path / FILE if path.is_dir() else path
-  contents = path.read_bytes()
+  if not path.exists():
+    # Hugging Face still knows its oldest models by one word, such as 'gpt2'.
+    if path.suffix in ('.json', *_SUFFIXES) or not hub.is_id(source, bare=True):
+      raise FileNotFoundError(f'There is no tokenizer {source}.')
+    path = hub.download(str(source), hub.SMALL_FILES)
+  if (tokenizer := find(path)) is None:
+    raise ValueError(
+      f'{source} is not a tokenizer, or a folder with one. jaxlm reads '
+      "tokenizer.json, SentencePiece's .model, .tiktoken and .subword files, "
+      "and folders with CPM's, CTRL's or GPT-2's vocabulary."
+    )
+  return tokenizer
+
+
+def find(path: pathlib.Path) -> Tokenizer | None:
+  """The tokenizer in a file or a folder, if there is one."""
   try:
-    fields = json.loads(contents)
-    match fields.get('kind'):
-      case 'byte':
-        return ByteTokenizer()
-      case 'char':
-        return CharTokenizer(fields['characters'])
-    return HuggingFaceTokenizer(json.dumps(fields))
-  except Exception as error:  # `tokenizers` raises bare Exceptions.
+    if path.is_dir() and (path / FILE).exists():
+      path /= FILE
+    is_part = path.name in ('vocab', 'vocab.json', 'codes')
+    if path.is_dir() or is_part or path.suffix.lower() in _SUFFIXES:
+      return next(filter(None, (k.from_files(path) for k in _KINDS)), None)
+    fields: dict[str, Any] = json.loads(path.read_bytes())
+    if (name := fields.pop('kind', None)) is None:
+      return HuggingFaceTokenizer(json.dumps(fields))
+    return {kind.kind: kind for kind in _KINDS}[name](**fields)
+  except (ImportError, OSError):
+    raise
+  except Exception as error:  # The libraries raise bare Exceptions.
     raise ValueError(f'{path} is not a tokenizer: {error}') from None

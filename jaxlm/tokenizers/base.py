@@ -1,7 +1,10 @@
 """The tokenizer interface, and decoding a few ids at a time."""
 
 import abc
+import json
+import pathlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +12,17 @@ Ids = Sequence[int] | np.ndarray
 
 
 class Tokenizer(abc.ABC):
-  """Maps text to ids in [0, vocab_size), and adds no special ones."""
+  """Maps text to ids in [0, vocab_size)."""
 
   vocab_size: int
+  end_token: int | None = None  # If the format says which it is.
+  kind = ''  # Its name in a stored file,
+  fields: dict[str, Any]  # and the arguments that build it again.
+
+  @classmethod
+  def from_files(cls, path: pathlib.Path) -> 'Tokenizer | None':
+    """Reads a file or a folder, if it is in this kind's own format."""
+    return None
 
   @abc.abstractmethod
   def encode(self, text: str) -> np.ndarray:
@@ -21,9 +32,22 @@ class Tokenizer(abc.ABC):
   def decode(self, ids: Ids) -> str:
     """Gives U+FFFD for bytes that are not a whole character."""
 
-  @abc.abstractmethod
   def to_json(self) -> str:
     """The contents of a file that `tokenizers.load` reads back."""
+    return json.dumps({'kind': self.kind, **self.fields})
+
+  def check_prompt(self, ids: Ids) -> None:  # noqa: B027
+    """Warns of a prompt that the vocabulary's models do not expect."""
+
+
+def lines(path: pathlib.Path) -> list[str]:
+  """Only LF and CRLF end a line: other line breaks can be tokens."""
+  text = path.read_bytes().decode('utf-8-sig')
+  return text.replace('\r\n', '\n').rstrip('\n').split('\n')
+
+
+def first_file(folder: pathlib.Path, *names: str) -> pathlib.Path | None:
+  return next((folder / n for n in names if (folder / n).is_file()), None)
 
 
 class Detokenizer:

@@ -1,7 +1,5 @@
 """Unicode characters as tokens."""
 
-import json
-
 import numpy as np
 
 from jaxlm.tokenizers.base import Ids, Tokenizer
@@ -10,8 +8,11 @@ from jaxlm.tokenizers.base import Ids, Tokenizer
 class CharTokenizer(Tokenizer):
   """Numbers the distinct characters of a text in Unicode order."""
 
-  def __init__(self, text: str) -> None:
-    self._characters = ''.join(sorted(set(text)))
+  kind = 'char'
+
+  def __init__(self, characters: str) -> None:
+    self._characters = ''.join(sorted(set(characters)))
+    self.fields = {'characters': self._characters}
     self._ids = {c: i for i, c in enumerate(self._characters)}
     self.vocab_size = len(self._characters)
 
@@ -28,6 +29,3 @@ class CharTokenizer(Tokenizer):
 
   def decode(self, ids: Ids) -> str:
     return ''.join(self._characters[i] for i in ids)
-
-  def to_json(self) -> str:
-    return json.dumps({'kind': 'char', 'characters': self._characters})

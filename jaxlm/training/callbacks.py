@@ -56,4 +56,4 @@ class Samples(TrainingStepCallback):
     pieces = self._generator(
       [self._prompt], self._n_tokens, decoding.Sampling(temperature=0.8)
     )
-    self._loop.log_sample(self._prompt + ''.join(str(p) for _, p in pieces))
+    self._loop.log_sample(self._prompt + ''.join(p.output for _, p in pieces))

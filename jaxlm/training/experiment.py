@@ -6,7 +6,7 @@ from typing import Any
 
 import gin
 
-from jaxlm import config, tokenizers
+from jaxlm import config, importers, tokenizers
 from jaxlm.checkpoints.runs import Run
 
 # When to stop, log or save, and where to run: a resume may change these.
@@ -22,6 +22,7 @@ _FREE_ARGUMENTS = {
     'checkpoint_highest',
     'sample_prompt',
     'mesh',
+    'init_tokenizer',  # The tokenizer itself is compared.
     'n_microbatches',
     'loss_chunk_size',
     'use_memory_efficient_trainer',
@@ -54,24 +55,32 @@ class Experiment:
     tokenizer: Is stored with the run.
     data: What identifies the batches.
     model_from_gin: Whether the config alone rebuilds the model.
+    overlay: Bindings that the model is built under, besides gin's own.
+    vocab_size: The value of `@tokenizer_vocab_size()`.
+    source: What the first weights came from.
   """
 
   tokenizer: tokenizers.Tokenizer | None = None
   data: dict[str, Any] = dataclasses.field(default_factory=dict)
   model_from_gin: bool = False
+  overlay: str = ''
+  vocab_size: int | None = None
+  source: importers.Source | None = None
 
   def _manifest(self) -> dict[str, Any]:
     return {
       'data': self.data,
-      'vocab_size': self.tokenizer and self.tokenizer.vocab_size,
+      'vocab_size': self.vocab_size,
       'model_from_gin': self.model_from_gin,
       'bound': sorted(config.settings(gin.config_str())),
+      'end_tokens': self.source and self.source.end_tokens,
+      'pretrained': bool(self.source and self.source.pretrained),
     }
 
   def write(self, run: Run) -> None:
     # The manifest goes first: it is what marks the other files as ours.
     run.write_manifest(**self._manifest())
-    run.write_text('config.gin', config.snapshot())
+    run.write_text('config.gin', config.snapshot(self.overlay))
     if self.tokenizer is not None:
       run.write_text(tokenizers.FILE, self.tokenizer.to_json())
 
@@ -79,7 +88,7 @@ class Experiment:
     """Raises if the run was begun with other settings or another text."""
     stored, current = run.manifest(), self._manifest()
     old = _comparable(run.read_text('config.gin') or '', stored['data'])
-    new = _comparable(config.snapshot(), self.data)
+    new = _comparable(config.snapshot(self.overlay), self.data)
     # A default that only one side lists is for code that only it has called.
     keys = {*stored['bound'], *current['bound'], *(old.keys() & new.keys())}
     keys |= {f"the data's {name}" for name in stored['data'] | self.data}
@@ -89,16 +98,11 @@ class Experiment:
       for key in sorted(keys)
       if not _is_free(key) and old.get(key, ...) != new.get(key, ...)
     ]
-    if (
-      not changes and self.tokenizer and not same_tokenizer(self.tokenizer, run)
-    ):
+    own = not changes and self.tokenizer
+    if own and own.to_json() != tokenizers.load(run.path).to_json():
       changes.append('the tokenizer is another')
     if changes:
       raise ValueError(
         f'{run.path} holds a different experiment: {"; ".join(changes[:5])}. '
         'Choose another output folder, or undo the change to resume.'
       )
-
-
-def same_tokenizer(tokenizer: tokenizers.Tokenizer, run: Run) -> bool:
-  return tokenizers.load(run.path).to_json() == tokenizer.to_json()

@@ -347,7 +347,7 @@ class Loop:
       )
     self.step, self._key = (
       progress['step'],
-      jax.device_put(np.uint32(progress['key'])),
+      jax.device_put(np.array(progress['key'], np.uint32)),
     )
     if resumes:
       self._latest, self._best = name, progress['best']

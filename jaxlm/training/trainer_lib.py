@@ -2,23 +2,22 @@
 
 import inspect
 import os
-import pathlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gin
 
-from jaxlm import config, data, optimizers, sharding, tokenizers
+from jaxlm import config, data, importers, optimizers, sharding, tokenizers
 from jaxlm import layers as tl
 from jaxlm.checkpoints import runs
 from jaxlm.config import configurable
 from jaxlm.decoding.generation import has_start_token
-from jaxlm.layers import tree
+from jaxlm.layers import files, tree
 from jaxlm.optimizers.base import as_optimizer
 from jaxlm.shapes import Tree
-from jaxlm.training import lr_schedules
+from jaxlm.training import fine_tuning, lr_schedules
 from jaxlm.training.callbacks import Samples
-from jaxlm.training.experiment import Experiment, same_tokenizer
+from jaxlm.training.experiment import Experiment
 from jaxlm.training.loop import Loop, holding_weights
 from jaxlm.training.reporter import say
 from jaxlm.training.tasks import EvalTask, TrainTask
@@ -70,6 +69,8 @@ def train(
   compute_dtype: str = 'float32',
   n_microbatches: int = 1,
   sample_prompt: str | None = None,
+  init_n_heads: int | None = None,
+  init_tokenizer: tokenizers.Source | None = None,
 ) -> Loop:
   """Trains up to step `steps`, resuming if it can, and returns the Loop.
 
@@ -78,6 +79,7 @@ def train(
   Args:
     output_dir: The run folder.
     model: A function of `mode`. Gin can give it `@tokenizer_vocab_size()`.
+      By default it is the model of `init_checkpoint`.
     loss_fn: A loss layer, or a function that makes one.
     inputs: An Inputs, or a function that makes one.
     optimizer: An optimizer or Optax transformation, or a function for one.
@@ -88,14 +90,23 @@ def train(
     eval_frequency: The period of evaluations and checkpoints.
     save_graphs: Has no effect, as in Trax's own Loop.
     metrics: Layers by name.
-    init_checkpoint: A checkpoint or run folder to take the first weights from.
-      A run's tokenizer comes with them.
+    init_checkpoint: Anything that `jaxlm.load` or `init_from_file` reads, to
+      take the first weights from. Its tokenizer comes with them.
     sample_prompt: If given, each evaluation logs a continuation of it.
+    init_n_heads: For an `init_checkpoint` that does not store it.
+    init_tokenizer: In place of that of `init_checkpoint`.
   """
+  resumes = output_dir is not None and runs.Run(output_dir).latest()
+  source, overlay, origin = None, '', output_dir if resumes else init_checkpoint
+  if init_checkpoint and origin:
+    # A run that resumes has all that came with its first weights.
+    source = importers.find(origin, init_n_heads, init_tokenizer)
+    if overlay := fine_tuning.model_config(source, model):
+      model = config.overlaid_model(overlay)
   if not callable(model) or isinstance(model, tl.Layer):
     raise ValueError(
       'train.model must be a function of `mode`, as in `train.model = '
-      '@DecoderLM`.'
+      '@DecoderLM`, unless --init-from gives the model.'
     )
   if not use_loop or trainer_class is not None:
     raise ValueError("Trax's trainer from before Loop is not implemented.")
@@ -109,23 +120,20 @@ def train(
     )
   mesh = sharding.make_mesh(mesh)
   n_shards = sharding.n_batch_shards(mesh)
-  resumes = output_dir is not None and runs.Run(output_dir).latest()
-  # A run that resumes has the tokenizer that came with its first weights.
-  inputs = _build_inputs(
-    inputs, init_checkpoint and (output_dir if resumes else init_checkpoint)
-  )
+  inputs = fine_tuning.build_inputs(inputs, source, origin)
   text = inputs if isinstance(inputs, data.TextInputs) else None
   if not text and config.is_bound('jaxlm.data.text_inputs.path'):
     raise ValueError('A text was given, but train.inputs is not @text_inputs.')
   config.require_macros()
 
-  build = config.with_vocab_size(
-    model, text.tokenizer.vocab_size if text else None
-  )
+  vocab_size = source.vocab_size if source else None
+  vocab_size = text.tokenizer.vocab_size if text else vocab_size
+  build = config.with_vocab_size(model, vocab_size)
   train_model, eval_model = build(mode='train'), build(mode='eval')
-  if init_checkpoint and not resumes:
+  if source and not resumes:
+    places = None if use_memory_efficient_trainer else mesh
     with holding_weights(use_memory_efficient_trainer)():
-      train_model.init_from_file(init_checkpoint, weights_only=True)
+      files.load(train_model, source.read(), str(origin), True, mesh=places)
   scored = (
     (lambda layer: layer)
     if has_start_token(train_model)
@@ -191,7 +199,10 @@ def train(
     experiment=Experiment(
       text.tokenizer if text else None,
       text.identity if text else {},
-      _gin_rebuilds(model, build),
+      _gin_rebuilds(model, build, overlay),
+      overlay,
+      vocab_size,
+      source,
     ),
   )
   if unused := config.unused_bindings():
@@ -202,28 +213,6 @@ def train(
   else:
     say(f'The run has already reached step {steps}.')
   return loop
-
-
-def _build_inputs(
-  inputs: data.Inputs | Callable[..., data.Inputs], origin: Any
-) -> data.Inputs:
-  """Builds the inputs, with the tokenizer of the run `origin` if it has one."""
-  found = runs.find(pathlib.Path(origin).expanduser()) if origin else None
-  run = (
-    found[0] if found and (found[0].path / tokenizers.FILE).exists() else None
-  )
-  if callable(inputs):
-    takes = run and 'tokenizer' in inspect.signature(inputs).parameters
-    inputs = inputs(tokenizer=run.path) if run and takes else inputs()
-  if (
-    run
-    and isinstance(inputs, data.TextInputs)
-    and not same_tokenizer(inputs.tokenizer, run)
-  ):
-    raise ValueError(
-      f'The weights of {run.path} need the tokenizer stored there.'
-    )
-  return inputs
 
 
 def _default_metrics(text: data.TextInputs | None) -> dict[str, tl.Layer]:
@@ -248,14 +237,14 @@ def _among(steps: Collection[int] | None) -> Callable[[int], bool] | None:
 
 
 def _gin_rebuilds(
-  model: Callable[..., Any], build: Callable[..., tl.Layer]
+  model: Callable[..., Any], build: Callable[..., tl.Layer], overlay: str
 ) -> bool:
   """Whether the stored config gives this model; Python arguments may not."""
 
   def outline() -> list[tuple[str, str]]:
     return [(path, layer.name) for path, layer in tree.walk(build(mode='eval'))]
 
-  text, expected = config.snapshot(), outline()
+  text, expected = config.snapshot(overlay), outline()
   # A binding to a Python object is missing from the text, and so from here.
   with config.isolated():
     gin.parse_config(text)

@@ -1,0 +1,90 @@
+"""`jaxlm convert`, `jaxlm export` and `jaxlm tokenizer`."""
+
+from typing import Any
+
+import click
+
+from jaxlm.cli import options
+
+
+@click.command()
+@options.source
+@click.argument('run')
+def convert(run: str, **arguments: Any) -> None:
+  """Write a pretrained model, with its tokenizer, as a new run folder."""
+  from jaxlm import importers
+
+  importers.convert(run=run, **arguments)
+  click.echo(run)
+
+
+@click.command('export')
+@options.source
+@click.argument('out')
+@click.option(
+  '--format',
+  'kind',
+  required=True,
+  type=click.Choice(['savedmodel', 'stablehlo', 'hf']),
+  help='The first two hold the whole sampler; hf is for transformers.',
+)
+@click.option(
+  '--max-len',
+  type=int,
+  metavar='N',
+  help="A sampler's limit on a prompt and its new tokens; a lower one is "
+  "faster. By default, the model's context up to 2,048.",
+)
+@options.dtype
+def export_model(
+  out: str, kind: str, max_len: int | None, **loading: Any
+) -> None:
+  """Write a model as a new folder, for programs that do not have jaxlm."""
+  from jaxlm import export
+
+  export.save(options.load(loading), out, kind, max_len)
+  click.echo(out)
+
+
+@click.group()
+def tokenizer() -> None:
+  """Make tokenizers."""
+
+
+@tokenizer.command()
+@click.argument('texts', metavar='TEXT_FILE...', nargs=-1, required=True)
+@click.option(
+  '--output', '-o', required=True, metavar='FILE', help='A new tokenizer.json.'
+)
+@click.option(
+  '--vocab-size', default=8192, help='Including the bytes and special tokens.'
+)
+@click.option(
+  '--special',
+  multiple=True,
+  metavar='TOKEN',
+  help='A text that is always one token; these get the first ids.',
+)
+def train(
+  texts: tuple[str, ...], output: str, vocab_size: int, special: tuple[str, ...]
+) -> None:
+  """Learn byte-level BPE from UTF-8 texts."""
+  import pathlib
+
+  from jaxlm import data, tokenizers
+
+  path = pathlib.Path(output).expanduser()
+  path = path / tokenizers.FILE if path.is_dir() else path
+  if path.exists():  # A model may depend on it.
+    raise FileExistsError(f'{path} exists already. Choose a new file.')
+  learned = tokenizers.train_bpe(
+    map(data.read_text, texts), vocab_size, special
+  )
+  if learned.vocab_size < vocab_size:
+    click.echo(
+      f'No pair of tokens repeats, so there are only {learned.vocab_size}.',
+      err=True,
+    )
+  path.parent.mkdir(parents=True, exist_ok=True)
+  path.write_text(learned.to_json(), 'utf-8')
+  click.echo(path)

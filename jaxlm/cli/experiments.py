@@ -1,0 +1,145 @@
+"""`jaxlm train` and `jaxlm check`."""
+
+import os
+from typing import Any
+
+import click
+
+from jaxlm.cli import options
+
+
+def _anchored(name: str | None) -> str | None:
+  """A path as an absolute one, and an id as it is."""
+  is_local = name and os.path.exists(name.partition('/')[0] or '/')
+  return os.path.abspath(name) if name and is_local else name
+
+
+def _parse(configs: tuple[str, ...], bindings: tuple[str, ...]) -> None:
+  from jaxlm import config
+
+  config.parse(configs, bindings)
+
+
+@click.command()
+@click.argument('configs', metavar='CONFIG.gin...', nargs=-1, required=True)
+@click.option(
+  '--output-dir',
+  required=True,
+  metavar='RUN',
+  help='The run folder; an existing run resumes.',
+)
+@click.option('--text', metavar='FILE', help='A UTF-8 text to train on.')
+@click.option(
+  '--steps',
+  type=click.IntRange(1),
+  metavar='N',
+  help='The step at which to stop; the schedule stays as it is.',
+)
+@click.option(
+  '--init-from',
+  metavar='SOURCE',
+  help='A run, checkpoint or Hugging Face id to fine-tune.',
+)
+@options.n_heads
+@options.tokenizer
+@options.mesh
+@options.bindings
+def train(
+  configs: tuple[str, ...],
+  output_dir: str,
+  text: str | None,
+  steps: int | None,
+  init_from: str | None,
+  n_heads: int | None,
+  tokenizer: str | None,
+  mesh: str | None,
+  bindings: tuple[str, ...],
+) -> None:
+  """Train the experiment of some gin files, such as quickstart.gin."""
+  import gin
+
+  from jaxlm.training import trainer_lib
+
+  if n_heads and not init_from:
+    raise click.UsageError('--n-heads describes the source of --init-from.')
+  _parse(configs, bindings)
+  owner = 'trainer_lib.train.init_' if init_from else 'jaxlm.data.text_inputs.'
+  for key, value in {
+    'jaxlm.data.text_inputs.path': text and os.path.abspath(text),
+    'trainer_lib.train.steps': steps,
+    'trainer_lib.train.init_checkpoint': _anchored(init_from),
+    'trainer_lib.train.init_n_heads': n_heads,
+    f'{owner}tokenizer': _anchored(tokenizer),
+    'trainer_lib.train.mesh': mesh,
+  }.items():
+    if value is not None:
+      gin.bind_parameter(key, value)
+  trainer_lib.train(output_dir)
+  click.echo(output_dir)
+
+
+@click.command()
+@click.argument(
+  'sources', metavar='SOURCE|CONFIG.gin...', nargs=-1, required=True
+)
+@click.option(
+  '--tolerance',
+  type=float,
+  help='Absolute and relative. By default 1e-5; for trained weights, whose '
+  'logits are larger, 1e-4.',
+)
+@click.option(
+  '--length',
+  default=256,
+  type=click.IntRange(2),
+  help='Of the test sequences, if max_len allows.',
+)
+@options.mesh
+@options.bindings
+@options.imports
+@options.n_heads
+def check(
+  sources: tuple[str, ...],
+  tolerance: float | None,
+  length: int,
+  mesh: str | None,
+  bindings: tuple[str, ...],
+  imports: tuple[str, ...],
+  n_heads: int | None,
+) -> None:
+  """Test that a model is causal, and that predict mode equals eval mode."""
+  import importlib
+
+  import gin
+
+  from jaxlm import config, language_model, testing
+
+  if sources[0].endswith('.gin'):
+    for module in imports:
+      importlib.import_module(module)
+    _parse(sources, bindings)
+    config.require_macros()
+    model_fn = config.with_vocab_size(config.bound_model(gin.config_str()), 256)
+    weights = None
+    model_fn(mode='eval')
+    config.unused_bindings()
+  elif len(sources) > 1 or bindings:
+    raise click.UsageError('A run is checked alone, as it was trained.')
+  else:
+    model_fn = language_model.load(sources[0], n_heads, imports=imports).model
+    weights = model_fn(mode='eval')
+  tolerance = tolerance or (1e-5 if weights is None else 1e-4)
+  options: dict[str, Any] = {
+    'weights': weights,
+    'mesh': mesh,
+    'length': length,
+    'atol': tolerance,
+    'rtol': tolerance,
+  }
+  try:
+    click.echo(f'ok  causal: {testing.assert_causal(model_fn, **options):.1e}')
+    gaps = testing.assert_eval_equals_predict(model_fn, **options)
+  except AssertionError as error:
+    raise click.ClickException(str(error)) from None
+  for how, gap in gaps.items():
+    click.echo(f'ok  eval equals predict {how}: {gap:.1e}')

@@ -1,0 +1,61 @@
+"""The options that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+mesh: Decorator = click.option(
+  '--mesh', metavar='AXES', help='Such as data=2,fsdp=2,model=2.'
+)
+bindings: Decorator = click.option(
+  '-p',
+  'bindings',
+  multiple=True,
+  metavar='BINDING',
+  help="A gin binding, such as 'DecoderLM.n_layers=2'.",
+)
+imports: Decorator = click.option(
+  '--import',
+  'imports',
+  multiple=True,
+  metavar='MODULE',
+  help="A module that the run's config may import.",
+)
+n_heads: Decorator = click.option(
+  '--n-heads',
+  type=click.IntRange(1),
+  metavar='N',
+  help='For a checkpoint that does not store it, such as CPM or CTRL.',
+)
+tokenizer: Decorator = click.option(
+  '--tokenizer',
+  metavar='FILE|FOLDER|ID',
+  help="In place of the source's or the config's own.",
+)
+dtype: Decorator = click.option(
+  '--dtype',
+  default='float32',
+  type=click.Choice(['float32', 'bfloat16', 'auto']),
+  help='Of matrix products.',
+)
+
+
+def source(command: Callable[..., None]) -> Callable[..., None]:
+  """SOURCE, and what it takes to read it."""
+  for option in (bindings, imports, n_heads, tokenizer):
+    command = option(command)
+  return click.argument('source')(command)
+
+
+def load(options: dict[str, Any]) -> Any:
+  """Calls `jaxlm.load`, and takes its arguments out of `options`."""
+  from jaxlm import language_model
+
+  names = inspect.signature(language_model.load).parameters
+  return language_model.load(
+    **{name: options.pop(name) for name in names if name in options}
+  )

@@ -1,0 +1,42 @@
+"""A model for other programs: SavedModel, StableHLO or Hugging Face's form."""
+
+import os
+
+from jaxlm import tokenizers
+from jaxlm.checkpoints import saved
+from jaxlm.export import huggingface, stablehlo, tensorflow
+from jaxlm.export.sampler import Sampler
+from jaxlm.export.tensorflow import to_tensorflow
+from jaxlm.language_model import LanguageModel
+
+_SAMPLERS = {'savedmodel': tensorflow.write, 'stablehlo': stablehlo.write}
+
+
+def save(
+  lm: LanguageModel,
+  path: str | os.PathLike[str],
+  format: str,
+  max_len: int | None = None,
+) -> None:
+  """Writes a new folder, which docs/export.md describes.
+
+  Args:
+    lm: From `jaxlm.load` or `jaxlm.LanguageModel`.
+    path: It must not exist yet, or be empty.
+    format: 'savedmodel', 'stablehlo' or 'hf'.
+    max_len: The most tokens, a prompt's and new ones, that a sampler takes in
+      a row. By default it is the model's context, up to 2,048.
+  """
+  if format not in (*_SAMPLERS, 'hf'):
+    raise ValueError(
+      f"The format is 'savedmodel', 'stablehlo' or 'hf', not {format!r}."
+    )
+  if format == 'hf' and max_len is not None:
+    raise ValueError("max_len is for samplers; 'hf' keeps the model's own.")
+  with saved.new_folder(path) as folder:
+    if format == 'hf':
+      huggingface.write(lm, folder)
+      return
+    _SAMPLERS[format](Sampler(lm, max_len), folder)
+    if lm.tokenizer is not None:
+      (folder / tokenizers.FILE).write_text(lm.tokenizer.to_json(), 'utf-8')

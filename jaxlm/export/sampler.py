@@ -1,0 +1,172 @@
+"""The whole sampler as one function, for any batch size and prompt length.
+
+Layers never meet those two sizes, which are symbols while it is exported. The
+model is mapped over the rows, and reads a prompt in chunks of one length.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlm import layers as tl
+from jaxlm.decoding import generation, sampling, session, steps
+from jaxlm.language_model import LanguageModel
+from jaxlm.layers import frame, tree
+from jaxlm.shapes import Tree
+
+PLATFORMS = ('cpu', 'cuda', 'tpu')
+# Besides the weights: each input's dtype, and its shape in symbols.
+INPUTS = {
+  'inp': (np.int32, 'batch, n'),
+  'length': (np.int32, ''),
+  'top_k': (np.int32, ''),
+  'top_p': (np.float32, ''),
+  'temperature': (np.float32, ''),
+  'seed': (np.int32, ''),
+  'prompt_lengths': (np.int32, 'batch'),
+  'repetition_penalty': (np.float32, ''),
+}
+_CHUNK = 32
+_DEFAULT_MAX_LEN = 2048
+
+
+class Sampler:
+  """Maps weights and INPUTS to [batch, max_len] new tokens.
+
+  The first `length` columns count. A row repeats its end token once it has
+  one. For a bad request, every entry is -1 - i, and `faults[i]` says why.
+  """
+
+  def __init__(self, lm: LanguageModel, max_len: int | None = None) -> None:
+    self._lm, self._model = lm, lm.model('predict')
+    window = generation.window_size(self._model)
+    if max_len is not None and not 2 <= max_len <= window:
+      raise ValueError(f'max_len is from 2 to {window} here, not {max_len}.')
+    if lm.takes_source and not tree.unwrap(self._model).masks_source_padding:
+      raise ValueError(
+        'To take a source of any length, an export pads it, and this model '
+        'does not set masks_source_padding.'
+      )
+    self.max_len = max_len or min(window, _DEFAULT_MAX_LEN)
+    self.weights = jax.device_get(tl.named(self._model))
+    self._state = jax.device_get(self._model.state)
+    capacity = (self.max_len + 1) * (1 + lm.takes_source)
+    self._context = functools.partial(
+      tl.Context, dtype=lm.dtype, capacity=capacity
+    )
+    shortest = int(not lm.has_start_token)
+    self.faults = [
+      'Expected length, top_k, temperature and seed of 0 or more, top_p from '
+      '0 to 1, and repetition_penalty above 0.',
+      f'A prompt has from {shortest} to as many tokens as inp has columns.',
+      f'The source and length may each be at most {self.max_len}.'
+      if lm.takes_source
+      else f'A prompt and length may add up to at most {self.max_len}.',
+      'An id is outside the vocabulary.',
+    ]
+
+  def __call__(
+    self,
+    weights: dict[str, Array],
+    inp: Array,
+    length: Array,
+    top_k: Array,
+    top_p: Array,
+    temperature: Array,
+    seed: Array,
+    prompt_lengths: Array,
+    repetition_penalty: Array,
+  ) -> Array:
+    lm, size = self._lm, self.max_len
+    with frame.scratch():
+      tree.assign(self._model, 'weights', weights)
+      nested = self._model.weights
+    settings = sampling.Sampling(repetition_penalty, temperature, top_k, top_p)
+    valid = jnp.arange(size) < prompt_lengths[:, None]
+    ids = inp.take(jnp.arange(size), axis=1, mode='clip') * valid
+    sources = ids[:, None] if lm.takes_source else None
+    # A two-input model's own row has nothing but its start token.
+    n_own = prompt_lengths * (not lm.takes_source)
+    logits, state, fits = self._prefill(nested, ids, n_own, sources)
+
+    def feed_row(state: Tree, token: Array, source: Any) -> tuple[Array, Tree]:
+      feed = steps.feeder(self._model, nested, source, self._context())
+      logits, state = feed(state, token[None])
+      return logits[0], state
+
+    vocab = np.arange(logits.shape[1])
+    unknown = generation.unknown_ids(lm.tokenizer, len(vocab))
+    rules = steps.Rules(
+      settings, np.isin(vocab, unknown), np.isin(vocab, lm.end_tokens)
+    )
+    is_own = jnp.arange(size) < n_own[:, None]
+    rows = jnp.arange(inp.shape[0])[:, None]
+    seen = jnp.zeros(logits.shape, bool).at[rows, ids].max(is_own)
+    checks = jnp.array(
+      [
+        jnp.array([*settings.valid().values(), length >= 0, seed >= 0]).all(),
+        (prompt_lengths.min() >= (not lm.has_start_token))
+        & (prompt_lengths.max() <= inp.shape[1]),
+        (prompt_lengths.max() <= size) & (length <= size - n_own.max()),
+        fits.all(),
+      ]
+    )
+    keys = sampling.row_keys(seed, ids, valid)
+    cursor = steps.Cursor(
+      state, logits, keys, seen, jnp.full_like(n_own, length)
+    )
+    _, drawn, _ = steps.draw(
+      functools.partial(jax.vmap(feed_row), source=sources),
+      cursor,
+      rules,
+      length * checks.all(),
+      size,
+    )
+
+    is_end = jnp.asarray(rules.is_stop)[drawn.tokens]
+    last = jnp.where(is_end.any(1), is_end.argmax(1), size)[:, None]
+    tokens = drawn.tokens[rows, jnp.minimum(jnp.arange(size), last)]
+    return jnp.where(checks.all(), tokens, -1 - checks.argmin())
+
+  def _prefill(
+    self, weights: Tree, ids: Array, lengths: Array, sources: Array | None
+  ) -> tuple[Array, Tree, Array]:
+    """Each row's logits and state, and whether its ids are in range."""
+    pads = session.takes_padding(self._model)
+    chunk = _CHUNK if pads and sources is None else 1
+    tokens = jnp.pad(ids, [(0, 0), (1, chunk)])  # After the start token.
+
+    def read(start: Any, past: Any, row: Array, n: Array, source: Any) -> Any:
+      logits, state, fits = past
+      valid = (start + jnp.arange(chunk) <= n)[None]
+      new_logits, new_state, notes = steps.prefill(
+        self._model,
+        weights,
+        state,
+        jax.lax.dynamic_slice_in_dim(row, start, chunk)[None],
+        source,
+        self._context(valid if pads else None),
+      )
+      if logits is not None:  # A short row may have nothing in this chunk.
+        keep = functools.partial(jnp.where, start > n)
+        new_logits = keep(logits, new_logits)
+        new_state = new_state if pads else jax.tree.map(keep, state, new_state)
+      return new_logits[0], new_state, fits & notes.hold()
+
+    def read_all(start: Any, past: Any, axis: int | None = 0) -> Any:
+      each = jax.vmap(read, (None, axis, 0, 0, 0))
+      return each(start, past, tokens, lengths, sources)
+
+    # The first chunk makes the caches, and so stands outside the loop.
+    fresh = jax.tree.map(jnp.asarray, self._state)
+    result = read_all(0, (None, fresh, True), axis=None)
+    if sources is not None:
+      return result
+    n_chunks = jnp.minimum(lengths.max(), self.max_len) // chunk + 1
+    return jax.lax.fori_loop(
+      1, n_chunks, lambda i, past: read_all(i * chunk, past), result
+    )

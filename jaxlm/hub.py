@@ -1,0 +1,48 @@
+"""Downloads from Hugging Face, into its usual cache."""
+
+import os
+import pathlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+SMALL_FILES = ('*.json', '*merges.txt', '*.model')  # Configs and tokenizers.
+
+
+def is_id(source: str | os.PathLike[str], bare: bool = False) -> bool:
+  """Whether `source` reads as 'owner/name', and not as a mistyped path."""
+  word = r'\w[\w.-]*'
+  return (
+    isinstance(source, str)
+    and bool(re.fullmatch(f'({word}/){"?" * bare}{word}', source))
+    and not os.path.exists(source.partition('/')[0])
+  )
+
+
+def download(
+  name: str, patterns: Sequence[str], beside: pathlib.Path | None = None
+) -> pathlib.Path:
+  """The folder with a model's matching files, of the revision of `beside`."""
+  import huggingface_hub
+  from huggingface_hub.utils import tqdm
+
+  class Progress(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+      # What is in the cache already needs no bar.
+      super().__init__(*args, **options | {'delay': 1})
+
+  try:
+    return pathlib.Path(
+      huggingface_hub.snapshot_download(
+        name,
+        revision=beside.name if beside else None,
+        allow_patterns=list(patterns),
+        ignore_patterns='*/*',
+        tqdm_class=Progress,
+      )
+    )
+  except Exception as error:  # Its HTTP client's errors share no base class.
+    raise FileNotFoundError(
+      f'{name} is not a file or a folder, and Hugging Face did not give it: '
+      + ' '.join(str(error).split())[:300]
+    ) from None

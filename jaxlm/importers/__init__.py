@@ -1,0 +1,59 @@
+"""Recognises a checkpoint, and maps its names and layout to a model's."""
+
+import os
+import pathlib
+from collections.abc import Sequence
+
+from jaxlm import config, hub, tokenizers
+from jaxlm.checkpoints import runs
+from jaxlm.importers import ctrl, huggingface, megatron, run_folder, trax
+from jaxlm.importers.source import Source
+
+Path = str | os.PathLike[str]
+
+
+def find(
+  source: Path,
+  n_heads: int | None = None,
+  tokenizer: tokenizers.Source | None = None,
+) -> Source:
+  """Opens a folder, a file or a Hugging Face id; `jaxlm.load` has the rest."""
+  path = pathlib.Path(source).expanduser()
+  if hub.is_id(source):
+    path = huggingface.download(str(source))
+  elif not (
+    path.exists() or runs.find(path) or os.path.exists(f'{path}.index')
+  ):
+    raise FileNotFoundError(
+      f'There is no file or folder {source}. A Hugging Face id includes its '
+      'owner, as in openai-community/gpt2.'
+    )
+  given = None if tokenizer is None else tokenizers.load(tokenizer)
+  for importer in (run_folder, huggingface, megatron, ctrl, trax):
+    if found := importer.find(path, n_heads, given):
+      break
+  else:
+    raise ValueError(
+      f'{source} is not a run folder or a checkpoint: it has no run.json, '
+      'config.json, mp_rank files, TensorFlow .index or model.pkl.gz.'
+    )
+  if n_heads is not None:
+    settings = config.settings(found.describe()).items()
+    stored = [value for key, value in settings if key.endswith('.n_heads')]
+    if n_heads not in stored:
+      raise ValueError(
+        f'{source} stores its number of heads, and it is not {n_heads}.'
+      )
+  return found
+
+
+def convert(
+  source: Path,
+  run: Path,
+  n_heads: int | None = None,
+  tokenizer: tokenizers.Source | None = None,
+  imports: Sequence[str] = (),
+  bindings: Sequence[str] = (),
+) -> None:
+  """Writes anything that `jaxlm.load` reads as a new run folder, in float32."""
+  run_folder.write(find(source, n_heads, tokenizer), run, imports, bindings)

@@ -1,0 +1,70 @@
+"""Our own run folders, which is also what `convert` makes of any source."""
+
+import os
+import pathlib
+from collections.abc import Sequence
+
+from jaxlm import config, tokenizers
+from jaxlm.checkpoints import runs, saved
+from jaxlm.importers.source import Source
+from jaxlm.layers import files
+
+
+def find(
+  path: pathlib.Path,
+  n_heads: int | None,
+  tokenizer: tokenizers.Tokenizer | None,
+) -> Source | None:
+  if (found := runs.find(path)) is None:
+    return None
+  run, label = found
+  manifest = run.manifest()
+
+  def describe() -> str:
+    if not manifest['model_from_gin']:
+      raise ValueError(
+        f'The model of {path} was built in Python, so its config does not '
+        'describe it. Use jaxlm.LanguageModel(model_fn, folder).'
+      )
+    return run.read_text('config.gin') or ''
+
+  if tokenizer is None and (run.path / tokenizers.FILE).exists():
+    tokenizer = tokenizers.load(run.path)
+  return Source(
+    describe,
+    lambda: run.read(label),
+    tokenizer,
+    manifest.get('end_tokens'),
+    manifest['vocab_size'],
+    manifest.get('pretrained', False),
+  )
+
+
+def write(
+  source: Source,
+  path: str | os.PathLike[str],
+  imports: Sequence[str] = (),
+  bindings: Sequence[str] = (),
+) -> None:
+  """Makes a new run folder with the source's model, as step 0."""
+  with saved.new_folder(path) as folder:
+    settings = source.model_settings(imports, bindings)
+    model = source.model_fn(imports, bindings)(mode='eval')
+    files.load(model, source.read(), 'the source')
+    weights, state, signature = files.values_of(model)
+    run = runs.Run(folder)
+    run.write_manifest(
+      data={},
+      vocab_size=source.vocab_size,
+      model_from_gin=True,
+      bound=sorted(settings),
+      end_tokens=source.end_tokens,
+      pretrained=source.pretrained,
+    )
+    modules = ['jaxlm.models', 'jaxlm.supervised', *imports]
+    run.write_text('config.gin', config.as_text(settings, modules))
+    if source.tokenizer is not None:
+      run.write_text(tokenizers.FILE, source.tokenizer.to_json())
+    progress = {'step': 0, 'signature': saved.signature_to_json(signature)}
+    run.save({'model': {'weights': weights, 'state': state}}, progress, [])
+    run.wait()

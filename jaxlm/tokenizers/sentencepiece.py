@@ -1,0 +1,50 @@
+"""SentencePiece models."""
+
+import base64
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlm import extras
+from jaxlm.tokenizers.base import Ids, Tokenizer
+
+
+def read_model(path: pathlib.Path) -> str:
+  return base64.b64encode(path.read_bytes()).decode()
+
+
+def processor(model: str, extra: str) -> Any:
+  library = extras.require('sentencepiece', extra)
+  return library.SentencePieceProcessor(model_proto=base64.b64decode(model))
+
+
+class SentencePieceTokenizer(Tokenizer):
+  """Takes a .model file in base64, and ids to put before every text."""
+
+  kind = 'sentencepiece'
+
+  def __init__(self, model: str, prefix: Sequence[int] = ()) -> None:
+    self._processor = processor(model, 'sentencepiece')
+    self.fields = {'model': model, 'prefix': list(prefix)}
+    self.vocab_size = self._processor.vocab_size()
+    self.end_token = end if (end := self._processor.eos_id()) >= 0 else None
+
+  @classmethod
+  def from_files(cls, path: pathlib.Path) -> Tokenizer | None:
+    path = path / 'tokenizer.model' if path.is_dir() else path
+    is_model = path.suffix.lower() == '.model' and path.exists()
+    return cls(read_model(path)) if is_model else None
+
+  def put_start_first(self) -> None:
+    """Puts <s> before each text, as Llama's models expect."""
+    start = self._processor.bos_id()
+    self.fields['prefix'] = [start] * (start >= 0)
+
+  def encode(self, text: str) -> np.ndarray:
+    ids = self.fields['prefix'] + self._processor.encode(text)
+    return np.array(ids, np.int32)
+
+  def decode(self, ids: Ids) -> str:
+    return self._processor.decode([int(i) for i in ids])
