@@ -266,7 +266,10 @@ class LanguageModel:
 
   @functools.cached_property
   def _generator(self) -> Generator:
-    return Generator(self.model('predict'), self.tokenizer, self.dtype)
+    model = self._model_fn(mode='predict')
+    if not files.mirror(model, self._eval):
+      model = self.model('predict')
+    return Generator(model, self.tokenizer, self.dtype)
 
   @functools.cached_property
   def _logits(self) -> Any:

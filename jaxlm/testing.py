@@ -212,7 +212,9 @@ def _gaps(
       wrong = ~np.isclose(got, want, rtol, atol)
       if wrong.any():
         gaps.append(
-          _Gap(path, int(wrong.nonzero()[1].min()), float(abs(got - want).max()))
+          _Gap(
+            path, int(wrong.nonzero()[1].min()), float(abs(got - want).max())
+          )
         )
   return gaps
 

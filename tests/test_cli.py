@@ -194,7 +194,7 @@ def test_init_from_brings_the_weights_and_the_tokenizer(folder):
     (['-p', 'text_inputs.tokenizer=char'], 'needs quotes'),
     (['-p', "train.model='DecoderLM'"], 'function of `mode`'),
     (['-p', 'DecoderLM.n_heads=0'], 'ZeroDivisionError'),
-    (['missing.gin'], 'ships quickstart.gin'),
+    (['missing.gin'], 'ships finetune.gin, quickstart.gin'),
   ],
 )
 def test_mistakes_get_one_message(folder, arguments, message):

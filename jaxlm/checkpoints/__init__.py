@@ -4,7 +4,8 @@ import os
 import pathlib
 
 from jaxlm.checkpoints import runs, safetensors_file, trax_pickle
-from jaxlm.checkpoints.saved import Saved, Stored
+from jaxlm.checkpoints.saved import Saved
+from jaxlm.checkpoints.stored import Stored
 
 write_file = safetensors_file.write
 

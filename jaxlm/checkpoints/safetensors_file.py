@@ -1,7 +1,7 @@
 """Safetensors files: anybody's, and those that hold one of our models."""
 
-import functools
 import json
+import math
 import os
 import pathlib
 from collections.abc import Mapping
@@ -13,7 +13,8 @@ import safetensors
 import safetensors.numpy
 
 from jaxlm.checkpoints import saved as common
-from jaxlm.checkpoints.saved import Saved, Stored
+from jaxlm.checkpoints.saved import Saved
+from jaxlm.checkpoints.stored import Stored
 
 _STATE = 'state:'
 _FLOATS = {'F64': 'f8', 'F32': 'f4', 'F16': 'f2', 'BF16': 'bfloat16'}
@@ -56,16 +57,23 @@ def _open(path: pathlib.Path) -> Any:
 
 def tensors(path: pathlib.Path) -> dict[str, Stored]:
   """Those that are not plain floats are given the dtype `void`."""
-  file = _open(path)
-  views = {name: file.get_slice(name) for name in file.offset_keys()}
-  return {
-    name: Stored(
-      tuple(view.get_shape()),
-      jnp.dtype(_FLOATS.get(view.get_dtype(), 'V')),
-      functools.partial(file.get_tensor, name),
-    )
-    for name, view in views.items()
-  }
+  # The library vouches for the header, but cannot read a part of a tensor.
+  with _open(path) as checked, path.open('rb') as file:
+    header = json.loads(file.read(int.from_bytes(file.read(8), 'little')))
+    data, names = file.tell(), checked.offset_keys()
+
+  def stored(dtype: str, shape: list[int], data_offsets: list[int]) -> Stored:
+    kind, width = jnp.dtype(_FLOATS.get(dtype, 'V')), math.prod(shape[1:])
+
+    def rows(start: int, end: int) -> np.ndarray:
+      first = data + data_offsets[0] + start * width * kind.itemsize
+      flat = np.fromfile(path, kind, (end - start) * width, offset=first)
+      return flat.reshape(end - start, *shape[1:])
+
+    return Stored(tuple(shape), kind, rows)
+
+  keys = 'dtype', 'shape', 'data_offsets'
+  return {name: stored(*map(header[name].get, keys)) for name in names}
 
 
 def read(path: pathlib.Path) -> Saved:

@@ -1,36 +1,16 @@
 """What every kind of checkpoint holds."""
 
 import contextlib
-import dataclasses
-import math
 import os
 import pathlib
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from jaxlm.shapes import ShapeDtype, Tree, signature
 
 FORMAT = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Stored:
-  """An array that stays in its file until it is read."""
-
-  shape: tuple[int, ...]
-  dtype: np.dtype
-  read: Callable[[], np.ndarray]
-
-  @property
-  def size(self) -> int:
-    return math.prod(self.shape)
-
-  def __setstate__(self, state: Any) -> None:
-    raise ValueError('a pickle may not change a tensor')
 
 
 class Saved(NamedTuple):

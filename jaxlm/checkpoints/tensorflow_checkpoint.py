@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from jaxlm import extras
-from jaxlm.checkpoints.saved import Stored
+from jaxlm.checkpoints.stored import Stored
 
 
 def find(path: pathlib.Path) -> pathlib.Path | None:
@@ -40,9 +40,9 @@ def tensors(prefix: pathlib.Path) -> dict[str, Stored]:
   except (tf.errors.OpError, RuntimeError, IndexError) as error:
     raise damaged(error) from None
 
-  def read(name: str) -> np.ndarray:
+  def rows(name: str, start: int, end: int) -> np.ndarray:
     try:
-      return reader.get_tensor(name)
+      return reader.get_tensor(name)[start:end]
     except (tf.errors.OpError, RuntimeError, IndexError) as error:
       raise damaged(error) from None
 
@@ -50,7 +50,8 @@ def tensors(prefix: pathlib.Path) -> dict[str, Stored]:
     name: Stored(
       tuple(shape),
       np.dtype(dtypes[name].as_numpy_dtype),
-      functools.partial(read, name),
+      functools.partial(rows, name),
+      by_rows=False,
     )
     for name, shape in reader.get_variable_to_shape_map().items()
   }

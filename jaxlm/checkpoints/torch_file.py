@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlm.checkpoints import pickles
-from jaxlm.checkpoints.saved import Stored
+from jaxlm.checkpoints.stored import Stored
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _DTYPES = {
@@ -104,7 +104,7 @@ class _Reader:
 
   def _tensor(
     self, storage: _Storage, offset: int, shape: Any, strides: Any, *_: Any
-  ) -> Stored:
+  ) -> Stored | pickles.Inert:
     shape, strides = tuple(shape), tuple(strides)
     _require(
       isinstance(storage, _Storage)
@@ -112,29 +112,33 @@ class _Reader:
       and _are_counts(offset, *shape, *strides),
       'it has a malformed tensor',
     )
-    last = sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-    span = last + 1 if all(shape) else 0
+    span = _span(shape, strides)
     _require(
       offset + span <= storage.size or not span,
       'a tensor claims more data than its storage holds',
     )
-    view = storage, offset, span, shape, strides
-    return Stored(shape, storage.dtype, functools.partial(self._read, *view))
-
-  def _read(
-    self, storage: _Storage, offset: int, span: int, shape: Any, strides: Any
-  ) -> np.ndarray:
     # An expanded view could turn a few bytes into any amount of memory.
-    _require(
-      math.prod(shape) <= span,
-      f'{self._path} has a tensor that claims more data than it holds.',
-    )
-    width = storage.dtype.itemsize
-    start = self._starts[storage.key] + offset * width
-    flat = np.fromfile(self._path, storage.dtype, span, offset=start)
-    return np.ndarray(
-      shape, storage.dtype, flat.view(np.uint8), 0, [n * width for n in strides]
-    )
+    if math.prod(shape) > span:
+      return pickles.Inert()
+    rows = functools.partial(self._rows, storage, offset, shape, strides)
+    by_rows = list(strides) == sorted(strides, reverse=True)
+    return Stored(shape, storage.dtype, rows, by_rows=by_rows)
+
+  def _rows(
+    self, storage: _Storage, offset: int, shape: Any, strides: Any, *rows: int
+  ) -> np.ndarray:
+    (start, end), dtype = rows, storage.dtype
+    shape, offset = (end - start, *shape[1:]), offset + start * strides[0]
+    first = self._starts[storage.key] + offset * dtype.itemsize
+    flat = np.fromfile(self._path, dtype, _span(shape, strides), offset=first)
+    steps = [n * dtype.itemsize for n in strides]
+    return np.ndarray(shape, dtype, flat.view(np.uint8), 0, steps)
+
+
+def _span(shape: Any, strides: Any) -> int:
+  """How many elements lie from a tensor's first to its last."""
+  last = sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+  return last + 1 if all(shape) else 0
 
 
 def _are_counts(*values: Any) -> bool:

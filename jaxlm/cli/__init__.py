@@ -1,5 +1,6 @@
 """The `jaxlm` command. Imports wait for a subcommand, so that help is quick."""
 
+import gc
 import logging
 import os
 import sys
@@ -76,6 +77,8 @@ def run() -> None:
   if sys.platform == 'linux' and 'GLIBC_TUNABLES' not in os.environ:
     os.environ['GLIBC_TUNABLES'] = 'glibc.malloc.hugetlb=1'
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+  # Importing and tracing make many objects and little garbage.
+  gc.set_threshold(200_000)
   # When one of Orbax's reads fails, the others each leave a traceback in these.
   logging.getLogger('asyncio').setLevel(logging.CRITICAL)
   sys.unraisablehook = _report_unraisable

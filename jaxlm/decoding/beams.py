@@ -87,7 +87,7 @@ def _search(
     live, parents, token = _best((new, parents, token), sums, n_beams)
     is_done |= ~(live.scores[:, 0] > finished.scores[:, -1])
     state = jax.tree.map(functools.partial(_follow, parents=parents), state)
-    return i + 1, is_done, live, finished, feed(state, token.T)
+    return i + 1, is_done, live, finished, feed(state, token.T[..., None])
 
   never = jnp.full((batch, n_beams), -jnp.inf, jnp.float32)
   tokens = jnp.zeros((batch, n_beams, size), jnp.int32)

@@ -173,7 +173,9 @@ def _blocks(
   batch = session.Session(model, list(prompt), source)
   room, limit = tree.room(batch.state) or (_ENDLESS, None)
   counts = [min(count, room + 1)] * batch_size
-  for drawn in batch.sample(settings, keys, counts, stop, latency=latency):
+  blocks = batch.sample(settings, keys, counts, stop, latency=latency)
+  # As in Trax, everything is compiled by the time of the first token.
+  for drawn in itertools.chain([*itertools.islice(blocks, 2)], blocks):
     yield drawn.tokens
   raise ValueError(
     f"The sample has reached the model's max_len={limit}. Ask for fewer "

@@ -74,15 +74,18 @@ def _prefill(model: tl.Layer, _: None, *args: Any) -> tuple[Array, Tree, Any]:
 
 def _steps(
   model: tl.Layer,
-  n_top: int | None,
+  _: None,
   weights: Tree,
-  cursor: steps.Cursor,
+  start: tuple[Tree, steps.Drawn, steps.Cursor],
   inputs: tuple[Array | None, tl.Context],
   rules: steps.Rules,
   n_steps: Array,
-) -> tuple[Array, steps.Drawn, steps.Cursor]:
+) -> Any:
   feed = steps.feeder(model, weights, *inputs)
-  return steps.draw(feed, cursor, rules, n_steps, _MAX_STEPS, n_top)
+  return steps.draw(feed, start, rules, n_steps, _MAX_STEPS)
+
+
+_pick = jax.jit(steps.pick, static_argnums=3)
 
 
 class Session:
@@ -176,21 +179,24 @@ class Session:
     rules = jax.device_put(steps.Rules(settings, *self.masks(ban, stop)))
     rows = keys, was_seen, np.asarray(counts, np.int32)
     rows = sharding.shard_batch(jax.device_put(rows), self._mesh)
-    cursor = steps.Cursor(self.state, self.logits, *rows)
     n_top = n_top and min(n_top, self.vocab_size)
-    program = self.program(_steps, n_top, donate_argnums=1)
+    # The first token does not wait for the loop to compile.
+    drawn, cursor = _pick(self.logits, steps.Cursor(*rows), rules, n_top)
+    yield jax.tree.map(np.array, drawn)
 
+    program, start = (
+      self.program(_steps, donate_argnums=1),
+      (self.state, drawn, cursor),
+    )
     n_steps = 1
     while True:
-      start = time.perf_counter()
-      n, drawn, cursor = program(
-        self.weights, cursor, self.inputs, rules, np.int32(n_steps)
+      began = time.perf_counter()
+      n, drawn, start = program(
+        self.weights, start, self.inputs, rules, np.int32(n_steps)
       )
       if n := int(n):
-        seconds = time.perf_counter() - start
-        yield steps.Drawn(
-          *(x if x is None else np.asarray(x)[:, :n] for x in drawn)
-        )
+        seconds = time.perf_counter() - began
+        yield jax.tree.map(lambda x, n=n: np.asarray(x)[:, :n], drawn)
       if n < n_steps:
         return
       n_steps = int(np.clip(latency * n / seconds, 1, _MAX_STEPS))

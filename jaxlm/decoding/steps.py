@@ -11,7 +11,7 @@ from jaxlm import layers as tl
 from jaxlm.decoding import sampling
 from jaxlm.shapes import Tree
 
-# From a state and [batch] tokens, to [batch, vocab] logits and the next state.
+# From a state and [batch, 1] tokens to [batch, vocab] logits and a new state.
 Feed = Callable[[Tree, Array], tuple[Array, Tree]]
 
 
@@ -51,19 +51,15 @@ def feeder(
 ) -> Feed:
   def feed(state: Tree, token: Array) -> tuple[Array, Tree]:
     # Finished rows run on. Nothing reads them, so their notes do not matter.
-    logits, state, _ = run_model(
-      model, weights, state, token[:, None], source, context
-    )
+    logits, state, _ = run_model(model, weights, state, token, source, context)
     return logits[:, 0], state
 
   return feed
 
 
 class Cursor(NamedTuple):
-  """What changes from one step to the next."""
+  """What changes from one token to the next, besides the state."""
 
-  state: Tree
-  logits: Array  # [batch, vocab], for the next token.
   keys: Array  # [batch, 2]; the second word counts the row's tokens.
   seen: Array  # [batch, vocab]
   remaining: Array  # [batch], the tokens that each row still wants.
@@ -86,55 +82,52 @@ class Drawn(NamedTuple):
   top_ids: Any = None
 
 
+def pick(
+  logits: Array, cursor: Cursor, rules: Rules, n_top: int | None = None
+) -> tuple[Drawn, Cursor]:
+  """Draws one step's tokens from [batch, vocab] logits."""
+  settings = rules.settings
+  changed = sampling.penalise(logits, cursor.seen, settings.repetition_penalty)
+  changed = jnp.where(rules.is_banned, -jnp.inf, changed)
+  token = sampling.choose(changed, cursor.keys, settings)
+  drawn = Drawn(token[:, None])
+  if n_top is not None:
+    log_probs = jax.nn.log_softmax(logits)
+    own = jnp.take_along_axis(log_probs, drawn.tokens, 1)
+    top = (x[:, None] for x in jax.lax.top_k(log_probs, n_top))
+    drawn = Drawn(drawn.tokens, own, *top)
+  return drawn, Cursor(
+    cursor.keys + sampling.NEXT_KEY,
+    cursor.seen | (drawn.tokens == jnp.arange(logits.shape[1])),
+    jnp.where(jnp.asarray(rules.is_stop)[token], 0, cursor.remaining - 1),
+  )
+
+
 def draw(
   feed: Feed,
-  cursor: Cursor,
+  start: tuple[Tree, Drawn, Cursor],
   rules: Rules,
   n_steps: Array,
   size: int,
-  n_top: int | None = None,
-) -> tuple[Array, Drawn, Cursor]:
-  """Takes `n_steps`, or fewer if all rows finish, and says how many it took.
+) -> tuple[Array, Drawn, tuple[Tree, Drawn, Cursor]]:
+  """Goes on from a state and what `pick` gave, which has not been fed yet.
 
-  The results have room for `size` steps.
+  Returns how many steps it took, which is `n_steps` unless all rows finish;
+  their tokens, in arrays with room for `size`; and the next `start`.
   """
+  first = start[1]
+  n_top = None if first.top_ids is None else first.top_ids.shape[-1]
 
-  def pick(cursor: Cursor) -> Drawn:
-    settings = rules.settings
-    logits = sampling.penalise(
-      cursor.logits, cursor.seen, settings.repetition_penalty
-    )
-    logits = jnp.where(rules.is_banned, -jnp.inf, logits)
-    token = sampling.choose(logits, cursor.keys, settings)
-    if n_top is None:
-      return Drawn(token)
-    log_probs = jax.nn.log_softmax(cursor.logits)
-    own = jnp.take_along_axis(log_probs, token[:, None], 1)[:, 0]
-    return Drawn(token, own, *jax.lax.top_k(log_probs, n_top))
-
-  def unfinished(carry: tuple[Array, Drawn, Cursor]) -> Array:
-    i, _, cursor = carry
+  def unfinished(carry: Any) -> Array:
+    i, _, (_, _, cursor) = carry
     return (i < n_steps) & (cursor.remaining.max() > 0)
 
-  def step(carry: tuple[Array, Drawn, Cursor]) -> tuple[Array, Drawn, Cursor]:
-    i, drawn, cursor = carry
-    token = (new := pick(cursor)).tokens
-    logits, state = feed(cursor.state, token)
-    cursor = Cursor(
-      state,
-      logits,
-      cursor.keys + sampling.NEXT_KEY,
-      cursor.seen | (token[:, None] == jnp.arange(logits.shape[1])),
-      jnp.where(jnp.asarray(rules.is_stop)[token], 0, cursor.remaining - 1),
-    )
-    return (
-      i + 1,
-      jax.tree.map(lambda a, x: a.at[:, i].set(x), drawn, new),
-      cursor,
-    )
+  def step(carry: Any) -> Any:
+    i, drawn, (state, last, cursor) = carry
+    logits, state = feed(state, last.tokens)
+    new, cursor = pick(logits, cursor, rules, n_top)
+    drawn = jax.tree.map(lambda a, x: a.at[:, i].set(x[:, 0]), drawn, new)
+    return i + 1, drawn, (state, new, cursor)
 
-  empty = jax.tree.map(
-    lambda x: jnp.zeros((x.shape[0], size, *x.shape[1:]), x.dtype),
-    jax.eval_shape(pick, cursor),
-  )
-  return jax.lax.while_loop(unfinished, step, (jnp.int32(0), empty, cursor))
+  empty = jax.tree.map(lambda x: jnp.zeros_like(x).repeat(size, 1), first)
+  return jax.lax.while_loop(unfinished, step, (jnp.int32(0), empty, start))

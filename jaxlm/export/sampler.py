@@ -116,20 +116,20 @@ class Sampler:
       ]
     )
     keys = sampling.row_keys(seed, ids, valid)
-    cursor = steps.Cursor(
-      state, logits, keys, seen, jnp.full_like(n_own, length)
-    )
-    _, drawn, _ = steps.draw(
+    cursor = steps.Cursor(keys, seen, jnp.full_like(n_own, length))
+    first, cursor = steps.pick(logits, cursor, rules)
+    _, rest, _ = steps.draw(
       functools.partial(jax.vmap(feed_row), source=sources),
-      cursor,
+      (state, first, cursor),
       rules,
-      length * checks.all(),
-      size,
+      (length - 1) * checks.all(),
+      size - 1,
     )
 
-    is_end = jnp.asarray(rules.is_stop)[drawn.tokens]
+    tokens = jnp.concatenate([first.tokens, rest.tokens], axis=1)
+    is_end = jnp.asarray(rules.is_stop)[tokens]
     last = jnp.where(is_end.any(1), is_end.argmax(1), size)[:, None]
-    tokens = drawn.tokens[rows, jnp.minimum(jnp.arange(size), last)]
+    tokens = tokens[rows, jnp.minimum(jnp.arange(size), last)]
     return jnp.where(checks.all(), tokens, -1 - checks.argmin())
 
   def _prefill(
@@ -152,7 +152,7 @@ class Sampler:
         self._context(valid if pads else None),
       )
       if logits is not None:  # A short row may have nothing in this chunk.
-        keep = functools.partial(jnp.where, start > n)
+        keep: Any = functools.partial(jnp.where, start > n)
         new_logits = keep(logits, new_logits)
         new_state = new_state if pads else jax.tree.map(keep, state, new_state)
       return new_logits[0], new_state, fits & notes.hold()

@@ -152,12 +152,6 @@ class Decoder:
       )
     table = layout.table(self)
     files.require_names(tensors, table, path)
-    # The parts of a fused tensor are read one after the other.
-    read = functools.lru_cache(1)(lambda name: tensors[name].read())
-
-    def part(name: str, flips: bool, start: int, end: int) -> np.ndarray:
-      return (read(name).T if flips else read(name))[..., start:end]
-
     weights = {}
     for name, places in table.items():
       found, flips = tensors[name], layout.flips(places[0])
@@ -174,10 +168,21 @@ class Decoder:
           'Quantised checkpoints are not supported.'
         )
       for place, start, end in zip(places, [0, *ends], ends, strict=False):
-        reader = functools.partial(part, name, flips, start, end)
-        weights[place.name] = Stored(place.shape, found.dtype, reader)
+        rows = functools.partial(_part, found, start, end, flips)
+        weights[place.name] = Stored(
+          place.shape, found.dtype, rows, flips, found.by_rows
+        )
     saved = Saved(weights, {}, ShapeDtype((1, 1), 'int32'))
     return Source(self.gin, lambda: saved, pretrained=True, **facts)
+
+
+def _part(
+  fused: Stored, first: int, last: int, flips: bool, start: int, end: int
+) -> np.ndarray:
+  """Some rows of the part of a tensor that has outputs `first` to `last`."""
+  if flips or len(fused.shape) == 1:
+    return fused.rows(first + start, first + end)
+  return fused.rows(start, end)[:, first:last]
 
 
 def head_width(d_model: int, n_heads: int | None, path: pathlib.Path) -> int:

@@ -49,7 +49,7 @@ def find(
   if decoder.tie_embeddings and (head := tensors.pop('lm_head.weight', None)):
     name = family.layout.name(next(decoder.places()))
     table = tensors.setdefault(name, head)
-    if table is not head and not np.array_equal(table.read(), head.read()):
+    if not _are_equal(table, head):
       raise ValueError(
         f'lm_head.weight differs from {name} in {folder}, though the config '
         'ties them. To use both, set tie_word_embeddings to false there.'
@@ -60,6 +60,13 @@ def find(
     folder,
     tokenizer=tokenizer or _tokenizer(folder),
     end_tokens=_end_tokens(folder, decoder.vocab_size),
+  )
+
+
+def _are_equal(a: Stored, b: Stored) -> bool:
+  blocks = a.blocks() if len(a.shape) == 2 and a is not b else []
+  return a.shape == b.shape and all(
+    np.array_equal(a.rows(*block), b.rows(*block)) for block in blocks
   )
 
 

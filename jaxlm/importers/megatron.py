@@ -1,6 +1,5 @@
 """Megatron's and DeepSpeed's model-parallel checkpoints, such as CPM's."""
 
-import functools
 import pathlib
 import re
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from jaxlm.importers import decoder
 from jaxlm.importers.decoder import Decoder, Layout, Tensors
 from jaxlm.importers.source import Source
 from jaxlm.layers import files
+from jaxlm.shapes import ShapeDtype
 
 _BLOCK = 'transformer.layers.{}'
 _LAYOUT = Layout.of_pytorch(
@@ -173,11 +173,9 @@ def _require_alike(
 ) -> None:
   files.require_names(tensors, first, path)
   for name, tensor in tensors.items():
-    if tensor.shape != first[name].shape:
-      raise ValueError(
-        f'{name} has shape {tensor.shape} in {path}, but {first[name].shape} '
-        'in the first rank.'
-      )
+    own, like = (ShapeDtype(t.shape, t.dtype) for t in (tensor, first[name]))
+    if own != like:
+      raise ValueError(f'{name} is {own} in {path}, but {like} in rank 0.')
 
 
 def _merged(
@@ -192,13 +190,21 @@ def _merged(
   if re.fullmatch(_VOCABULARY, name):
     shape[0] = min(shape[0], model.vocab_size)
 
-  def read() -> np.ndarray:
-    if 'query_key_value' not in name:
-      return np.concatenate([part.read() for part in parts], axis)[: shape[0]]
-    # Each rank is taken apart before the ranks are joined.
-    sizes = {'p': 3, 'h': model.n_heads // len(parts), 'f': model.d_head}
-    split = (p.read().reshape(*(sizes[a] for a in fused), -1) for p in parts)
-    ordered = map(functools.partial(np.einsum, f'{fused}d->phfd'), split)
-    return np.concatenate(list(ordered), axis=1).reshape(shape)
+  def rows(start: int, end: int) -> np.ndarray:
+    if axis == 1:
+      return np.concatenate([part.rows(start, end) for part in parts], axis)
+    # Where each row is, if the ranks' rows are numbered one after another.
+    numbers, n_rows = np.arange(start, end), parts[0].shape[0]
+    if 'query_key_value' in name:
+      sizes = {'p': 3, 'h': model.n_heads // len(parts), 'f': model.d_head}
+      grid = np.arange(shape[0]).reshape(-1, *(sizes[a] for a in fused))
+      numbers = np.einsum(f'r{fused}->prhf', grid).ravel()[numbers]
+    ranks, places = np.divmod(numbers, n_rows)
+    result = np.empty((end - start, *shape[1:]), parts[0].dtype)
+    for rank in np.unique(ranks):
+      own = places[ranks == rank]
+      first, last = int(own.min()), int(own.max())
+      result[ranks == rank] = parts[rank].rows(first, last + 1)[own - first]
+    return result
 
-  return Stored(tuple(shape), parts[0].dtype, read)
+  return Stored(tuple(shape), parts[0].dtype, rows, by_rows=parts[0].by_rows)

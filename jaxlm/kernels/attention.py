@@ -13,6 +13,7 @@ from jaxlm.kernels.dense_attention import Dropout, attend
 _log = logging.getLogger('jaxlm')
 
 
+@jax.jit
 def band(first: Array, last: Array, keys: Array) -> Array:
   """Shows each query the keys numbered `first` to `last`: [batch, 1, q, k]."""
   keys = keys[:, None, None, :]

@@ -35,6 +35,7 @@ class Dropout:
     return jnp.where(jax.vmap(draw)(self.rngs), 0, x / (1 - self.rate))
 
 
+@jax.jit  # So that like layers are traced once.
 def attend(
   q: Array, k: Array, v: Array, visible: Array, dropout: Dropout | None = None
 ) -> Array:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -23,6 +24,7 @@ class KVCache(NamedTuple):
     )
     return cls(keys, values, jnp.full((len(k), 1), -1))
 
+  @jax.jit
   def positions(self) -> Array:
     """The position in each slot, [batch, capacity]; negative if it is empty."""
     capacity = self.keys.shape[2]
@@ -30,6 +32,7 @@ class KVCache(NamedTuple):
     lap = self.last - self.last % capacity
     return lap + jnp.where(lap + slots > self.last, slots - capacity, slots)
 
+  @jax.jit
   def write(self, k: Array, v: Array, positions: Array) -> 'KVCache':
     """Stores a chunk at `positions`, [batch, length]; -1 marks padding."""
     batch, n_heads, capacity, _ = self.keys.shape

@@ -1,5 +1,6 @@
 """Dense layers, embeddings, dropout and plain array operations."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,11 @@ def divide(width: int, n_parts: int, argument: str = 'sparsity') -> int:
   return width // n_parts
 
 
+@functools.cache
+def _product(dtype: Any) -> Any:
+  return lambda x, kernel, *_, **__: matmul.project(x, kernel, dtype)
+
+
 @configurable
 class Dense(Leaf):
   """x @ kernel + bias. `axes` are the kernel's logical axes."""
@@ -56,9 +62,7 @@ class Dense(Leaf):
   def forward(self, x: Array) -> Array:
     dtype = self.context.dtype
     # The bias is added at its own precision, and so its gradient is summed.
-    y = self.run_module(
-      x, dot_general=lambda x, w, *_, **__: matmul.project(x, w, dtype)
-    )
+    y = self.run_module(x, dot_general=_product(dtype))
     return y.astype(dtype or y.dtype)
 
 

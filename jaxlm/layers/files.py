@@ -74,6 +74,24 @@ def adopt(
   _share_state(layer, source)
 
 
+def mirror(layer: 'Layer', source: 'Layer') -> bool:
+  """`adopt` without its pass, unless a layer needs that to make its state.
+
+  It checks no shapes, so both must come from the same function.
+  """
+  twins = dict(tree.unique(source).values())
+  leaves = {
+    path: each
+    for path, each in tree.unique(layer).values()
+    if each._has_own_init and not each.sublayers
+  }
+  if not all(each.pure_init and path in twins for path, each in leaves.items()):
+    return False
+  for path, each in leaves.items():
+    each.weights = twins[path].weights
+  return True
+
+
 def share(layer: 'Layer', source: 'Layer') -> None:
   """Copies all weights, and any state that has the same name and shape."""
   fill(layer, values_of(source), 'the other mode', weights_only=True)
@@ -174,15 +192,14 @@ def fitted(
       )
     found[name] = array
 
-  # The largest go first, while there is most room for their passing copies.
+  # The largest go first, while there is most room for a copy on the way.
   for name in sorted(found, key=lambda name: -found[name].size):
-    array = found[name]
-    is_stored = isinstance(array, checkpoints.Stored)
-    array = array.read() if is_stored else array
-    array = array.astype(shapes.abstract(wanted[name]).dtype, copy=False)
-    found[name] = jax.device_put(array, shardings and shardings[name])
-    if is_stored:
-      found[name].block_until_ready()
+    array, dtype = found[name], shapes.abstract(wanted[name]).dtype
+    place = shardings and shardings[name]
+    if isinstance(array, checkpoints.Stored):
+      found[name] = jax.device_put(array.read(dtype), place).block_until_ready()
+    else:
+      found[name] = jax.device_put(array.astype(dtype, copy=False), place)
   return found
 
 

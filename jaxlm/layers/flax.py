@@ -1,5 +1,6 @@
 """Flax Linen modules as layers."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -95,4 +96,10 @@ class Leaf(Weighted):
     return self.run_module(inputs, dtype=self.context.dtype)
 
   def run_module(self, x: Tree, **settings: Any) -> Tree:
-    return self.module.clone(**settings).apply({'params': self.params}, x)
+    return _apply(self.module, tuple(settings.items()), self.params, x)
+
+
+# Compiled so that like layers are traced once, which is most of start-up.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(module: nn.Module, settings: Any, params: Tree, x: Tree) -> Tree:
+  return module.clone(**dict(settings)).apply({'params': params}, x)

@@ -96,17 +96,22 @@ class Rotary(Layer):
       self._gain = scaling.gain
 
   def forward(self, inputs: tuple[Array, Array]) -> tuple[Array, ...]:
-    positions = jnp.asarray(self.positions(inputs[0]))
-    angles = positions[:, :, None, None] * self._rates
-    # Or XLA would compute them anew for every row and head.
-    cos, sin = jax.lax.optimization_barrier(
-      (self._gain * jnp.cos(angles), self._gain * jnp.sin(angles))
-    )
+    return _rotate(inputs, self.positions(inputs[0]), self._rates, self._gain)
 
-    def rotate(x: Array) -> Array:
-      heads = x.reshape(*x.shape[:2], -1, 2 * len(self._rates))
-      a, b = jnp.split(heads, 2, axis=-1)
-      rotated = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-      return rotated.reshape(x.shape).astype(x.dtype)
 
-    return tuple(map(rotate, inputs))
+@jax.jit
+def _rotate(
+  inputs: tuple[Array, ...], positions: Array, rates: Array, gain: float
+) -> tuple[Array, ...]:
+  angles = positions[:, :, None, None] * rates
+  # Or XLA would compute them anew for every row and head.
+  cos, sin = jax.lax.optimization_barrier(
+    (gain * jnp.cos(angles), gain * jnp.sin(angles))
+  )
+
+  def rotate(x: Array) -> Array:
+    a, b = jnp.split(x.reshape(*x.shape[:2], -1, 2 * len(rates)), 2, axis=-1)
+    rotated = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+    return rotated.reshape(x.shape).astype(x.dtype)
+
+  return tuple(map(rotate, inputs))
