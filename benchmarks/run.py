@@ -7,6 +7,7 @@ noisy machine treats them alike. docs/performance.md describes the workloads.
 import argparse
 import dataclasses
 import importlib.metadata
+import itertools
 import json
 import os
 import pathlib
@@ -18,9 +19,11 @@ import sys
 import tempfile
 import time
 
+import huggingface_hub
 from workers import measure
 
 HERE = pathlib.Path(__file__).parent
+PRETRAINED = 'openai-community/gpt2', 'HuggingFaceTB/SmolLM2-135M-Instruct'
 
 
 @dataclasses.dataclass
@@ -44,6 +47,7 @@ def execute(command, cache=None):
     env = os.environ | {
       'NO_GCE_CHECK': 'true',
       'XDG_CACHE_HOME': cache or folder,
+      'HF_HOME': huggingface_hub.constants.HF_HOME,  # Or it would move too.
     }
     start = time.perf_counter()
     with subprocess.Popen(
@@ -125,6 +129,37 @@ def train(args):
       ours(f'Trainer, {dtype}', f'trax_api.py train jaxlm {dtype}', **targets),
     ]
   race('Train, tokens/s', contestants, args.rounds)
+
+
+def pretrained(args):
+  for name in PRETRAINED:
+    own, peer = f'native.py pretrained {name}', f'pytorch.py pretrained {name}'
+    contestants = [
+      Contestant('transformers', args.torch, peer),
+      ours('jaxlm.load(...).generate', own, transformers=1.7),
+      ours('autoregressive_sample', f'{own} trax', transformers=1.7),
+      Contestant('beams', args.torch, f'{peer} 4'),
+      ours('jaxlm.load(...).beam_search', f'{own} beams', beams=2),
+    ]
+    race(f'Decode {name}, tokens/s', contestants, args.rounds)
+
+
+def first_token(args):
+  """The first run of jaxlm in each round fills its cache for the second."""
+  for name, n in itertools.product(PRETRAINED, ('1', '64')):
+    print(f'\n{name}, seconds from the command to {n} tokens')
+    own = [sys.executable, '-m', 'jaxlm', 'sample', name, '--temperature', '0']
+    own += ['--prompt', measure.PROMPT, '--max-new-tokens', n]
+    peer = [args.torch, HERE / 'workers' / 'pytorch.py', 'sample', name, n]
+    lines = {'transformers': peer} if os.path.exists(args.torch) else {}
+    lines |= {'jaxlm sample, empty cache': own, 'jaxlm sample': own}
+    rounds = []
+    for _ in range(args.rounds):
+      with tempfile.TemporaryDirectory() as cache:
+        rounds.append([execute(line, cache)[1:] for line in lines.values()])
+    for title, readings in zip(lines, zip(*rounds, strict=True), strict=True):
+      seconds, megabytes = map(statistics.median, zip(*readings, strict=True))
+      print(f'  {title:36} {seconds:7.2f} {megabytes:22,.0f} MB')
 
 
 def sparse(args):
@@ -265,6 +300,8 @@ def describe_machine():
 def main():
   usual = (
     decode,
+    pretrained,
+    first_token,
     sparse,
     train,
     reformer,

@@ -8,6 +8,8 @@ from jaxlm import models, shapes
 
 ROOT = pathlib.Path(__file__).parents[1]
 GOLDEN = ROOT / 'testdata' / 'trax'
+IMPORTS = ROOT / 'testdata' / 'imports'
+TORCH = ROOT / '.peers' / 'torch' / 'bin' / 'python'
 SHARED = ROOT.parent / 'shared'
 TINY = dict(d_model=16, d_ff=24, n_heads=2, max_len=32)
 

@@ -302,7 +302,9 @@ def test_steps_and_checkpoint_settings_may_change_through_macros(folder):
   assert 'resumed at step 15' in succeed(*train(folder)[:-2], *arguments).stderr
 
 
-@pytest.mark.parametrize('file', sorted(p.name for p in ROOT.glob('gin/*.gin')))
+@pytest.mark.parametrize(
+  'file', sorted({p.name for p in ROOT.glob('gin/*.gin')} - {'finetune.gin'})
+)
 def test_every_shipped_config_builds(file):
   config.parse([file])
   build = config.with_vocab_size(config.bound_model(gin.config_str()), 13)

@@ -29,6 +29,8 @@ GPT2 = dict(
   n_heads=12,
   max_len=1024,
 )
+PROMPT = 'The capital of France is'
+PRETRAINED_TOKENS = 64
 GPT2_BATCH = (32, 1024)
 LLAMA = dict(
   vocab_size=128256,

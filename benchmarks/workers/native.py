@@ -49,6 +49,23 @@ def generate(kind=None):
   return measure.rates(lambda: lm.generate([''], n), n)
 
 
+def pretrained(name, interface='generate'):
+  import jaxlm
+  from jaxlm.supervised import decoding
+
+  lm, n = jaxlm.load(name), measure.PRETRAINED_TOKENS
+  prompts, model = [measure.PROMPT], lm.model('predict')
+  ids = lm.tokenizer.encode(measure.PROMPT)[None]
+  work = {
+    'generate': lambda: lm.generate(prompts, n, temperature=0, stop=()),
+    'beams': lambda: lm.beam_search(prompts, 4, n, stop=()),
+    'trax': lambda: decoding.autoregressive_sample(
+      model, ids, temperature=0, eos_id=-1, max_length=n
+    ),
+  }
+  return measure.rates(work[interface], n, 3)
+
+
 def _training_rates(name, size, shape, period, *bindings):
   with tempfile.TemporaryDirectory() as folder:
     rows = _train(
@@ -99,4 +116,4 @@ def shakespeare(path):
 
 
 if __name__ == '__main__':
-  measure.serve(generate, train, reformer, shakespeare)
+  measure.serve(generate, pretrained, train, reformer, shakespeare)

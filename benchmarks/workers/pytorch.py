@@ -1,6 +1,6 @@
 """The PyTorch peer: a plain GPT with fused attention and fused Adam.
 
-The Reformer and the Llama are those of transformers.
+The Reformer, the Llama and the pretrained models are those of transformers.
 """
 
 import functools
@@ -144,6 +144,26 @@ def llama_decode():
   return measure.rates(lambda: model.generate(prompt, **options).cpu(), n, 3)
 
 
+def _continuation(name, n, **options):
+  import transformers
+
+  tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+  load = transformers.AutoModelForCausalLM.from_pretrained
+  model = load(name, dtype=torch.float32)
+  inputs = tokenizer(measure.PROMPT, return_tensors='pt')
+  options |= dict(min_new_tokens=n, max_new_tokens=n, do_sample=False)
+  return lambda: tokenizer.decode(model.generate(**inputs, **options)[0])
+
+
+def pretrained(name, n_beams=1):
+  n = measure.PRETRAINED_TOKENS
+  return measure.rates(_continuation(name, n, num_beams=n_beams), n, 3)
+
+
+def sample(name, n):
+  return _continuation(name, n)()
+
+
 def shakespeare(path, steps=2000, warmup=100, context=64):
   """The sizes and settings of nanoGPT's CPU recipe; gives the held-out loss."""
   torch.manual_seed(0)
@@ -182,4 +202,6 @@ def shakespeare(path, steps=2000, warmup=100, context=64):
 
 
 if __name__ == '__main__':
-  measure.serve(train, gpt2, reformer, llama_decode, shakespeare)
+  measure.serve(
+    train, gpt2, reformer, llama_decode, pretrained, sample, shakespeare
+  )

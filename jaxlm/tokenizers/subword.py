@@ -28,7 +28,7 @@ class SubwordTokenizer(Tokenizer):
     if missing := set('\\_u;0123456789') - set(self._ids):
       raise ValueError(f'it lacks {min(missing)!r}, which escapes need.')
     self._longest = max(map(len, subwords))
-    self._alphabet = set(''.join(subwords)) - {'\n'}
+    self._alphabet = {s for s in subwords if len(s) == 1} - {'\n'}
     self._run = functools.lru_cache(2**16)(self._encode_run)
     self.vocab_size, self.fields = len(subwords), {'subwords': subwords}
 
@@ -44,11 +44,8 @@ class SubwordTokenizer(Tokenizer):
     text = ''.join(c if c in self._alphabet else f'\\{ord(c)};' for c in run)
     text, start, ids = f'{text}_', 0, []
     while start < len(text):
-      for end in range(min(start + self._longest, len(text)), start, -1):
-        if text[start:end] in self._ids:
-          break
-      else:
-        raise ValueError(f'No subword begins with {text[start]!r}.')
+      ends = range(min(start + self._longest, len(text)), start, -1)
+      end = next(end for end in ends if text[start:end] in self._ids)
       ids.append(self._ids[text[start:end]])
       start = end
     return ids

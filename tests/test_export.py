@@ -1,0 +1,302 @@
+"""Exports, run in a process that cannot import jaxlm."""
+
+import functools
+import json
+import pickle
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from helpers import (
+  IMPORTS,
+  TINY,
+  TORCH,
+  assert_close,
+  assert_same,
+  floats,
+  ids,
+  ready,
+  tiny_lm,
+)
+from test_cli import refuse, succeed
+from test_decoding import language_model
+from test_equivalence import MODELS
+
+import jaxlm
+from jaxlm import export, importers, models, tokenizers
+from jaxlm import layers as tl
+
+DEFAULTS = dict(top_k=0, top_p=1.0, temperature=0.0)
+FULL = dict(seed=0, repetition_penalty=1.0)
+SERVERS = {
+  'stablehlo': """
+import jax, safetensors.numpy
+sampler = jax.export.deserialize(open(f'{folder}/sampler.jax', 'rb').read())
+assert sampler.platforms == ('cpu', 'cuda', 'tpu')
+weights = safetensors.numpy.load_file(f'{folder}/weights.safetensors')
+call = jax.jit(sampler.call)
+def serve(request):
+  inp = request['inp']
+  lengths = np.full(len(inp), inp.shape[1], np.int32)
+  rest = dict(seed=0, repetition_penalty=1.0, prompt_lengths=lengths)
+  tokens = call(weights, **rest | request)
+  if tokens.min() < 0:
+    return int(tokens[0, 0])
+  return tokens[:, : request['length']].tolist()
+""",
+  'savedmodel': """
+sys.modules['jax'] = None
+import tensorflow as tf
+model = tf.saved_model.load(folder)
+def serve(request):
+  name = 'serving_full' if 'seed' in request else 'serving_default'
+  f = model.signatures[name]
+  specs, inp = f.structured_input_signature[1], request['inp']
+  dtypes = [specs[k].dtype for k in ('inp', 'length', 'top_k', 'top_p')]
+  assert dtypes == ['int64', 'int64', 'int32', 'float32']
+  try:
+    out = f(**{k: tf.constant(v, specs[k].dtype) for k, v in request.items()})
+  except tf.errors.InvalidArgumentError as error:
+    return error.message
+  prompt, new = np.split(out['output_0'].numpy(), [inp.shape[1]], axis=1)
+  assert prompt.tolist() == inp.tolist() and new.dtype == 'int64'
+  return new.tolist()
+""",
+}
+
+
+def serve(kind, folder, requests):
+  script = (
+    "import json, pickle, sys, numpy as np\nsys.modules['jaxlm'] = None\n"
+    f'folder, requests = pickle.load(sys.stdin.buffer)\n{SERVERS[kind]}\n'
+    'print(json.dumps(list(map(serve, requests))))'
+  )
+  result = subprocess.run(
+    [sys.executable, '-c', script],
+    input=pickle.dumps((str(folder), requests)),
+    capture_output=True,
+  )
+  assert result.returncode == 0, result.stderr.decode()
+  return json.loads(result.stdout)
+
+
+def expected(lm, inp, length, prompt_lengths=None, **settings):
+  lengths = [None] * len(inp) if prompt_lengths is None else prompt_lengths
+  prompts = [row[:n] for row, n in zip(inp, lengths, strict=True)]
+  rows = lm.generate(prompts, length, **settings)
+  return [(row + lm.end_tokens * length)[:length] for row in rows]
+
+
+def requests(longest):
+  ragged = ids(3, longest, seed=1)[[0, 1, 0]] + 1
+  return [
+    dict(DEFAULTS, inp=ids(1, 2) + 1, length=1),
+    dict(
+      inp=ragged,
+      prompt_lengths=np.int32([longest, 1, longest]),
+      length=4,
+      top_k=9,
+      top_p=0.9,
+      temperature=1.5,
+      seed=3,
+      repetition_penalty=1.3,
+    ),
+  ]
+
+
+EVERY = [
+  pytest.param(kind, name, marks=[] if quick else [pytest.mark.slow])
+  for kind in SERVERS
+  for name in MODELS
+  if name != 'TransformerDecoder'  # It has no output layer.
+  for quick in [
+    kind == 'stablehlo' and name in ('LSH', 'Transformer', 'Trax-style state')
+  ]
+]
+
+
+@pytest.mark.parametrize(('kind', 'name'), EVERY)
+def test_every_model_exports(kind, name, tmp_path):
+  lm, batch = language_model(name), requests(25)
+  export.save(lm, tmp_path, kind)
+  assert serve(kind, tmp_path, batch) == [expected(lm, **r) for r in batch]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize('kind', SERVERS)
+def test_a_pretrained_model_serves_ends_and_refuses(kind, tmp_path):
+  source = IMPORTS / 'llama3_sharded' / 'checkpoint'
+  succeed('export', source, tmp_path / 'out', '--format', kind, '--max-len', 60)
+  lm, request = jaxlm.load(source), requests(40)[1]  # Past one chunk.
+  good = [
+    *requests(40),
+    request
+    | {'length': 20, 'top_k': 0, 'top_p': 1.0, 'temperature': 9.0, 'seed': 1},
+    request | {'length': 0},
+  ]
+  bad = {
+    '0 or more': request | {'temperature': -1.0},
+    'as inp has columns': request | {'prompt_lengths': np.int32([41, 1, 1])},
+    'at most 60': request | {'length': 21},
+    'outside the vocabulary': request | {'inp': request['inp'] + 45},
+  }
+  results = serve(kind, tmp_path / 'out', [*good, *bad.values()])
+  assert results[:4] == [expected(lm, **r) for r in good]
+  assert any(row[-2:] == lm.end_tokens * 2 for row in results[2])
+  if kind == 'stablehlo':
+    assert results[4:] == [-1, -2, -3, -4]
+  else:
+    assert all(map(str.__contains__, results[4:], bad))
+  assert 'exists already' in refuse(
+    'export', source, tmp_path / 'out', '--format', kind
+  )
+
+
+# Layers in TensorFlow.
+
+
+def test_a_layer_trains_in_tensorflow():
+  import tensorflow as tf
+
+  x = ids(2, 5)
+  model = ready(tiny_lm(mode='eval'), x)
+  module = export.to_tensorflow(model)
+  with tf.GradientTape() as tape:
+    loss = tf.reduce_sum(module(x) ** 2)
+  grads = tape.gradient(loss, module.weights)
+  own = jax.jit(jax.value_and_grad(lambda w: (model(x, w) ** 2).sum()))(
+    model.weights
+  )
+  assert_close([loss.numpy(), [g.numpy() for g in grads]], own, 1e-4)
+  assert len(module.trainable_variables) == len(grads)
+
+  any_batch = tf.function(
+    module, input_signature=[tf.TensorSpec([None, 5], tf.int32)]
+  )
+  assert_close(any_batch(ids(3, 5)).numpy(), model(ids(3, 5)))
+
+
+def test_state_and_caches_carry_on_in_tensorflow():
+  x = floats(4, 3)
+  layer = ready(tl.BatchNorm(axis=0, momentum=0.5), x)
+  module = export.to_tensorflow(layer)
+  assert_close(module(x).numpy(), layer(x))
+  assert_close([v.numpy() for v in module.state], layer.state)
+
+  lm, tokens = language_model('own layer'), ids(2, 3)
+  module = export.to_tensorflow(lm.model('predict'))
+  _, state = module.pure_fn(
+    np.pad(tokens[:, :2], [(0, 0), (1, 0)]), module.state
+  )
+  logits, _ = module.pure_fn(tokens[:, 2:], state)
+  assert_close(logits.numpy()[:, 0], lm.logits(tokens)[:, 2])
+
+
+# Hugging Face's form.
+
+
+@pytest.mark.parametrize(
+  'case', ['hf_gpt2', 'llama3_sharded', 'llama_linear', 'llama_yarn_bin']
+)
+def test_hf_export_gives_back_what_transformers_wrote(case, tmp_path):
+  source = IMPORTS / case / 'checkpoint'
+  succeed('export', source, tmp_path, '--format', 'hf')
+  assert (
+    importers.find(tmp_path).describe() == importers.find(source).describe()
+  )
+  own, theirs = (
+    json.loads((p / 'config.json').read_text()) for p in (tmp_path, source)
+  )
+  for key in own.keys() & theirs.keys() - {'dtype', 'bos_token_id', 'n_inner'}:
+    assert own[key] == theirs[key]
+  tensors = safetensors.numpy.load_file(tmp_path / 'model.safetensors')
+  originals = importers.huggingface._tensors(source)
+  assert_same(tensors, {name: originals[name].read('f') for name in tensors})
+
+
+def own_model(tokenizer, **options):
+  model_fn = functools.partial(
+    models.DecoderLM, 260, n_layers=1, **TINY | options
+  )
+  return jaxlm.LanguageModel(
+    model_fn, ready(model_fn(mode='eval'), ids(1, 2)), tokenizer
+  )
+
+
+def in_transformers(folder, text):
+  """The ids, logits and decoded text that transformers gets from a folder."""
+  if not TORCH.exists():
+    pytest.skip('It needs transformers, which docs/performance.md installs.')
+  script = """
+import json, sys, transformers
+folder, text = sys.argv[1:]
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+load = transformers.AutoModelForCausalLM.from_pretrained
+model, report = load(folder, output_loading_info=True)
+assert not any(report.values()), report
+ids = tokenizer(text, return_tensors='pt').input_ids
+logits = model(ids).logits[0].tolist()
+print(json.dumps([ids[0].tolist(), logits, tokenizer.decode(ids[0])]))
+"""
+  return json.loads(
+    subprocess.check_output([TORCH, '-c', script, folder, text])
+  )
+
+
+OWN_MODELS = {
+  'Llama': ('byte', dict(n_kv_heads=1, ff_bias=True)),
+  'GPT-2': (
+    tokenizers.CharTokenizer('a café'),
+    dict(
+      positions='learned', norm=tl.LayerNorm, gated=False, ff_activation=tl.Gelu
+    ),
+  ),
+}
+
+
+@pytest.mark.parametrize('name', OWN_MODELS)
+@pytest.mark.parametrize(
+  'reader', ['jaxlm', pytest.param('transformers', marks=pytest.mark.slow)]
+)
+def test_our_own_decoders_export_with_their_start_token(name, reader, tmp_path):
+  lm, text = own_model(OWN_MODELS[name][0], **OWN_MODELS[name][1]), 'a café'
+  export.save(lm, tmp_path, 'hf')
+  if reader == 'jaxlm':
+    back = jaxlm.load(tmp_path)
+    tokens = back.tokenizer.encode(text).tolist()
+    logits, decoded = back.logits([tokens])[0], back.tokenizer.decode(tokens)
+  else:
+    tokens, logits, decoded = in_transformers(tmp_path, text)
+  assert tokens == [0, *lm.tokenizer.encode(text)]
+  assert decoded.endswith(text)
+  assert_close(np.array(logits)[1:], lm.logits([tokens[1:]])[0], 1e-4)
+
+
+@pytest.mark.parametrize(
+  ('options', 'reason'),
+  [
+    ({'qk_norm': True}, 'qk_norm'),
+    ({'window': 8}, 'window=8'),
+    ({'head_bias': True}, 'Llama cannot have head_bias=True'),
+    ({'positions': 'learned'}, "GPT-2 cannot have norm='RMSNorm', gated=True"),
+    ({'ff_activation': tl.Tanh}, "ff_activation='Tanh'"),
+    ({'norm': functools.partial(tl.LayerNorm, center=False)}, 'norms'),
+    (
+      {'attention': functools.partial(tl.CausalAttention, use_dconv=True)},
+      'attention',
+    ),
+    ('TransformerLM', 'not a DecoderLM'),
+  ],
+)
+def test_other_models_are_refused_with_the_reason(options, reason, tmp_path):
+  lm = (
+    language_model(options)
+    if options in [*MODELS]
+    else own_model(None, **options)
+  )
+  with pytest.raises(ValueError, match=f'neither GPT-2 nor Llama.*{reason}'):
+    export.save(lm, tmp_path / 'out', 'hf')
+  assert not list(tmp_path.iterdir())
