@@ -19,7 +19,7 @@ import sys
 import tempfile
 import time
 
-import huggingface_hub
+import huggingface_hub.constants
 from workers import measure
 
 HERE = pathlib.Path(__file__).parent

@@ -170,7 +170,8 @@ def _blocks(
   if eval_mode:
     yield from _rerun(model, prompt, source, settings, keys, eval_min_length)
     return
-  batch = session.Session(model, list(prompt), source)
+  length = None if count == _ENDLESS else prompt.shape[1] + count
+  batch = session.Session(model, list(prompt), source, length=length)
   room, limit = tree.room(batch.state) or (_ENDLESS, None)
   counts = [min(count, room + 1)] * batch_size
   blocks = batch.sample(settings, keys, counts, stop, latency=latency)
