@@ -138,6 +138,8 @@ def pretrained(args):
       Contestant('transformers', args.torch, peer),
       ours('jaxlm.load(...).generate', own, transformers=1.7),
       ours('autoregressive_sample', f'{own} trax', transformers=1.7),
+      ours('stablehlo', f'native.py exported {name} stablehlo'),
+      ours('savedmodel', f'native.py exported {name} savedmodel'),
       Contestant('beams', args.torch, f'{peer} 4'),
       ours('jaxlm.load(...).beam_search', f'{own} beams', beams=2),
     ]

@@ -11,10 +11,10 @@ SMALL_FILES = ('*.json', '*merges.txt', '*.model')  # Configs and tokenizers.
 
 def is_id(source: str | os.PathLike[str], bare: bool = False) -> bool:
   """Whether `source` reads as 'owner/name', and not as a mistyped path."""
-  word = r'\w[\w.-]*'
+  pattern = r'(\w[\w.-]*/)?\w[\w.-]*' if bare else r'\w[\w.-]*/\w[\w.-]*'
   return (
     isinstance(source, str)
-    and bool(re.fullmatch(f'({word}/){"?" * bare}{word}', source))
+    and bool(re.fullmatch(pattern, source))
     and not os.path.exists(source.partition('/')[0])
   )
 

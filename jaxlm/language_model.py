@@ -72,7 +72,7 @@ class LanguageModel:
       if any(isinstance(w, Stored) for w in jax.tree.leaves(weights.weights)):
         self._held_as = self.dtype
       files.load(
-        self._eval, weights, 'the checkpoint', False, None, mesh, self._held_as
+        self._eval, weights, 'the checkpoint', mesh=mesh, dtype=self._held_as
       )
     else:
       self._eval.init_from_file(weights)
@@ -228,8 +228,8 @@ class LanguageModel:
       self._stops(stop),
       ban,
       seed,
-      0.03,
-      logprobs,
+      latency=0.03,
+      n_top=logprobs,
     ):
       yield new.output if logprobs is None else new
 

@@ -30,7 +30,6 @@ from jaxlm import export, importers, models, tokenizers
 from jaxlm import layers as tl
 
 DEFAULTS = dict(top_k=0, top_p=1.0, temperature=0.0)
-FULL = dict(seed=0, repetition_penalty=1.0)
 SERVERS = {
   'stablehlo': """
 import jax, safetensors.numpy
@@ -41,8 +40,9 @@ call = jax.jit(sampler.call)
 def serve(request):
   inp = request['inp']
   lengths = np.full(len(inp), inp.shape[1], np.int32)
-  rest = dict(seed=0, repetition_penalty=1.0, prompt_lengths=lengths)
-  tokens = call(weights, **rest | request)
+  rest = dict(repetition_penalty=1.0, prompt_lengths=lengths)
+  seed = {'seed': np.uint32(request.get('seed', 0)).astype(np.int32)}
+  tokens = call(weights, **rest | request | seed)
   if tokens.min() < 0:
     return int(tokens[0, 0])
   return tokens[:, : request['length']].tolist()
@@ -101,7 +101,7 @@ def requests(longest):
       top_k=9,
       top_p=0.9,
       temperature=1.5,
-      seed=3,
+      seed=2**32 - 3,
       repetition_penalty=1.3,
     ),
   ]
@@ -173,9 +173,10 @@ def test_a_layer_trains_in_tensorflow():
   assert_close([loss.numpy(), [g.numpy() for g in grads]], own, 1e-4)
   assert len(module.trainable_variables) == len(grads)
 
-  any_batch = tf.function(
-    module, input_signature=[tf.TensorSpec([None, 5], tf.int32)]
-  )
+  specs = [tf.TensorSpec([None, 5], tf.int32)]
+  with pytest.raises(ValueError, match='by_row=True'):
+    tf.function(module, specs)(x)
+  any_batch = tf.function(export.to_tensorflow(model, by_row=True), specs)
   assert_close(any_batch(ids(3, 5)).numpy(), model(ids(3, 5)))
 
 
@@ -183,7 +184,7 @@ def test_state_and_caches_carry_on_in_tensorflow():
   x = floats(4, 3)
   layer = ready(tl.BatchNorm(axis=0, momentum=0.5), x)
   module = export.to_tensorflow(layer)
-  assert_close(module(x).numpy(), layer(x))
+  assert_close(module(x, jax.random.key(0)).numpy(), layer(x))
   assert_close([v.numpy() for v in module.state], layer.state)
 
   lm, tokens = language_model('own layer'), ids(2, 3)
@@ -279,6 +280,8 @@ def test_our_own_decoders_export_with_their_start_token(name, reader, tmp_path):
   ('options', 'reason'),
   [
     ({'qk_norm': True}, 'qk_norm'),
+    ({'n_heads': 3, 'd_head': 6}, 'n_heads does not divide'),
+    ({'norm': lambda: tl.Serial(tl.RMSNorm(), tl.Tanh())}, 'norms'),
     ({'window': 8}, 'window=8'),
     ({'head_bias': True}, 'Llama cannot have head_bias=True'),
     ({'positions': 'learned'}, "GPT-2 cannot have norm='RMSNorm', gated=True"),

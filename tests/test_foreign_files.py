@@ -31,7 +31,11 @@ containers = pytest.mark.parametrize('legacy', [False, True])
 
 def read_all(path):
   tensors = torch_file.tensors(torch_file.read(path), path)
-  return {name: x.read() for name, x in tensors.items() if x.shape and x.size}
+  return {
+    name: x.read()
+    for name, x in tensors.items()
+    if x.shape and x.size * x.dtype.itemsize
+  }
 
 
 @pytest.fixture(autouse=True)
@@ -125,10 +129,10 @@ def test_a_tensor_may_not_leave_its_storage(view, legacy, tmp_path):
     torch_file.read(path)
 
 
-def test_an_expanded_tensor_is_no_tensor(tmp_path):
+def test_an_expanded_tensor_is_not_read(tmp_path):
   huge = View(np.ones(1, 'f'), 0, (2**20, 2**20), (0, 0))
   torch_files.save({'x': huge}, tmp_path / 'file')
-  assert read_all(tmp_path / 'file') == {}
+  assert torch_file.read(tmp_path / 'file')['x'].dtype == 'V'
 
 
 def test_a_safetensors_header_may_not_claim_too_much(tmp_path):

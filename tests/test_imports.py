@@ -89,8 +89,17 @@ def test_weights_arrive_sharded_and_narrow():
 
 
 @pytest.mark.skipif(sys.platform != 'linux', reason='It reads /proc.')
-@pytest.mark.parametrize('dtype', ['float32', 'bfloat16'])
-def test_loading_takes_little_more_memory_than_the_model(dtype, tmp_path):
+@pytest.mark.parametrize(
+  ('dtype', 'call'),
+  [
+    (
+      'float32',
+      "jaxlm.importers.convert(x, 'a'); gc.collect(); jaxlm.load('a')",
+    ),
+    ('bfloat16', "jaxlm.load(x, dtype='bfloat16')"),
+  ],
+)
+def test_loading_takes_little_more_memory_than_the_model(dtype, call, tmp_path):
   # Two tensors are nearly all of it, and each is cast or transposed.
   config = dict(vocab_size=100_000, hidden_size=256, intermediate_size=64)
   config |= dict(model_type='llama', num_hidden_layers=1)
@@ -102,15 +111,18 @@ def test_loading_takes_little_more_memory_than_the_model(dtype, tmp_path):
   (tmp_path / 'config.json').write_text(json.dumps(config))
   safetensors.numpy.save_file(tensors, tmp_path / 'model.safetensors')
   script = f"""
-import jaxlm
+import gc, jaxlm
 def peak():
   return int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])
 jaxlm.load({str(GPT2)!r})
 before = peak()
-jaxlm.load({str(tmp_path)!r}, dtype={dtype!r})
+x = {str(tmp_path)!r}
+{call}
 print(1024 * (peak() - before))
 """
-  grown = int(subprocess.check_output([sys.executable, '-c', script]))
+  grown = int(
+    subprocess.check_output([sys.executable, '-c', script], cwd=tmp_path)
+  )
   size = sum(x.size for x in tensors.values()) * jnp.dtype(dtype).itemsize
   assert 0.9 * size < grown < 1.3 * size
 
@@ -150,7 +162,7 @@ FUSED = 'transformer.h.1.attn.c_attn.weight'
     (lambda t: {k: t[k] for k in t if k != FUSED}, f'missing from .*{FUSED}'),
     (lambda t: t | {'score.weight': floats(2)}, 'no place for score.weight'),
     (lambda t: t | {FUSED: floats(96, 32)}, rf'{FUSED} has shape \(96, 32\)'),
-    (lambda t: t | {FUSED: t[FUSED].astype('i1')}, f'{FUSED} .* not float'),
+    (lambda t: t | {FUSED: t[FUSED].astype('i1')}, f'{FUSED} .* of floats'),
     (
       lambda t: t | {'lm_head.weight': floats(96, 32)},
       'lm_head.weight differs',
@@ -191,6 +203,17 @@ def test_the_older_form_of_rotary_scaling_means_the_same(gpt2):
     source=source, rope_parameters=None, rope_scaling=scaling, rope_theta=50.0
   )
   assert importers.find(folder).describe() == importers.find(source).describe()
+
+
+def test_dynamic_scaling_keeps_to_the_context_where_it_does_nothing(gpt2):
+  scaling = {'type': 'dynamic', 'factor': 3.0}
+  source = IMPORTS / 'llama_linear' / 'checkpoint'
+  found = importers.find(gpt2(source=source, rope_scaling=scaling))
+  rotary = tl.tree.find(found.model_fn()('eval'), tl.Rotary)[0]
+  x = floats(1, 9, 8)
+  assert_same(rotary((x, x)), tl.Rotary(8)((x, x)))
+  with pytest.raises(ValueError, match='at most 64'):
+    found.model_fn(bindings=['DecoderLM.max_len=65'])('eval')
 
 
 def test_a_row_ends_at_the_models_end_tokens(gpt2):
@@ -292,6 +315,9 @@ def test_the_later_layout_says_its_own_settings(tmp_path):
   assert 'layers.Gelu' in text
   with pytest.raises(ValueError, match='it is not 2'):
     jaxlm.load(tmp_path, n_heads=2)
+  write(num_layers=3)
+  with pytest.raises(ValueError, match=r'missing from .*layers\.2'):
+    jaxlm.load(tmp_path)
   write(apply_residual_connection_post_layernorm=True)
   with pytest.raises(ValueError, match='apply_residual_connection'):
     jaxlm.load(tmp_path)
@@ -303,6 +329,11 @@ def test_a_padded_vocabulary_ends_with_the_tokenizers(tmp_path):
   io = np.load(IMPORTS / 'hf_gpt2' / 'io.npz')
   lm = jaxlm.load(tmp_path, n_heads=4, tokenizer=tokenizer)
   assert_close(lm.logits(io['tokens']), io['logits'], 1e-4)
+
+  save_ranks(tmp_path, split(2, 0, 'float32', padding=300))
+  with pytest.warns(match='padding does not explain'):
+    found = importers.find(tmp_path, 4, tokenizer)
+  assert 'vocab_size = 396' in found.describe()
 
 
 @pytest.mark.parametrize('rank', [0, 2, 3])
@@ -318,6 +349,9 @@ def test_ranks_must_agree(tmp_path):
   name = 'transformer.layers.1.mlp.dense_4h_to_h.bias'
   save_ranks(tmp_path, [first, second | {name: second[name][:5]}])
   with pytest.raises(ValueError, match=rf'{name} is float16\[5\] in .*rank_01'):
+    jaxlm.load(tmp_path, n_heads=4)
+  save_ranks(tmp_path, [first, second | {name: second[name] + 1}])
+  with pytest.raises(ValueError, match=f'{name} differs between rank 0 and'):
     jaxlm.load(tmp_path, n_heads=4)
   del second[name]
   with pytest.raises(ValueError, match=f'missing from .*rank_01.*{name}'):
@@ -395,6 +429,23 @@ def test_convert_keeps_the_model_its_tokenizer_and_its_end(text, tmp_path):
     'convert', GPT2, run.with_name('other'), '-p', 'MLP.flatten=True'
   )
   assert [path.name for path in run.parent.iterdir()] == ['run']
+
+  command = (
+    'train',
+    'finetune.gin',
+    '--text',
+    text,
+    '-p',
+    'text_inputs.length=9',
+  )
+  settings = (run / 'config.gin').read_text()
+  assert 'converted' in refuse(
+    *command, '--init-from', run, '--output-dir', run
+  )
+  assert (run / 'config.gin').read_text() == settings
+  trax = GOLDEN / 'trainer_output' / 'ReformerLM'
+  command += '--init-from', trax, '--output-dir', tmp_path / 'tuned'
+  assert 'has no tokenizer' in refuse(*command)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,13 @@ import json
 
 import numpy as np
 import pytest
-from helpers import IMPORTS, TINY, assert_close, ids, ready
+from helpers import IMPORTS, TINY, assert_close, ids, ready, tiny_lm
 from test_cli import invoke, succeed
 from test_decoding import PROMPTS, language_model
+from test_equivalence import MODELS
 
 import jaxlm
+from jaxlm import layers as tl
 from jaxlm import models
 from jaxlm.decoding import generation, session
 from jaxlm.supervised.decoding import beam_search
@@ -41,10 +43,9 @@ def test_beams_score_as_in_eval_and_ignore_their_neighbours(name):
     assert means == sorted(means, reverse=True)
     assert len(set(map(tuple, rows))) == 3
     assert not any(2 in row for row in rows)
-  again = lm.beam_search(prompts[::-1], 3, 9, stop=5, ban=[2])[::-1]
-  assert [[b.output for b in r] for r in again] == [
-    [b.output for b in r] for r in results
-  ]
+  # With the same shapes, so that it needs no other program.
+  [again, *_] = lm.beam_search([prompts[1], [9] * 6, [8]], 3, 9, stop=5, ban=2)
+  assert [b.output for b in again] == [b.output for b in results[1]]
 
 
 @pytest.mark.quick
@@ -111,7 +112,7 @@ def test_traxs_beam_search(name):
     ([1], {'max_new_tokens': 40}, 'max_len=32 without ending'),
     ([1] * 32, {}, 'does not fit'),
     ([1], {'n_beams': 0}, 'at least one beam'),
-    ([1], {'stop': 'x'}, 'integer ids'),
+    ([1], {'stop': 'x'}, 'not at strings'),
   ],
 )
 def test_what_beam_search_refuses(prompt, options, message):
@@ -156,15 +157,46 @@ def test_the_command_prints_beams_and_log_probabilities():
   )
 
 
-@pytest.mark.parametrize('name', ['modern', 'Terraformer'])
-def test_a_cache_that_grows_gives_the_same_tokens(name, monkeypatch):
-  lm, prompts = language_model(name), [[3], [3, 1, 2]]
-  expected = lm.generate(prompts, 18, stop=())
+@pytest.mark.parametrize(
+  ('name', 'expected'), [('modern', [16, 32]), ('Terraformer', [32, 64])]
+)
+def test_a_cache_that_grows_gives_the_same_tokens(name, expected, monkeypatch):
+  model_fn, x = functools.partial(MODELS[name], max_len=128), ids(1, 2)
+  model = model_fn(mode='eval')
+  lm = jaxlm.LanguageModel(
+    model_fn, ready(model, (x, x) if model.n_in > 1 else x)
+  )
+  prompts, sizes, capacity = [[3], [3, 1, 2]], [], session.capacity
+  whole = lm.generate(prompts, 18)
   monkeypatch.setattr(session, '_MIN_CAPACITY', 16)
   monkeypatch.setattr(generation, '_AHEAD', 9)
-  sizes, capacity = [], session.capacity
   monkeypatch.setattr(
     session, 'capacity', lambda *a: sizes.append(capacity(*a)) or sizes[-1]
   )
-  assert lm.generate(prompts, 18, stop=()) == expected
-  assert len(sizes) == 2
+  assert lm.generate(prompts, 18) == whole
+  assert sizes == expected
+
+
+class Scaled(tl.Dense):
+  def init_weights_and_state(self, input_signature):
+    super().init_weights_and_state(input_signature)
+    self.scale = input_signature.shape[-1] ** -0.5
+
+  def forward(self, x):
+    return super().forward(x) * self.scale
+
+
+def test_no_shortcut_is_taken_through_a_users_layer():
+  def model_fn(mode):
+    return tl.Serial(tiny_lm(max_len=1000, mode=mode), Scaled(11))
+
+  model = ready(model_fn('eval'), ids(1, 2))
+  [(output, tokens)] = jaxlm.LanguageModel(model_fn, model).generate(
+    [[1]], 3, logprobs=0
+  )
+  log_probs = tl.log_softmax(model(np.array([[1, *output]])))[
+    0, [1, 2, 3], output
+  ]
+  assert_close(np.array([token.log_prob for token in tokens]), log_probs)
+  assert session.capacity(model_fn('predict'), 256) is None
+  assert session.capacity(tiny_lm(max_len=1000, mode='predict'), 256) == 256

@@ -207,12 +207,17 @@ def test_tiktoken_keeps_its_encodings_pattern_and_special_tokens(files):
 
 
 def test_a_models_folder_begins_a_text_as_transformers_would(files, tmp_path):
-  for file in (IMPORTS / 'hf_gpt2' / 'checkpoint').iterdir():
+  for file in (IMPORTS / 'llama_linear' / 'checkpoint').iterdir():
     (tmp_path / file.name).symlink_to(file)
   (tmp_path / 'tokenizer.model').symlink_to(files / 'llama' / 'tokenizer.model')
   bare = tokenizers.load(files / 'llama').encode('ab').tolist()
   found = jaxlm.importers.find(tmp_path).tokenizer
   assert found.encode('ab').tolist() == [1, *bare]
+  given = jaxlm.importers.find(tmp_path, tokenizer=files / 'llama').tokenizer
+  assert given.to_json() == found.to_json()
+  (tmp_path / 'added_tokens.json').write_text('{"<user>": 400}')
+  with pytest.raises(ValueError, match="adds '<user>'"):
+    jaxlm.load(tmp_path)
 
   model = library.Tokenizer(library.models.BPE({'a': 0, 'b': 1, '<s>': 2}, []))
   model.post_processor = library.processors.TemplateProcessing(
@@ -238,7 +243,7 @@ def test_a_file_that_is_no_tokenizer_is_named(name, tmp_path):
 def test_training_bpe(tmp_path):
   text, file = (
     write_lines(tmp_path / 'text', ['aaabdaaabac']),
-    tmp_path / 'a' / 'b.json',
+    tmp_path / 'a' / 'vocab.json',
   )
   log = succeed(
     'tokenizer', 'train', text, '-o', file, '--special', '<end>'
@@ -259,3 +264,13 @@ def test_training_bpe(tmp_path):
   assert (
     tokenizers.load(tmp_path).encode(TEXT).tolist() == bpe.encode(TEXT).tolist()
   )
+
+  config = {
+    'added_tokens_decoder': {'300': {'content': '<user>', 'special': True}},
+    'bos_token': '<user>',
+    'add_bos_token': True,
+    'add_prefix_space': True,
+  }
+  (tmp_path / 'tokenizer_config.json').write_text(json.dumps(config))
+  tokens = tokenizers.load(tmp_path).with_start().encode('the<user>').tolist()
+  assert tokens == [300, *bpe.encode(' the'), 300]

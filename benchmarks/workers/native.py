@@ -66,6 +66,41 @@ def pretrained(name, interface='generate'):
   return measure.rates(work[interface], n, 3)
 
 
+def exported(name, kind):
+  """The sampler, with the cache of 256 that `generate` uses."""
+  import jaxlm
+
+  lm, n = jaxlm.load(name), measure.PRETRAINED_TOKENS
+  lm.end_tokens, inp = [], lm.tokenizer.encode(measure.PROMPT)[None]
+  inputs = dict(inp=inp, length=n, top_k=0, top_p=1.0, temperature=0.0)
+  with tempfile.TemporaryDirectory() as folder:
+    jaxlm.export.save(lm, folder, kind, max_len=255)
+    serve = {'stablehlo': _stablehlo, 'savedmodel': _savedmodel}[kind]
+    return measure.rates(serve(pathlib.Path(folder), inputs), n, 3)
+
+
+def _stablehlo(folder, inputs):
+  import jax
+  import numpy as np
+  import safetensors.flax
+
+  sampler = jax.export.deserialize((folder / 'sampler.jax').read_bytes())
+  call = jax.jit(sampler.call)
+  weights = safetensors.flax.load_file(folder / 'weights.safetensors')
+  lengths = np.int32([inputs['inp'].size])
+  inputs |= dict(seed=0, repetition_penalty=1.0, prompt_lengths=lengths)
+  return lambda: call(weights, **inputs).block_until_ready()
+
+
+def _savedmodel(folder, inputs):
+  import tensorflow as tf
+
+  model = tf.saved_model.load(str(folder))
+  specs = model.signatures['serving_default'].structured_input_signature[1]
+  inputs = {k: tf.constant(v, specs[k].dtype) for k, v in inputs.items()}
+  return lambda: model.signatures['serving_default'](**inputs)
+
+
 def _training_rates(name, size, shape, period, *bindings):
   with tempfile.TemporaryDirectory() as folder:
     rows = _train(
@@ -116,4 +151,4 @@ def shakespeare(path):
 
 
 if __name__ == '__main__':
-  measure.serve(generate, pretrained, train, reformer, shakespeare)
+  measure.serve(generate, pretrained, exported, train, reformer, shakespeare)

@@ -18,11 +18,13 @@ import filelock
 import jax
 import numpy as np
 
+from jaxlm.checkpoints import safetensors_file
 from jaxlm.checkpoints import saved as common
 from jaxlm.checkpoints.saved import Saved
 from jaxlm.shapes import Tree
 
 MANIFEST = 'run.json'
+CONVERTED = 'weights.safetensors'  # What `convert` writes, for checkpoints.
 _NAME = r'\d+(_\d+)?'  # A step, and a count if it was saved more than once.
 _DISPOSABLE = rf'{_NAME}(\.orbax-checkpoint-tmp[-\d]*)?(\.deleted)*'
 # A folder that has any of these but no manifest is somebody else's.
@@ -90,6 +92,11 @@ class Run:
   @contextlib.contextmanager
   def locked(self) -> Iterator[None]:
     """Keeps other runs out. The system frees the lock if the process dies."""
+    if (self.path / MANIFEST).exists() and self.manifest().get('converted'):
+      raise ValueError(
+        f'{self.path} holds a converted model. Give it as --init-from, and '
+        'choose another output folder.'
+      )
     self.path.mkdir(parents=True, exist_ok=True)
     try:
       lock = filelock.FileLock(self.path / '.lock').acquire(blocking=False)
@@ -130,6 +137,10 @@ class Run:
 
   def read(self, label: str = 'model') -> Saved:
     """A labelled model, even while a live run replaces its checkpoints."""
+    if label == 'model' and (manifest := self.manifest()).get('converted'):
+      return safetensors_file.read(
+        self.path / CONVERTED, manifest['pretrained']
+      )
     while True:
       name = self.resolve(label)
       try:

@@ -76,12 +76,18 @@ def tensors(path: pathlib.Path) -> dict[str, Stored]:
   return {name: stored(*map(header[name].get, keys)) for name in names}
 
 
-def read(path: pathlib.Path) -> Saved:
+def read(path: pathlib.Path, lazily: bool = False) -> Saved:
+  """If `lazily`, the matrices of floats are `Stored`."""
   with _open(path) as file:
     metadata = file.metadata() or {}
     if 'jaxlm' not in metadata:
       raise ValueError(f'{path} was not written by jaxlm.')
-    arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+    arrays = {
+      name: x
+      if lazily and x.shape[1:] and x.dtype.itemsize
+      else file.get_tensor(name)
+      for name, x in tensors(path).items()
+    }
   header = json.loads(metadata['jaxlm'])
   common.require_known_format(header['format'], path)
   state = {

@@ -86,13 +86,14 @@ class _Reader:
     builders = {
       'torch._utils._rebuild_tensor': self._tensor,
       'torch._utils._rebuild_tensor_v2': self._tensor,
+      'torch._utils._rebuild_tensor_v3': lambda *args: _unreadable(()),
       'torch._utils._rebuild_parameter': lambda tensor, *_: tensor,
     }
     return pickles.load(self._data, allowed | builders, self._storage)
 
   def _storage(self, identity: Any) -> _Storage:
     _, dtype, key, _, size, *view = identity
-    # Only tensors of the rarer types have untyped storage; they stay inert.
+    # Only tensors of the rarer types have untyped storage; they are not read.
     dtype = jnp.dtype(dtype if dtype in _DTYPES.values() else 'uint8')
     _require(_are_counts(size) and not any(view), 'it has a malformed storage')
     storage = _Storage(key, dtype, size)
@@ -104,7 +105,7 @@ class _Reader:
 
   def _tensor(
     self, storage: _Storage, offset: int, shape: Any, strides: Any, *_: Any
-  ) -> Stored | pickles.Inert:
+  ) -> Stored:
     shape, strides = tuple(shape), tuple(strides)
     _require(
       isinstance(storage, _Storage)
@@ -119,7 +120,7 @@ class _Reader:
     )
     # An expanded view could turn a few bytes into any amount of memory.
     if math.prod(shape) > span:
-      return pickles.Inert()
+      return _unreadable(shape)
     rows = functools.partial(self._rows, storage, offset, shape, strides)
     by_rows = list(strides) == sorted(strides, reverse=True)
     return Stored(shape, storage.dtype, rows, by_rows=by_rows)
@@ -133,6 +134,11 @@ class _Reader:
     flat = np.fromfile(self._path, dtype, _span(shape, strides), offset=first)
     steps = [n * dtype.itemsize for n in strides]
     return np.ndarray(shape, dtype, flat.view(np.uint8), 0, steps)
+
+
+def _unreadable(shape: tuple[int, ...]) -> Stored:
+  """Keeps a tensor's place, with the dtype `void`, for an error to name it."""
+  return Stored(shape, np.dtype('V'), lambda start, end: np.empty(0))
 
 
 def _span(shape: Any, strides: Any) -> int:

@@ -44,6 +44,7 @@ def _parse(configs: tuple[str, ...], bindings: tuple[str, ...]) -> None:
 @options.tokenizer
 @options.mesh
 @options.bindings
+@options.imports
 def train(
   configs: tuple[str, ...],
   output_dir: str,
@@ -54,6 +55,7 @@ def train(
   tokenizer: str | None,
   mesh: str | None,
   bindings: tuple[str, ...],
+  imports: tuple[str, ...],
 ) -> None:
   """Train the experiment of some gin files, such as quickstart.gin."""
   import gin
@@ -62,7 +64,7 @@ def train(
 
   if n_heads and not init_from:
     raise click.UsageError('--n-heads describes the source of --init-from.')
-  _parse(configs, bindings)
+  _parse(configs, (*(f'import {name}' for name in imports), *bindings))
   owner = 'trainer_lib.train.init_' if init_from else 'jaxlm.data.text_inputs.'
   for key, value in {
     'jaxlm.data.text_inputs.path': text and os.path.abspath(text),

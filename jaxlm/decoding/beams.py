@@ -46,18 +46,20 @@ def _follow(x: Array, parents: Array) -> Array:
   """Gives each beam of a [beams, batch, ...] state the value of its parent."""
   if x.ndim > 1 and x.shape[1] == len(parents):
     return x[parents.T, jnp.arange(len(parents))]
-  return x[parents[0]]  # It belongs to the whole batch, as a counter does.
+  return x[parents[0]]  # It is the same for all rows, or there is only one.
 
 
 def _search(
   model: tl.Layer,
-  sizes: tuple[int, int, int],
+  n_beams: int,
+  n_ends: int,
+  size: int,
   weights: Tree,
   start: tuple[Array, Tree],
   inputs: tuple[Array | None, tl.Context],
   rules: tuple[Array, Array, Array, Array],
 ) -> _Beams:
-  (n_beams, n_ends, size), (batch, vocab_size) = sizes, start[0].shape
+  batch, vocab_size = start[0].shape
   is_banned, is_end, counts, length_penalty = rules
   # Beams are mapped over, so the model and its source keep their batch size.
   feed = jax.vmap(steps.feeder(model, weights, *inputs))
@@ -125,7 +127,7 @@ def search(
   sizes = n_beams, len(ends), session.bucket(int(counts.max()))
   rules = *batch.masks(ban, ends), counts, np.float32(length_penalty)
   found = jax.device_get(
-    batch.program(_search, sizes)(
+    batch.program(_search, *sizes)(
       batch.weights, (batch.logits, batch.state), batch.inputs, rules
     )
   )

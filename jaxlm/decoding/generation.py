@@ -175,7 +175,9 @@ class Generator:
     ban: Collection[int],
   ) -> Iterator[list[beams.Beam]]:
     """Yields each prompt's beams, as text or ids and without end tokens."""
-    ends = _id_set(stop, "Beam search's stop")
+    if any(isinstance(each, str) for each in stop):
+      raise ValueError('Beam search stops at ids, and not at strings.')
+    ends = _id_set(stop, 'stop')
     rows = list(self._rows(prompts, max(max_new_tokens, 0), 0, False))
     if any(row.start for row in rows):
       raise ValueError(
@@ -207,7 +209,7 @@ class Generator:
     ban = _id_set(ban, 'ban')
     if any(i >= vocab_size for i in (*ban, *stop)):
       raise ValueError(f'stop and ban take ids below {vocab_size}.')
-    return [*ban, *unknown_ids(self._tokenizer, vocab_size)]
+    return [*ban, *unknown_ids(self._tokenizer, vocab_size, stop)]
 
   def _rows(
     self, prompts: Sequence[Prompt], wanted: int, seed: int, stops_on_text: bool
@@ -250,12 +252,16 @@ class Generator:
     ), counts
 
 
-def unknown_ids(tokenizer: Tokenizer | None, vocab_size: int) -> range:
+def unknown_ids(
+  tokenizer: Tokenizer | None, vocab_size: int, ends: Collection[int]
+) -> list[int]:
   """A model may have more outputs than its tokenizer has tokens."""
-  return range(tokenizer.vocab_size if tokenizer else vocab_size, vocab_size)
+  known = tokenizer.vocab_size if tokenizer else vocab_size
+  return [i for i in range(known, vocab_size) if i not in ends]
 
 
-def _id_set(ids: Collection[Any], what: str) -> set[int]:
+def _id_set(ids: Any, what: str) -> set[int]:
+  ids = [ids] if np.isscalar(ids) else ids
   return set(session.as_ids(list(ids), what).tolist())
 
 

@@ -104,6 +104,11 @@ def beam_search(
   `length_penalty`. The other arguments are those of `autoregressive_sample`.
   """
   prompt, source = _start(model, inputs, batch_size, start_id, eval_mode=False)
+  if batch_size > 1 and not session.takes_padding(model):
+    raise ValueError(
+      "Beam search cannot tell the rows apart in a layer's own `state`, so "
+      'this model needs batch_size=1.'
+    )
   length = prompt.shape[1] + max_length
   batch = session.Session(model, list(prompt), source, length=length)
   room, _ = tree.room(batch.state) or (_ENDLESS - 1, None)

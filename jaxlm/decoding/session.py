@@ -1,5 +1,6 @@
 """One prefill, and then a compiled loop that updates the cache in place."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -60,13 +61,16 @@ def takes_padding(model: tl.Layer) -> bool:
   return not tl.named(model, 'state')
 
 
-def capacity(length: int, source: np.ndarray | None) -> int:
-  """The size of cache for decoding up to `length`: a step reads all of it."""
-  length += 0 if source is None else source.shape[1]  # Some models join them.
-  return max(_MIN_CAPACITY, 1 << (length - 1).bit_length())
+def capacity(model: tl.Layer, length: int) -> int | None:
+  """A cache size for `length` tokens, if it is known to be enough.
+
+  A layer of the user's own might give attention more positions than tokens.
+  """
+  is_known = tree.is_built_in(model) and takes_padding(model)
+  return length if is_known and length < (tl.max_len(model) or 0) else None
 
 
-def _prefill(model: tl.Layer, _: None, *args: Any) -> tuple[Array, Tree, Any]:
+def _prefill(model: tl.Layer, *args: Any) -> tuple[Array, Tree, Any]:
   logits, state, notes = steps.prefill(model, *args)
   # The loop donates the state, so it must share no buffer with the model's.
   return logits, jax.tree.map(jnp.copy, state), notes
@@ -74,7 +78,6 @@ def _prefill(model: tl.Layer, _: None, *args: Any) -> tuple[Array, Tree, Any]:
 
 def _steps(
   model: tl.Layer,
-  _: None,
   weights: Tree,
   start: tuple[Tree, steps.Drawn, steps.Cursor],
   inputs: tuple[Array | None, tl.Context],
@@ -109,21 +112,23 @@ class Session:
   ) -> None:
     while isinstance(model, tl.Accelerate):
       model = model.sublayer
-    if (_prefill, None) not in model.programs:
+    if (_prefill,) not in model.programs:
       _require_no_training_layers(model)
     self.model, self.weights = model, jax.device_put(model.weights)
     self._mesh = sharding.mesh_of(self.weights)
-    size = length and capacity(length, source)
-    # Or each size would compile the same program again.
-    size = size if size and size < (tl.max_len(model) or 0) else None
+    size = None
+    if length is not None:
+      length += 0 if source is None else source.shape[1]  # Some join the two.
+      size = capacity(model, max(_MIN_CAPACITY, 1 << (length - 1).bit_length()))
+    plain = tl.Context(dtype=dtype, capacity=size)
 
     longest, padded = max(map(len, prompts)), takes_padding(model)
     tokens, valid = pad(prompts, bucket(longest) if padded else longest)
-    context = tl.Context(valid if padded else None, None, dtype, size)
+    context = dataclasses.replace(plain, valid=valid if padded else None)
     tokens, source, context = sharding.shard_batch(
       (tokens, source, context), self._mesh
     )
-    self.inputs = jax.device_put(source), tl.Context(None, None, dtype, size)
+    self.inputs = jax.device_put(source), plain
     self.logits, self.state, notes = self.program(_prefill)(
       self.weights, model.state, tokens, source, context
     )
@@ -133,12 +138,12 @@ class Session:
     self.vocab_size = self.logits.shape[1]
 
   def program(
-    self, function: Callable[..., Any], static: Any = None, **options: Any
+    self, function: Callable[..., Any], *static: Any, **options: Any
   ) -> Any:
-    """`function(model, static, ...)`, compiled, and kept with the model."""
-    programs, key = self.model.programs, (function, static)
+    """`function(model, *static, ...)`, compiled, and kept with the model."""
+    programs, key = self.model.programs, (function, *static)
     if key not in programs:
-      bound = functools.partial(function, self.model, static)
+      bound = functools.partial(function, self.model, *static)
       programs[key] = hardware.jit(bound, **options)
     return programs[key]
 

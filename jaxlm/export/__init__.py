@@ -4,7 +4,7 @@ import os
 
 from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
-from jaxlm.export import huggingface, stablehlo, tensorflow
+from jaxlm.export import huggingface, stablehlo, tensorflow, tokenizer
 from jaxlm.export.sampler import Sampler
 from jaxlm.export.tensorflow import to_tensorflow
 from jaxlm.language_model import LanguageModel
@@ -38,5 +38,4 @@ def save(
       huggingface.write(lm, folder)
       return
     _SAMPLERS[format](Sampler(lm, max_len), folder)
-    if lm.tokenizer is not None:
-      (folder / tokenizers.FILE).write_text(lm.tokenizer.to_json(), 'utf-8')
+    tokenizer.write(lm.tokenizer, folder)

@@ -3,26 +3,26 @@
 import dataclasses
 import inspect
 import json
-import logging
 import pathlib
 from typing import Any
 
 import numpy as np
-import tokenizers as library
-from tokenizers import decoders, models, processors
 
 from jaxlm import layers as tl
-from jaxlm import tokenizers
 from jaxlm.checkpoints import safetensors_file
+from jaxlm.decoding import generation
+from jaxlm.export import tokenizer
 from jaxlm.importers.decoder import Decoder
 from jaxlm.importers.families import FAMILIES
 from jaxlm.language_model import LanguageModel
 from jaxlm.layers import files, tree
 
-_log = logging.getLogger('jaxlm')
-
 
 def write(lm: LanguageModel, folder: pathlib.Path) -> None:
+  if lm.dtype is not None:  # Its weights may have been rounded.
+    raise ValueError(
+      'The hf format is float32; load the model with that dtype.'
+    )
   model = lm.model('eval')
   decoder, weights = _describe(model), tl.named(model)
   kind, config, theirs = _fit(decoder)
@@ -49,8 +49,7 @@ def write(lm: LanguageModel, folder: pathlib.Path) -> None:
     'eos_token_id': ends[0] if len(ends) == 1 else ends or None,
   }
   _write_json(folder / 'config.json', config | ids | {'dtype': 'float32'})
-  vocab_size = lm.tokenizer.vocab_size if lm.tokenizer else decoder.vocab_size
-  padding = list(range(vocab_size, decoder.vocab_size))
+  padding = generation.unknown_ids(lm.tokenizer, decoder.vocab_size, ends)
   _write_json(
     folder / 'generation_config.json',
     ids | {'suppress_tokens': padding or None},
@@ -72,6 +71,8 @@ def _describe(model: tl.Layer) -> Decoder:
       "it is not a DecoderLM (Trax's Transformers have a bias on their logits, "
       'and its other models have other layers)'
     )
+  if not tree.is_built_in(model):
+    raise _refusal('it has layers of your own')
   for key in ('window', 'qk_norm'):
     if given[key]:
       raise _refusal(f'it has {key}={given[key]}')
@@ -86,7 +87,9 @@ def _describe(model: tl.Layer) -> Decoder:
     for layer in tree.find(model, kind)
     if layer.weight_axes and type(layer.module).__name__ == layer.name
   }
-  if len(norms) != 1:
+  if len(norms) != 1 or not isinstance(
+    given['norm'](), tl.LayerNorm | tl.RMSNorm
+  ):
     raise _refusal('its norms are not a plain LayerNorm or RMSNorm')
   [(norm, epsilon)] = norms
   activation = inspect.unwrap(given['ff_activation'])
@@ -116,13 +119,17 @@ def _fit(decoder: Decoder) -> tuple[str, dict[str, Any], Decoder]:
   for kind, title in (('gpt2', 'GPT-2'), ('llama', 'Llama')):
     config = {'model_type': kind, **FAMILIES[kind].write(decoder)}
     theirs = FAMILIES[kind].read(config)
+    # A zero bias does for none, and `positions` speaks for the rotary fields.
+    same = {key for key in ('use_bias', 'ff_bias') if not getattr(decoder, key)}
+    if decoder.positions != theirs.positions:
+      same |= {'rotary_base', 'rotary_scaling'}
     differences = [
       f'{key}={value!r}'
       for key, value in vars(decoder).items()
-      if value != getattr(theirs, key)
-      and not (key in ('use_bias', 'ff_bias') and not value)
-      and not key.startswith('rotary' if kind == 'gpt2' else ' ')
+      if value != getattr(theirs, key) and key not in same
     ]
+    if decoder.d_model % decoder.n_heads:
+      differences.append('a width that n_heads does not divide')
     if not differences:
       return kind, config, theirs
     reasons.append(f'{title} cannot have {", ".join(differences)}')
@@ -134,40 +141,12 @@ def _write_json(path: pathlib.Path, fields: dict[str, Any]) -> None:
 
 
 def _write_tokenizer(lm: LanguageModel, folder: pathlib.Path) -> None:
-  prefix = [0] * lm.has_start_token
-  match own := lm.tokenizer:
-    case tokenizers.HuggingFaceTokenizer():
-      tokenizer = library.Tokenizer.from_str(own.definition)
-      prefix += own.prefix
-    case tokenizers.ByteTokenizer():
-      # With no other tokens, every character falls back to its bytes.
-      vocab = {f'<0x{byte:02X}>': byte for byte in range(256)}
-      tokenizer = library.Tokenizer(models.BPE(vocab, [], byte_fallback=True))
-      tokenizer.decoder = decoders.ByteFallback()
-    case tokenizers.CharTokenizer():
-      vocab = {own.decode([i]): i for i in range(own.vocab_size)}
-      tokenizer = library.Tokenizer(models.BPE(vocab, []))
-      tokenizer.decoder = decoders.Fuse()
-    case _:
-      if own is not None:
-        _log.warning(
-          'A %s tokenizer has no form for transformers, so the folder has '
-          'none; give the model ids.',
-          own.kind,
-        )
-      return
-  marks = {f'start_{i}': i for i in prefix}
-  tokenizer.post_processor = processors.TemplateProcessing(
-    single=[*(f'start_{i}' for i in prefix), '$A'],
-    special_tokens=[
-      {'id': mark, 'ids': [i], 'tokens': [tokenizer.id_to_token(i)]}
-      for mark, i in marks.items()
-    ],
-  )
-  tokenizer.save(str(folder / tokenizers.FILE))
+  start = [0] if lm.has_start_token else []
+  if (written := tokenizer.write(lm.tokenizer, folder, start)) is None:
+    return
   # The family's own class would rebuild the tokenizer in its own way.
   config = {'tokenizer_class': 'PreTrainedTokenizerFast'}
-  added = tokenizer.get_added_tokens_decoder()
-  for end in filter(added.__contains__, lm.end_tokens[:1]):
-    config['eos_token'] = added[end].content
+  added = written.get_added_tokens_decoder()
+  if lm.end_tokens and lm.end_tokens[0] in added:
+    config['eos_token'] = added[lm.end_tokens[0]].content
   _write_json(folder / 'tokenizer_config.json', config)

@@ -54,20 +54,39 @@ class Sampler:
     self.max_len = max_len or min(window, _DEFAULT_MAX_LEN)
     self.weights = jax.device_get(tl.named(self._model))
     self._state = jax.device_get(self._model.state)
-    capacity = (self.max_len + 1) * (1 + lm.takes_source)
+    longest = (self.max_len + 1) * (1 + lm.takes_source)
+    capacity = session.capacity(self._model, longest)
     self._context = functools.partial(
       tl.Context, dtype=lm.dtype, capacity=capacity
     )
-    shortest = int(not lm.has_start_token)
-    self.faults = [
-      'Expected length, top_k, temperature and seed of 0 or more, top_p from '
-      '0 to 1, and repetition_penalty above 0.',
-      f'A prompt has from {shortest} to as many tokens as inp has columns.',
-      f'The source and length may each be at most {self.max_len}.'
-      if lm.takes_source
-      else f'A prompt and length may add up to at most {self.max_len}.',
-      'An id is outside the vocabulary.',
-    ]
+    self.faults = list(self._rules(0, sampling.Sampling(), np.ones(1), 1, True))
+
+  def _rules(
+    self,
+    length: Any,
+    settings: sampling.Sampling,
+    n: Any,
+    width: Any,
+    fits: Any,
+  ) -> dict[str, Any]:
+    """What a request must keep to, and whether one with `n` ids a row does."""
+    lm, size = self._lm, self.max_len
+    shortest, used = (
+      int(not lm.has_start_token),
+      0 if lm.takes_source else n.max(),
+    )
+    is_valid = jnp.array([length >= 0, *settings.valid().values()]).all()
+    return {
+      'Expected length, top_k and temperature of 0 or more, top_p from 0 to 1, '
+      'and repetition_penalty above 0.': is_valid,
+      f'A prompt has from {shortest} to as many tokens as inp has columns.': (
+        (n.min() >= shortest) & (n.max() <= width)
+      ),
+      f'A row may have at most {size} tokens, with room for a new one.': (
+        (n.max() <= size) & (jnp.maximum(length, 1) <= size - used)
+      ),
+      'An id is outside the vocabulary.': fits,
+    }
 
   def __call__(
     self,
@@ -99,22 +118,17 @@ class Sampler:
       return logits[0], state
 
     vocab = np.arange(logits.shape[1])
-    unknown = generation.unknown_ids(lm.tokenizer, len(vocab))
+    unknown = generation.unknown_ids(lm.tokenizer, len(vocab), lm.end_tokens)
     rules = steps.Rules(
       settings, np.isin(vocab, unknown), np.isin(vocab, lm.end_tokens)
     )
     is_own = jnp.arange(size) < n_own[:, None]
     rows = jnp.arange(inp.shape[0])[:, None]
     seen = jnp.zeros(logits.shape, bool).at[rows, ids].max(is_own)
-    checks = jnp.array(
-      [
-        jnp.array([*settings.valid().values(), length >= 0, seed >= 0]).all(),
-        (prompt_lengths.min() >= (not lm.has_start_token))
-        & (prompt_lengths.max() <= inp.shape[1]),
-        (prompt_lengths.max() <= size) & (length <= size - n_own.max()),
-        fits.all(),
-      ]
+    held = self._rules(
+      length, settings, prompt_lengths, inp.shape[1], fits.all()
     )
+    checks = jnp.array(list(held.values()))
     keys = sampling.row_keys(seed, ids, valid)
     cursor = steps.Cursor(keys, seen, jnp.full_like(n_own, length))
     first, cursor = steps.pick(logits, cursor, rules)

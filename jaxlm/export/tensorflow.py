@@ -61,13 +61,18 @@ def write(function: sampler.Sampler, folder: pathlib.Path) -> None:
       name: tf.cast(tf.clip_by_value(given[name], -1, 2**31 - 1), tf.int32)
       for name in _WIDE
     }
+    inputs['seed'] = tf.cast(given['seed'], tf.int32)  # Modulo 2**32.
     # One width for every prompt, so that only a new batch size compiles.
     width = tf.shape(given['inp'])[1]
     padding = [(0, 0), (0, tf.maximum(function.max_len - width, 0))]
     inputs['inp'] = tf.pad(inputs['inp'], padding)
     lengths = inputs['prompt_lengths']
     inputs['prompt_lengths'] = tf.where(lengths > width, -1, lengths)
-    tokens = compiled(*inputs.values())
+    batch = tf.shape(given['inp'])[0]
+    is_whole = (batch > 0) & (tf.size(lengths) == batch)
+    message = 'Expected at least one row, and a prompt length for each.'
+    with tf.control_dependencies([tf.Assert(is_whole, [message])]):
+      tokens = compiled(*inputs.values())
     fault = -1 - tf.minimum(tokens[0, 0], -1)
     check = tf.Assert(tokens[0, 0] >= 0, [tf.gather(function.faults, fault)])
     with tf.control_dependencies([check]):
@@ -84,18 +89,27 @@ def write(function: sampler.Sampler, folder: pathlib.Path) -> None:
   tf.saved_model.save(module, str(folder), signatures, options)
 
 
-def to_tensorflow(layer: tl.Layer) -> Any:
+def to_tensorflow(layer: tl.Layer, by_row: bool = False) -> Any:
   """A `tf.Module` that runs `layer` on TensorFlow's tensors.
 
   The layer's weights are copied to trainable variables, and its state to
   others. `module(x, rng=None)` and `module.pure_fn(x, state, rng=None)` work as
   the layer's own do, eagerly, in `tf.function` and under a gradient tape.
+
+  Args:
+    layer: With its weights.
+    by_row: Promises that it has no state and treats each row alone. Only then
+      may a `tf.function` leave the batch size open.
   """
-  if layer.input_signature is None:
-    layer_has_values = layer.sublayers or layer._has_own_init
-    if layer_has_values and not jax.tree.leaves(layer.weights):
-      raise ValueError(f'{layer.name} has no weights yet; call its init first.')
-  return _module_class()(layer)
+  for _, each in tree.walk(layer):
+    is_empty = not (each.slot.initialised or jax.tree.leaves(each.weights))
+    if each._has_own_init and is_empty:
+      raise ValueError(f'{each.name} has no weights yet; call its init first.')
+  if by_row and (
+    jax.tree.leaves(layer.state) or 'predict' in tree.modes(layer)
+  ):
+    raise ValueError('by_row is for layers without state.')
+  return _module_class()(layer, by_row)
 
 
 @functools.cache
@@ -103,7 +117,7 @@ def _module_class() -> Any:
   tf = extras.require('tensorflow')
 
   class LayerModule(tf.Module):  # type: ignore[name-defined]
-    def __init__(self, layer: tl.Layer) -> None:
+    def __init__(self, layer: tl.Layer, by_row: bool) -> None:
       super().__init__()
       weights, weights_tree = jax.tree.flatten(layer.weights)
       state, self._state_tree = jax.tree.flatten(layer.state)
@@ -115,7 +129,7 @@ def _module_class() -> Any:
         weights = jax.tree.unflatten(weights_tree, weights)
         return layer.pure_fn(x, weights, state, rng)
 
-      self._run = run
+      self._run, self._by_row = run, by_row
 
     @property
     def state(self) -> Tree:
@@ -125,10 +139,17 @@ def _module_class() -> Any:
       """Returns the outputs and the new state, with the cache if it decodes."""
       x = jax.tree.map(tf.convert_to_tensor, x)
       run, shapes = self._run, None
-      if any(each.shape[:1].as_list() == [None] for each in jax.tree.leaves(x)):
-        if self._decodes or self._state:
-          raise ValueError('A layer with state needs a fixed batch size.')
+      if self._by_row:
         run, shapes = _by_row(run), [None, 'batch, ...', None, None]
+      elif not all(
+        each.shape.is_fully_defined() for each in jax.tree.leaves(x)
+      ):
+        raise ValueError(
+          'A layer needs to know its shapes. To leave the batch size open, use '
+          'to_tensorflow(layer, by_row=True).'
+        )
+      if isinstance(rng, jax.Array):
+        rng = np.asarray(jax.random.key_data(rng))
       converted = _convert(run, polymorphic_shapes=shapes)
       return converted(list(self.weights), x, state, rng)
 
@@ -154,9 +175,7 @@ def _by_row(run: Any) -> Any:
       key = jax.random.fold_in(jax.random.PRNGKey(0) if rng is None else rng, i)
       y, _ = run(weights, jax.tree.map(lambda a: a[None], row), state, key)
       if any(a.shape[:1] != (1,) for a in jax.tree.leaves(y)):
-        raise ValueError(
-          'A layer that joins its rows needs a fixed batch size.'
-        )
+        raise ValueError('by_row is for layers that keep their rows apart.')
       return jax.tree.map(lambda a: a[0], y)
 
     rows = jax.numpy.arange(jax.tree.leaves(x)[0].shape[0])

@@ -157,15 +157,15 @@ class Decoder:
       found, flips = tensors[name], layout.flips(places[0])
       ends = np.cumsum([place.shape[-1] for place in places]).tolist()
       shape = (*places[0].shape[:-1], ends[-1])[:: -1 if flips else 1]
+      if not jnp.issubdtype(found.dtype, jnp.floating):
+        raise ValueError(
+          f'{name} in {path} is not a plain array of floats of 16 or more '
+          'bits. Quantised checkpoints are not supported.'
+        )
       if found.shape != shape:
         raise ValueError(
           f'{name} has shape {found.shape} in {path}, but the model that it '
           f'describes needs {shape}.'
-        )
-      if not jnp.issubdtype(found.dtype, jnp.floating):
-        raise ValueError(
-          f'{name} in {path} is not float16, bfloat16, float32 or float64. '
-          'Quantised checkpoints are not supported.'
         )
       for place, start, end in zip(places, [0, *ends], ends, strict=False):
         rows = functools.partial(_part, found, start, end, flips)

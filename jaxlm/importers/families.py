@@ -21,6 +21,7 @@ _ACTIVATIONS = {
 _SCALINGS = {
   'linear': tl.LinearScaling,
   'llama3': tl.Llama3Scaling,
+  'dynamic': tl.DynamicScaling,
   'yarn': tl.YarnScaling,
 }
 # Options, and the only value of each that jaxlm implements.
@@ -52,7 +53,7 @@ class Family(NamedTuple):
   options: Mapping[str, Any]
 
   def read(self, config: Mapping[str, Any]) -> Decoder:
-    _require_options(config, {**_ANY_FAMILY, **self.options})
+    require_options(config, {**_ANY_FAMILY, **self.options})
     values = dict(self.fixed)
     for field, (key, default) in self.keys.items():
       value = default if config.get(key) is None else config[key]
@@ -83,9 +84,7 @@ class Family(NamedTuple):
     return {'architectures': [self.architecture], **config}
 
 
-def _require_options(
-  config: Mapping[str, Any], only: Mapping[str, Any]
-) -> None:
+def require_options(config: Mapping[str, Any], only: Mapping[str, Any]) -> None:
   for key, value in only.items():
     if config.get(key) not in (value, None):
       raise ValueError(f'jaxlm does not implement {key}={config[key]!r}.')
@@ -118,14 +117,15 @@ def _read_rotary(config: Mapping[str, Any], max_len: int) -> dict[str, Any]:
   base = given.get('rope_theta', config.get('rope_theta', 10000.0))
   values = {'rotary_base': _checked('rope_theta', base, 1.0)}
   only = {'partial_rotary_factor': 1, 'truncate': True, 'mscale_all_dim': 0}
-  _require_options(given, only)
-  # Dynamic scaling begins only past max_position_embeddings, which is max_len.
-  if name in ('default', 'dynamic'):
+  require_options(given, only)
+  if name == 'default':
     return values
   if name not in _SCALINGS:
     raise ValueError(f'jaxlm does not implement rope_type={name!r}.')
   original = 'original_max_position_embeddings'
   given[original] = config.get(original) or given.get(original, max_len)
+  if name == 'dynamic':  # transformers heeds no other length for it.
+    given[original] = max_len
   arguments = {
     field.name: _checked(field.name, given.get(field.name), 1.0)
     for field in dataclasses.fields(_SCALINGS[name])

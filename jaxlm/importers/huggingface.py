@@ -1,9 +1,7 @@
 """Hugging Face's folders and ids."""
 
-import json
 import pathlib
 import re
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from jaxlm.importers.decoder import Decoder
 from jaxlm.importers.families import FAMILIES, Family
 from jaxlm.importers.source import Source
 from jaxlm.tokenizers import Tokenizer
+from jaxlm.tokenizers.base import read_json
 
 _WEIGHTS = ('model.safetensors', 'pytorch_model.bin')
 # Constants that older versions of transformers saved with the weights.
@@ -25,9 +24,8 @@ def download(name: str) -> pathlib.Path:
     raise ValueError(f'{name} has no config.json.')
   _describe(folder, name)  # Before gigabytes are fetched in vain.
   for file in _WEIGHTS:
-    if folder.joinpath(f'{file}.index.json').exists():
-      shards = _json(folder / f'{file}.index.json').get('weight_map', {})
-      return hub.download(name, sorted(set(shards.values())), folder)
+    if shards := _shards(folder, file):
+      return hub.download(name, shards, folder)
     if hub.download(name, [file], folder).joinpath(file).exists():
       break
   return folder
@@ -36,7 +34,11 @@ def download(name: str) -> pathlib.Path:
 def find(
   path: pathlib.Path, n_heads: int | None, tokenizer: Tokenizer | None
 ) -> Source | None:
-  folder = path.parent if path.name in ('config.json', *_WEIGHTS) else path
+  folder = (
+    path.parent
+    if path.name.startswith(('config.json', *_WEIGHTS)) and path.is_file()
+    else path
+  )
   if not (folder / 'config.json').is_file():
     return None
   family, decoder = _describe(folder, folder / 'config.json')
@@ -58,31 +60,20 @@ def find(
     tensors,
     family.layout,
     folder,
-    tokenizer=tokenizer or _tokenizer(folder),
+    tokenizer=_starting(tokenizer or tokenizers.find(folder), folder, family),
     end_tokens=_end_tokens(folder, decoder.vocab_size),
   )
 
 
 def _are_equal(a: Stored, b: Stored) -> bool:
-  blocks = a.blocks() if len(a.shape) == 2 and a is not b else []
+  blocks = a.blocks() if a.shape and a is not b else []
   return a.shape == b.shape and all(
     np.array_equal(a.rows(*block), b.rows(*block)) for block in blocks
   )
 
 
-def _json(path: pathlib.Path) -> dict[str, Any]:
-  """An object, which is empty if there is no such file."""
-  try:
-    fields = json.loads(path.read_bytes()) if path.exists() else {}
-  except (ValueError, RecursionError) as error:
-    raise ValueError(f'{path} is not valid JSON: {error}') from None
-  if not isinstance(fields, dict):
-    raise ValueError(f'{path} does not hold a JSON object.')
-  return fields
-
-
 def _describe(folder: pathlib.Path, origin: object) -> tuple[Family, Decoder]:
-  config = _json(folder / 'config.json')
+  config = read_json(folder / 'config.json')
   if (kind := str(config.get('model_type'))) not in FAMILIES:
     raise ValueError(
       f'{origin} has model_type {kind!r}; jaxlm reads {", ".join(FAMILIES)}.'
@@ -93,12 +84,17 @@ def _describe(folder: pathlib.Path, origin: object) -> tuple[Family, Decoder]:
     raise ValueError(f'{origin}: {error}') from None
 
 
+def _shards(folder: pathlib.Path, file: str) -> list[str]:
+  """The files that an index names in place of `file`."""
+  index = read_json(folder / f'{file}.index.json')
+  return sorted(set(index.get('weight_map', {}).values()))
+
+
 def _tensors(folder: pathlib.Path) -> dict[str, Stored]:
-  for file in _WEIGHTS:
-    index = _json(folder / f'{file}.index.json').get('weight_map', {})
-    if shards := [file] * (folder / file).exists() or sorted({*index.values()}):
-      break
-  else:
+  choices = (
+    [f] if (folder / f).exists() else _shards(folder, f) for f in _WEIGHTS
+  )
+  if (shards := next(filter(None, choices), None)) is None:
     raise FileNotFoundError(f'{folder} has no {" or ".join(_WEIGHTS)}.')
   tensors: dict[str, Stored] = {}
   for shard in shards:
@@ -116,21 +112,22 @@ def _tensors(folder: pathlib.Path) -> dict[str, Stored]:
   return {k: v for k, v in tensors.items() if not re.fullmatch(_BUFFERS, k)}
 
 
-def _tokenizer(folder: pathlib.Path) -> Tokenizer | None:
-  """It begins a text as transformers' does, with Llama's <s> for instance."""
-  tokenizer = tokenizers.find(folder)
+def _starting(
+  tokenizer: Tokenizer | None, folder: pathlib.Path, family: Family
+) -> Tokenizer | None:
+  """Begins a text as transformers would, with Llama's <s> for instance."""
+  if isinstance(tokenizer, tokenizers.SentencePieceTokenizer):
+    config = read_json(folder / 'tokenizer_config.json')
+    starts = config.get('add_bos_token', family is FAMILIES['llama'])
+    return tokenizer.with_start() if starts else tokenizer
   if isinstance(tokenizer, tokenizers.HuggingFaceTokenizer):
-    tokenizer.follow_template()
-  if isinstance(tokenizer, tokenizers.SentencePieceTokenizer) and _json(
-    folder / 'tokenizer_config.json'
-  ).get('add_bos_token', True):
-    tokenizer.put_start_first()
+    return tokenizer.with_start()
   return tokenizer
 
 
 def _end_tokens(folder: pathlib.Path, vocab_size: int) -> list[int] | None:
   for name in ('generation_config.json', 'config.json'):
-    if (ends := _json(folder / name).get('eos_token_id')) is not None:
+    if (ends := read_json(folder / name).get('eos_token_id')) is not None:
       # A small model's config may keep its family's default, which it lacks.
       ends = ends if isinstance(ends, list) else [ends]
       return [i for i in ends if type(i) is int and 0 <= i < vocab_size]

@@ -46,18 +46,16 @@ def write(
   imports: Sequence[str] = (),
   bindings: Sequence[str] = (),
 ) -> None:
-  """Makes a new run folder with the source's model, as step 0."""
+  """Makes a new run folder with the source's model, and no training."""
   with saved.new_folder(path) as folder:
     settings = source.model_settings(imports, bindings)
     model = source.model_fn(imports, bindings)(mode='eval')
     files.load(model, source.read(), 'the source')
-    weights, state, signature = files.values_of(model)
     run = runs.Run(folder)
     run.write_manifest(
-      data={},
+      converted=True,
       vocab_size=source.vocab_size,
       model_from_gin=True,
-      bound=sorted(settings),
       end_tokens=source.end_tokens,
       pretrained=source.pretrained,
     )
@@ -65,6 +63,5 @@ def write(
     run.write_text('config.gin', config.as_text(settings, modules))
     if source.tokenizer is not None:
       run.write_text(tokenizers.FILE, source.tokenizer.to_json())
-    progress = {'step': 0, 'signature': saved.signature_to_json(signature)}
-    run.save({'model': {'weights': weights, 'state': state}}, progress, [])
-    run.wait()
+    # Orbax would hold two more copies, both in writing and in reading.
+    model.save_to_file(folder / runs.CONVERTED)

@@ -23,6 +23,11 @@ def find(
 
 def _translate(file: pathlib.Path, path: pathlib.Path) -> str:
   """The config's model, in our names. Its imports and training are left out."""
+  if not path.is_dir() and not path.name.endswith('.pkl.gz'):
+    raise ValueError(
+      f'{path} is one file, which describes no model. Give the folder of a '
+      'checkpoint, or use jaxlm.LanguageModel(model_fn, path).'
+    )
   text = file.read_text('utf-8-sig') if file.exists() else ''
   try:
     model = config.model_reference(text)

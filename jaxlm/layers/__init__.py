@@ -155,6 +155,7 @@ from jaxlm.layers.reversible import (
   ReversibleSwap,
 )
 from jaxlm.layers.rotary import (
+  DynamicScaling,
   LinearScaling,
   Llama3Scaling,
   Rotary,

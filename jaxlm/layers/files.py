@@ -70,15 +70,17 @@ def adopt(
   """Initialises `layer` with the values of the same model in another mode."""
   if source.input_signature is None and signature is None:
     raise ValueError(f'{source.name} has no weights yet; call its init first.')
-  load(layer, values_of(source), 'the other mode', True, signature, None, dtype)
+  load(layer, values_of(source), 'the other mode', True, signature, dtype=dtype)
   _share_state(layer, source)
 
 
 def mirror(layer: 'Layer', source: 'Layer') -> bool:
-  """`adopt` without its pass, unless a layer needs that to make its state.
+  """`adopt` without its pass, unless a layer might need that.
 
   It checks no shapes, so both must come from the same function.
   """
+  if not tree.is_built_in(layer):
+    return False
   twins = dict(tree.unique(source).values())
   leaves = {
     path: each

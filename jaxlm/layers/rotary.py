@@ -71,6 +71,20 @@ class YarnScaling(LinearScaling):
 
 
 @configurable
+@dataclasses.dataclass(frozen=True)
+class DynamicScaling(LinearScaling):
+  """Changes nothing within the original context, and is refused beyond it.
+
+  There its rates would depend on later tokens, so eval could not equal predict.
+  """
+
+  original_max_position_embeddings: int = 2048
+
+  def spared(self, rates: np.ndarray, base: float) -> np.ndarray:
+    return np.ones_like(rates)
+
+
+@configurable
 class Rotary(Layer):
   """Rotates queries and keys, [batch, length, heads * d_head], by position.
 
@@ -87,6 +101,10 @@ class Rotary(Layer):
   ) -> None:
     if d_head % 2:
       raise ValueError(f'Rotary positions need an even d_head, not {d_head}.')
+    if isinstance(scaling, DynamicScaling):
+      limit = scaling.original_max_position_embeddings
+      if (max_len := max_len or limit) > limit:
+        raise ValueError(f'DynamicScaling takes a max_len of at most {limit}.')
     super().__init__(n_in=2, n_out=2, mode=mode)
     self.base, self.scaling, self.max_len = base, scaling, max_len
     self._rates, self._gain = rates(d_head, base), 1.0

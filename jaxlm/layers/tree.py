@@ -180,6 +180,11 @@ def modes(layer: 'Layer') -> set[str]:
   return {each.mode for _, each in walk(layer) if each.mode is not None}
 
 
+def is_built_in(layer: 'Layer') -> bool:
+  """Whether a tree has only jaxlm's classes, about which more is known."""
+  return all(type(x).__module__.startswith('jaxlm.') for _, x in walk(layer))
+
+
 def find(layer: 'Layer', kind: type[T]) -> list[T]:
   """Every use in a tree of a class of layer."""
   return [each for _, each in walk(layer) if isinstance(each, kind)]

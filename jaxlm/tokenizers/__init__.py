@@ -1,5 +1,6 @@
 """Text to ids and back: one interface, and a file for each kind."""
 
+import codecs
 import json
 import os
 import pathlib
@@ -18,7 +19,7 @@ from jaxlm.tokenizers.tiktoken import TiktokenTokenizer
 
 FILE = 'tokenizer.json'
 Source = Tokenizer | str | os.PathLike[str]
-_SUFFIXES = ('.model', '.subword', '.tiktoken')
+_SUFFIXES = ('.json', '.model', '.subword', '.tiktoken')
 # The first that recognises a folder's files reads them.
 _KINDS: tuple[type[Tokenizer], ...] = (
   CpmTokenizer,
@@ -45,7 +46,7 @@ def load(source: Source) -> Tokenizer:
   path = pathlib.Path(source).expanduser()
   if not path.exists():
     # Hugging Face still knows its oldest models by one word, such as 'gpt2'.
-    if path.suffix in ('.json', *_SUFFIXES) or not hub.is_id(source, bare=True):
+    if path.suffix in _SUFFIXES or not hub.is_id(source, bare=True):
       raise FileNotFoundError(f'There is no tokenizer {source}.')
     path = hub.download(str(source), hub.SMALL_FILES)
   if (tokenizer := find(path)) is None:
@@ -62,10 +63,9 @@ def find(path: pathlib.Path) -> Tokenizer | None:
   try:
     if path.is_dir() and (path / FILE).exists():
       path /= FILE
-    is_part = path.name in ('vocab', 'vocab.json', 'codes')
-    if path.is_dir() or is_part or path.suffix.lower() in _SUFFIXES:
+    fields = _definition(path)
+    if fields is None:
       return next(filter(None, (k.from_files(path) for k in _KINDS)), None)
-    fields: dict[str, Any] = json.loads(path.read_bytes())
     if (name := fields.pop('kind', None)) is None:
       return HuggingFaceTokenizer(json.dumps(fields))
     return {kind.kind: kind for kind in _KINDS}[name](**fields)
@@ -73,3 +73,13 @@ def find(path: pathlib.Path) -> Tokenizer | None:
     raise
   except Exception as error:  # The libraries raise bare Exceptions.
     raise ValueError(f'{path} is not a tokenizer: {error}') from None
+
+
+def _definition(path: pathlib.Path) -> dict[str, Any] | None:
+  """The fields of a tokenizer.json, whatever it is called."""
+  contents = b'' if path.is_dir() else path.read_bytes()
+  if not contents.lstrip(codecs.BOM_UTF8 + b' \r\n').startswith(b'{'):
+    return None
+  fields = json.loads(contents)
+  # A vocab.json has ids for values.
+  return None if all(type(x) is int for x in fields.values()) else fields

@@ -46,6 +46,26 @@ def lines(path: pathlib.Path) -> list[str]:
   return text.replace('\r\n', '\n').rstrip('\n').split('\n')
 
 
+def read_json(path: pathlib.Path) -> dict[str, Any]:
+  """An object, which is empty if there is no such file."""
+  try:
+    fields = json.loads(path.read_bytes()) if path.exists() else {}
+  except (ValueError, RecursionError) as error:
+    raise ValueError(f'{path} is not valid JSON: {error}') from None
+  if not isinstance(fields, dict):
+    raise ValueError(f'{path} does not hold a JSON object.')
+  return fields
+
+
+def added_tokens(folder: pathlib.Path) -> dict[int, dict[str, Any]]:
+  """What transformers adds to a folder's vocabulary, by id."""
+  older = read_json(folder / 'added_tokens.json')
+  config = read_json(folder / 'tokenizer_config.json')
+  added = {i: {'content': text} for text, i in older.items()}
+  newer = config.get('added_tokens_decoder', {})
+  return dict(sorted((added | {int(i): t for i, t in newer.items()}).items()))
+
+
 def first_file(folder: pathlib.Path, *names: str) -> pathlib.Path | None:
   return next((folder / n for n in names if (folder / n).is_file()), None)
 

@@ -13,10 +13,8 @@ from tokenizers import models
 
 from jaxlm.tokenizers.base import Ids, Tokenizer, first_file, lines
 
-_END, _GOES_ON = (
-  '</w>',
-  '@@',
-)  # The codes mark the one, the vocabulary the other.
+_END = '</w>'  # In the codes, after a word's last piece.
+_GOES_ON = '@@'  # In the vocabulary, after the others.
 _CONTROL_CODES = """
   Alone Ask Ass Atheism Books Christianity Computing Confession Confessions
   Conspiracy Diet Event Explain Extract Feminism Finance Fitness Funny Gaming

@@ -1,5 +1,7 @@
 """Hugging Face's tokenizer.json, and training byte-level BPE."""
 
+import copy
+import itertools
 import json
 import pathlib
 import re
@@ -8,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from jaxlm.tokenizers.base import Ids, Tokenizer, lines
+from jaxlm.tokenizers.base import Ids, Tokenizer, added_tokens, lines, read_json
 
 END_OF_TEXT = '<|endoftext|>'
 # 100,000 characters and on to a line that ends in a word, where tokens end too.
@@ -41,20 +43,36 @@ class HuggingFaceTokenizer(Tokenizer):
     path = path.parent if path.name == 'vocab.json' else path
     if not (path / 'vocab.json').exists() or not (path / 'merges.txt').exists():
       return None
-    vocab = json.loads((path / 'vocab.json').read_bytes())
+    vocab = read_json(path / 'vocab.json')
     merges: list[Any] = [
       tuple(line.split(' '))
       for line in lines(path / 'merges.txt')
       if line and not line.startswith('#version')
     ]
-    tokenizer = byte_level(models.BPE(vocab, merges))
-    tokenizer.add_special_tokens([END_OF_TEXT] * (END_OF_TEXT in vocab))
+    config = read_json(path / 'tokenizer_config.json')
+    tokenizer = _byte_level(
+      models.BPE(vocab, merges), bool(config.get('add_prefix_space'))
+    )
+    if END_OF_TEXT in vocab:
+      tokenizer.add_special_tokens([END_OF_TEXT])
+    for i, token in added_tokens(path).items():
+      tokenizer.add_tokens([tokenizers.AddedToken(**token)])
+      if tokenizer.token_to_id(token['content']) != i:
+        raise ValueError(f'the added token {i} does not follow the others.')
+    if config.get('add_bos_token'):
+      start = config.get('bos_token') or END_OF_TEXT
+      start = start['content'] if isinstance(start, dict) else start
+      set_template(tokenizer, [tokenizer.get_vocab()[start]])
     return cls(tokenizer.to_str())
 
-  def follow_template(self) -> None:
-    """Puts before each text what the file asks for, such as Llama's <s>."""
+  def with_start(self) -> 'HuggingFaceTokenizer':
+    """One that puts before each text what its file asks for, such as <s>."""
     encoding = self._tokenizer.encode('a')
-    self.prefix = encoding.ids[: [*encoding.sequence_ids, 0].index(0)]
+    marked = zip(encoding.ids, encoding.sequence_ids, strict=True)
+    added = itertools.takewhile(lambda pair: pair[1] is None, marked)
+    tokenizer = copy.copy(self)
+    tokenizer.prefix = [i for i, _ in added] or self.prefix
+    return tokenizer
 
   @property
   def definition(self) -> str:
@@ -78,14 +96,27 @@ class HuggingFaceTokenizer(Tokenizer):
     return self._tokenizer.decode(ids, skip_special_tokens=False)
 
   def to_json(self) -> str:
-    self.fields = {'definition': self.definition, 'prefix': self.prefix}
-    return super().to_json() if self.prefix else self.definition
+    if not self.prefix:
+      return self.definition
+    fields = {'definition': self.definition, 'prefix': self.prefix}
+    return json.dumps({'kind': self.kind, **fields})
 
 
-def byte_level(model: Any) -> tokenizers.Tokenizer:
+def set_template(tokenizer: tokenizers.Tokenizer, prefix: list[int]) -> None:
+  """Has the library put some ids before each text, and none after it."""
+  tokenizer.post_processor = processors.TemplateProcessing(
+    single=[*(f'start_{i}' for i in prefix), '$A'],
+    special_tokens=[
+      {'id': f'start_{i}', 'ids': [i], 'tokens': [tokenizer.id_to_token(i)]}
+      for i in set(prefix)
+    ],
+  )
+
+
+def _byte_level(model: Any, prefix_space: bool = False) -> tokenizers.Tokenizer:
   """GPT-2's pipeline, around a model of tokens."""
   tokenizer = tokenizers.Tokenizer(model)
-  tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+  tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(prefix_space)
   tokenizer.decoder = decoders.ByteLevel()
   return tokenizer
 
@@ -108,7 +139,7 @@ def train_bpe(
     initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
     show_progress=False,
   )
-  tokenizer = byte_level(models.BPE())
+  tokenizer = _byte_level(models.BPE())
   texts = [texts] if isinstance(texts, str) else texts
   tokenizer.train_from_iterator((p for t in texts for p in _pieces(t)), trainer)
   return HuggingFaceTokenizer(tokenizer.to_str())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm import extras
-from jaxlm.tokenizers.base import Ids, Tokenizer
+from jaxlm.tokenizers.base import Ids, Tokenizer, added_tokens
 
 
 def read_model(path: pathlib.Path) -> str:
@@ -33,14 +33,22 @@ class SentencePieceTokenizer(Tokenizer):
 
   @classmethod
   def from_files(cls, path: pathlib.Path) -> Tokenizer | None:
-    path = path / 'tokenizer.model' if path.is_dir() else path
-    is_model = path.suffix.lower() == '.model' and path.exists()
-    return cls(read_model(path)) if is_model else None
+    file = path / 'tokenizer.model' if path.is_dir() else path
+    if file.suffix.lower() != '.model' or not file.exists():
+      return None
+    tokenizer = cls(read_model(file))
+    added = added_tokens(path) if path.is_dir() else {}
+    if added and max(added) >= tokenizer.vocab_size:
+      raise ValueError(
+        f'it adds {added[max(added)]["content"]!r} to tokenizer.model, which '
+        'takes a tokenizer.json. Save the tokenizer again with transformers.'
+      )
+    return tokenizer
 
-  def put_start_first(self) -> None:
-    """Puts <s> before each text, as Llama's models expect."""
+  def with_start(self) -> 'SentencePieceTokenizer':
+    """One that puts <s> before each text, as Llama's models expect."""
     start = self._processor.bos_id()
-    self.fields['prefix'] = [start] * (start >= 0)
+    return type(self)(self.fields['model'], [start] if start >= 0 else [])
 
   def encode(self, text: str) -> np.ndarray:
     ids = self.fields['prefix'] + self._processor.encode(text)

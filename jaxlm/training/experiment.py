@@ -22,7 +22,6 @@ _FREE_ARGUMENTS = {
     'checkpoint_highest',
     'sample_prompt',
     'mesh',
-    'init_tokenizer',  # The tokenizer itself is compared.
     'n_microbatches',
     'loss_chunk_size',
     'use_memory_efficient_trainer',
@@ -40,7 +39,8 @@ def _is_free(key: str) -> bool:
 def _comparable(text: str, data: dict[str, Any]) -> dict[str, Any]:
   settings = config.settings(text)
   for key, value in settings.items():
-    if key.endswith('.init_checkpoint') and value:  # Its folder may have moved.
+    # Their folders may have moved.
+    if key.endswith(('.init_checkpoint', '.init_tokenizer')) and value:
       settings[key] = os.path.basename(value)
   return settings | {
     f"the data's {name}": value for name, value in data.items()

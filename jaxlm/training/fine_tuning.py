@@ -9,6 +9,8 @@ import gin
 from jaxlm import config, data, importers
 from jaxlm.training.reporter import say
 
+_TOKENIZER = 'jaxlm.data.text_inputs.tokenizer'
+
 
 def model_config(source: importers.Source, model: Any) -> str:
   """Gin text for the source's model, or '' if the experiment's own stands.
@@ -23,7 +25,7 @@ def model_config(source: importers.Source, model: Any) -> str:
   written = gin.config_str()
   own = config.settings(written)
   theirs = source.model_settings(config.imported(written))
-  kept = {key for key in own if model is None or 'dropout' in key}
+  kept = {key for key in own if model is None or key.endswith('dropout')}
   values = {key: value for key, value in theirs.items() if key not in kept}
   if replaced := [
     key
@@ -38,24 +40,36 @@ def build_inputs(
   inputs: data.Inputs | Callable[..., data.Inputs],
   source: importers.Source | None,
   name: Any,
+  gives_model: bool,
 ) -> data.Inputs:
   """Builds the inputs, with the source's tokenizer if it has one."""
-  tokenizer = None if source is None else source.tokenizer
-  if callable(inputs):
-    is_default = inspect.unwrap(inputs) is inspect.unwrap(data.text_inputs)
-    is_default &= not config.is_bound('jaxlm.data.text_inputs.tokenizer')
-    if source and source.pretrained and not tokenizer and is_default:
+  if source is None or source.tokenizer is None:
+    if gives_model and _reads_bytes_unasked(inputs):
       raise ValueError(
         f'{name} has no tokenizer. Give the one that it was trained with, as '
         '--tokenizer or train.init_tokenizer.'
       )
-    takes = tokenizer and 'tokenizer' in inspect.signature(inputs).parameters
+    inputs = inputs() if callable(inputs) else inputs
+    if gives_model and isinstance(inputs, data.TextInputs):
+      say(f"{name} has no tokenizer, so the config's is used.")
+    return inputs
+
+  tokenizer = source.tokenizer
+  if callable(inputs):
+    takes = 'tokenizer' in inspect.signature(inputs).parameters
     inputs = inputs(tokenizer=tokenizer) if takes else inputs()
-  if source and isinstance(inputs, data.TextInputs):
-    if tokenizer and inputs.tokenizer.to_json() != tokenizer.to_json():
+  if isinstance(inputs, data.TextInputs):
+    if inputs.tokenizer.to_json() != tokenizer.to_json():
       raise ValueError(
         f'The weights of {name} need the tokenizer stored there.'
       )
-    if source.pretrained and not tokenizer:
-      say(f"{name} has no tokenizer, so the config's is used.")
+    if config.is_bound(_TOKENIZER):
+      say(
+        'The tokenizer is that of the first weights, not text_inputs.tokenizer.'
+      )
   return inputs
+
+
+def _reads_bytes_unasked(inputs: Any) -> bool:
+  is_text = inspect.unwrap(inputs) is inspect.unwrap(data.text_inputs)
+  return is_text and not config.is_bound(_TOKENIZER)

@@ -97,10 +97,12 @@ def train(
     init_tokenizer: In place of that of `init_checkpoint`.
   """
   resumes = output_dir is not None and runs.Run(output_dir).latest()
-  source, overlay, origin = None, '', output_dir if resumes else init_checkpoint
+  # A run that resumes has all that came with its first weights.
+  origin = output_dir if resumes else init_checkpoint
+  source, overlay = None, ''
   if init_checkpoint and origin:
-    # A run that resumes has all that came with its first weights.
-    source = importers.find(origin, init_n_heads, init_tokenizer)
+    given = () if resumes else (init_n_heads, init_tokenizer)
+    source = importers.find(origin, *given)
     if overlay := fine_tuning.model_config(source, model):
       model = config.overlaid_model(overlay)
   if not callable(model) or isinstance(model, tl.Layer):
@@ -120,7 +122,7 @@ def train(
     )
   mesh = sharding.make_mesh(mesh)
   n_shards = sharding.n_batch_shards(mesh)
-  inputs = fine_tuning.build_inputs(inputs, source, origin)
+  inputs = fine_tuning.build_inputs(inputs, source, origin, bool(overlay))
   text = inputs if isinstance(inputs, data.TextInputs) else None
   if not text and config.is_bound('jaxlm.data.text_inputs.path'):
     raise ValueError('A text was given, but train.inputs is not @text_inputs.')
@@ -133,7 +135,9 @@ def train(
   if source and not resumes:
     places = None if use_memory_efficient_trainer else mesh
     with holding_weights(use_memory_efficient_trainer)():
-      files.load(train_model, source.read(), str(origin), True, mesh=places)
+      files.load(
+        train_model, source.read(), str(origin), weights_only=True, mesh=places
+      )
   scored = (
     (lambda layer: layer)
     if has_start_token(train_model)
@@ -197,7 +201,7 @@ def train(
     mesh=mesh,
     compute_dtype=compute_dtype,
     experiment=Experiment(
-      text.tokenizer if text else None,
+      text.tokenizer if text else source.tokenizer if source else None,
       text.identity if text else {},
       _gin_rebuilds(model, build, overlay),
       overlay,
