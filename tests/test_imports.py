@@ -389,7 +389,10 @@ def test_the_output_of_traxs_trainer_loads_and_converts(name, tmp_path):
   logits = lm.logits(io['tokens'], source)
   np.testing.assert_allclose(logits[:, :-1], io['logits'][:, 1:], 0, 1e-4)
   succeed('convert', folder, tmp_path)
-  assert_same(jaxlm.load(tmp_path).logits(io['tokens'], source), logits)
+  converted = jaxlm.load(tmp_path)
+  shutil.rmtree(tmp_path)
+  assert_same(converted.logits(io['tokens'], source), logits)
+  assert_same(converted.model().weights, lm.model().weights)
 
 
 def test_a_trax_folder_must_describe_a_model_that_we_have(tmp_path):

@@ -1,5 +1,6 @@
 """Our own run folders, which is also what `convert` makes of any source."""
 
+import functools
 import os
 import pathlib
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ def find(
   run, label = found
   manifest = run.manifest()
 
+  @functools.cache  # A loaded model outlives its folder.
   def describe() -> str:
     if not manifest['model_from_gin']:
       raise ValueError(
