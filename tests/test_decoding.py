@@ -182,7 +182,7 @@ def test_after_the_prefill_a_step_processes_one_position():
   )
   autoregressive_sample(model, ids(1, 15), eos_id=-1, max_length=9)
   jax.effects_barrier()
-  assert lengths == [16] + [1] * 9
+  assert lengths == [16] + [1] * 8  # The last token is not fed.
 
 
 def test_text_streams_whole_characters_and_stops_on_strings():

@@ -12,6 +12,7 @@ from helpers import (
   ready,
   tiny_lm,
 )
+from jax.extend.core import subjaxprs
 
 from jaxlm import layers as tl
 from jaxlm import optimizers
@@ -80,7 +81,7 @@ def test_microbatches_are_weighted_by_their_tokens(mesh):
 def test_microbatches_lower_compiled_memory():
   def scratch(t, batch=next(lm_batches(256, 32))):
     values = t.model_with_loss.weights, t.model_with_loss.state, t.slots
-    step = t._step.lower(values, batch, KEY, 0, t.optimizer.opt_params, True)
+    step = t._step.trace(values, batch, KEY, 0, t.optimizer.opt_params, True)
     return step.compile().memory_analysis().temp_size_in_bytes
 
   assert scratch(trainer(n_microbatches=8)) < scratch(trainer()) / 4
@@ -156,11 +157,15 @@ def test_bfloat16_has_no_float32_products_and_keeps_float32_weights():
     t.optimizer.opt_params,
     True,
   )
-  products = [
-    line for line in step.as_text().splitlines() if 'dot_general' in line
-  ]
-  assert len(products) > 20
-  assert not [p for p in products if 'f32' in p.split(' : ')[1].split('->')[0]]
+
+  def products(jaxpr):
+    yield from (e for e in jaxpr.eqns if e.primitive.name == 'dot_general')
+    for inner in subjaxprs(jaxpr):
+      yield from products(inner)
+
+  dtypes = [x.aval.dtype for p in products(step.jaxpr.jaxpr) for x in p.invars]
+  assert len(dtypes) > 40
+  assert set(dtypes) == {jnp.dtype('bfloat16')}
 
 
 class Sign(optimizers.Optimizer):
