@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from jaxlm.cli import converting, decoding, experiments
+from jaxlm.cli import converting, data, decoding, experiments
 
 _MISTAKES = (
   ValueError,
@@ -48,6 +48,7 @@ class _Commands(click.Group):
     converting.convert,
     converting.export_model,
     converting.tokenizer,
+    data.data,
   ],
   context_settings={
     'help_option_names': ['-h', '--help'],

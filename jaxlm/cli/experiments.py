@@ -30,6 +30,12 @@ def _parse(configs: tuple[str, ...], bindings: tuple[str, ...]) -> None:
 )
 @click.option('--text', metavar='FILE', help='A UTF-8 text to train on.')
 @click.option(
+  '--data',
+  multiple=True,
+  metavar='FOLDER',
+  help='From `jaxlm data prepare`, for @prepared_inputs.',
+)
+@click.option(
   '--steps',
   type=click.IntRange(1),
   metavar='N',
@@ -49,6 +55,7 @@ def train(
   configs: tuple[str, ...],
   output_dir: str,
   text: str | None,
+  data: tuple[str, ...],
   steps: int | None,
   init_from: str | None,
   n_heads: int | None,
@@ -68,6 +75,7 @@ def train(
   owner = 'trainer_lib.train.init_' if init_from else 'jaxlm.data.text_inputs.'
   for key, value in {
     'jaxlm.data.text_inputs.path': text and os.path.abspath(text),
+    'jaxlm.data.prepared_inputs.folders': [*map(os.path.abspath, data)] or None,
     'trainer_lib.train.steps': steps,
     'trainer_lib.train.init_checkpoint': _anchored(init_from),
     'trainer_lib.train.init_n_heads': n_heads,

@@ -1,6 +1,25 @@
-"""Sources of batches."""
+"""Sources of documents, and of batches."""
 
-from jaxlm.data.inputs import Inputs
+from jaxlm.data.batching import batcher, make_inputs
+from jaxlm.data.inputs import Inputs, Packed, TokenInputs
+from jaxlm.data.prepared import prepared_inputs
+from jaxlm.data.preparing import prepare, stats
+from jaxlm.data.sources import Source
+from jaxlm.data.steps import (
+  TFDS,
+  AddLossWeights,
+  AppendValue,
+  Batch,
+  BucketByLength,
+  FilterByLength,
+  Read,
+  Serial,
+  Shuffle,
+  Tokenize,
+  detokenize,
+  tokenize,
+  vocab_size,
+)
 from jaxlm.data.synthetic import (
   addition_inputs,
   sequence_copy_inputs,

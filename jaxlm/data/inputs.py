@@ -1,10 +1,21 @@
 """The streams of an experiment."""
 
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from jaxlm.shapes import Tree
+from jaxlm.tokenizers import Tokenizer
 
 Stream = Callable[[int], Iterable[Tree]]
+
+
+class Packed(NamedTuple):
+  """A batch whose rows hold several documents, which do not see each other."""
+
+  inputs: Any
+  targets: Any
+  weights: Any
+  segments: Any  # Changes value where a document begins.
 
 
 class Inputs:
@@ -24,3 +35,19 @@ class Inputs:
     self.train_stream = train_stream
     self.eval_stream = eval_stream or train_stream
     self.train_eval_stream = train_eval_stream or train_stream
+
+
+class TokenInputs(Inputs):
+  """Inputs for a language model, which know their tokenizer.
+
+  Attributes:
+    tokenizer: What made the ids.
+    end_token: The id that follows each document, if any.
+    tokens_per_byte: For reporting bits per byte.
+    identity: Hashes of the data, and the settings that decide the batches.
+  """
+
+  tokenizer: Tokenizer
+  end_token: int | None = None
+  tokens_per_byte: float
+  identity: dict[str, Any]

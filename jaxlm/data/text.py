@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.config import configurable
-from jaxlm.data.inputs import Inputs
+from jaxlm.data.inputs import TokenInputs
 
 if TYPE_CHECKING:
   import grain
@@ -40,14 +40,37 @@ def _standard_library() -> str:
   return '\n'.join(file.read_text('utf-8', 'replace') for file in files)
 
 
-class TextInputs(Inputs):
-  """Batches of (ids, the same ids, loss weights) from windows of one text.
+def require_sizes(held_out: float, batch_size: int, length: int) -> None:
+  if not 0 < held_out < 1 or batch_size < 1 or length < 2:
+    raise ValueError(
+      'Expected 0 < held_out < 1, batch_size >= 1 and length >= 2; got '
+      f'{held_out}, {batch_size} and {length}.'
+    )
 
-  Attributes:
-    tokenizer: What made the ids.
-    tokens_per_byte: The ratio in the held-out part.
-    identity: The text's hash and the settings that decide the batches.
-  """
+
+def shuffled_starts(
+  n_tokens: int, length: int, seed: int
+) -> 'grain.MapDataset':
+  """Rows in endless epochs, each cut at another offset and in another order."""
+  import grain
+
+  n_windows = max(n_tokens // length - 1, 1)
+
+  @functools.lru_cache(1)
+  def offset(epoch: int) -> int:
+    rng = np.random.default_rng([seed, epoch])
+    return int(rng.integers(n_tokens - n_windows * length + 1))
+
+  return (
+    grain.MapDataset.range(n_windows)
+    .shuffle(seed)
+    .repeat(2**52 // n_windows)  # Grain's own infinity overflows at batch 1.
+    .map_with_index(lambda i, n: n * length + offset(i // n_windows))
+  )
+
+
+class TextInputs(TokenInputs):
+  """Batches of (ids, the same ids, loss weights) from windows of one text."""
 
   def __init__(
     self,
@@ -58,11 +81,7 @@ class TextInputs(Inputs):
     held_out: float,
     seed: int,
   ) -> None:
-    if not 0 < held_out < 1 or batch_size < 1 or length < 2:
-      raise ValueError(
-        'Expected 0 < held_out < 1, batch_size >= 1 and length >= 2; got '
-        f'{held_out}, {batch_size} and {length}.'
-      )
+    require_sizes(held_out, batch_size, length)
     cut = int(len(text) * (1 - held_out))
     self._training = tokenizer.encode(text[:cut])
     self._held_out = tokenizer.encode(text[cut:])
@@ -90,22 +109,10 @@ class TextInputs(Inputs):
     return ids, ids, (index < len(tokens)).astype(np.float32)
 
   def _shuffled(self) -> 'grain.DatasetIterator':
-    """Endless epochs, each cut at another offset and in another order."""
     import grain
 
-    n_tokens, length = len(self._training), self._length
-    n_windows = max(n_tokens // length - 1, 1)
-
-    @functools.lru_cache(1)
-    def offset(epoch: int) -> int:
-      rng = np.random.default_rng([self._seed, epoch])
-      return int(rng.integers(n_tokens - n_windows * length + 1))
-
     batches = (
-      grain.MapDataset.range(n_windows)
-      .shuffle(self._seed)
-      .repeat(2**52 // n_windows)  # Grain's own infinity overflows at batch 1.
-      .map_with_index(lambda i, n: n * length + offset(i // n_windows))
+      shuffled_starts(len(self._training), self._length, self._seed)
       .batch(self._batch_size, batch_fn=np.array)
       .map(functools.partial(self._batch, self._training))
     )

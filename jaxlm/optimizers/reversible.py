@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm import sharding
+from jaxlm.data import Packed
 from jaxlm.kernels import hardware
 from jaxlm.layers import detached, frame, reversal, tree
 from jaxlm.layers.combinators import Layers, as_stack
@@ -229,6 +230,11 @@ class ReversibleSerialTrainer(BaseTrainer):
     A bad batch or loss changes nothing. A gradient that is not finite stops the
     step at its layer, and the layers after that one keep their update.
     """
+    if isinstance(batch, Packed):
+      raise ValueError(
+        'The memory-efficient trainer does not take packed rows. Set '
+        'prepared_inputs.isolate = False.'
+      )
     stack, key = as_stack(self._split(batch)), jax.random.fold_in(rng, step)
     settings = key, np.int32(step), self._params(learning_rate)
     model, norms = self.model_with_loss, dict.fromkeys(_NORMS, 0.0)

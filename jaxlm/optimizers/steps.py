@@ -1,5 +1,6 @@
 """What the two trainers share: their checks, and the report of a step."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm import sharding
+from jaxlm.data import Packed
 from jaxlm.kernels import hardware
 from jaxlm.layers import tree
 from jaxlm.layers.errors import Notes
@@ -46,6 +48,13 @@ def loss_of(outputs: Tree) -> Array:
   if loss.shape:
     raise ValueError(f'The loss must be a scalar, not {loss.shape}.')
   return loss.astype(jnp.float32)
+
+
+def unpack(batch: Tree, context: tl.Context) -> tuple[Tree, tl.Context]:
+  """Moves a packed batch's segments off the stack, and into the context."""
+  if isinstance(batch, Packed):
+    return batch[:-1], dataclasses.replace(context, segments=batch.segments)
+  return batch, context
 
 
 def flatten(values: Tree) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from jaxlm.optimizers.blocks import (  # noqa: F401
   init_reversible_blocks,
 )
 from jaxlm.optimizers.reversible import ReversibleSerialTrainer  # noqa: F401
-from jaxlm.optimizers.steps import BaseTrainer, Outcome, loss_of
+from jaxlm.optimizers.steps import BaseTrainer, Outcome, loss_of, unpack
 from jaxlm.shapes import Tree
 
 # device_put may share buffers even when told not to.
@@ -154,10 +154,12 @@ class Trainer(BaseTrainer):
   def _gradient(
     self, weights: Tree, state: Tree, batch: Tree, rng: Array
   ) -> Tree:
+    stack, context = unpack(batch, self._context)
+
     @functools.partial(jax.value_and_grad, has_aux=True)
     def gradient(weights: Tree) -> Tree:
       outputs, *rest = self.model_with_loss.apply(
-        batch, self._nested(weights), state, rng, self._context
+        stack, self._nested(weights), state, rng, context
       )
       return loss_of(outputs), tuple(rest)
 

@@ -36,7 +36,7 @@ class SentencePieceTokenizer(Tokenizer):
     file = path / 'tokenizer.model' if path.is_dir() else path
     if file.suffix.lower() != '.model' or not file.exists():
       return None
-    tokenizer = cls(read_model(file))
+    tokenizer = cls.from_file(file)
     added = added_tokens(path) if path.is_dir() else {}
     if added and max(added) >= tokenizer.vocab_size:
       raise ValueError(
@@ -44,6 +44,10 @@ class SentencePieceTokenizer(Tokenizer):
         'takes a tokenizer.json. Save the tokenizer again with transformers.'
       )
     return tokenizer
+
+  @classmethod
+  def from_file(cls, path: pathlib.Path) -> Tokenizer:
+    return cls(read_model(path))
 
   def with_start(self) -> 'SentencePieceTokenizer':
     """One that puts <s> before each text, as Llama's models expect."""

@@ -34,8 +34,10 @@ class SubwordTokenizer(Tokenizer):
 
   @classmethod
   def from_files(cls, path: pathlib.Path) -> Tokenizer | None:
-    if path.suffix.lower() != '.subword':
-      return None
+    return cls.from_file(path) if path.suffix.lower() == '.subword' else None
+
+  @classmethod
+  def from_file(cls, path: pathlib.Path) -> Tokenizer:
     quoted = re.compile(r'\A([\'"])(.*)\1\Z', re.DOTALL)
     return cls([quoted.sub(r'\2', line.rstrip()) for line in lines(path)])
 

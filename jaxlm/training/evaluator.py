@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.kernels import hardware
+from jaxlm.optimizers.steps import unpack
 from jaxlm.shapes import Tree
 from jaxlm.training.tasks import EvalTask
 
@@ -33,10 +34,11 @@ class Evaluator:
   def _measure(self, values: Tree, batch: Tree, rng: jax.Array) -> Tree:
     model, *metrics = self._layers
     (weights, state), *rest = values
-    stack, _, notes = model.apply(batch, weights, state, rng, self._context)
+    batch, context = unpack(batch, self._context)
+    stack, _, notes = model.apply(batch, weights, state, rng, context)
     readings = []
     for metric, (weights, state) in zip(metrics, rest, strict=True):
-      outputs, _, more = metric.apply(stack, weights, state, rng, self._context)
+      outputs, _, more = metric.apply(stack, weights, state, rng, context)
       total = more.totals[0] if len(more.totals) == 1 else 1.0
       readings.append((jax.tree.leaves(outputs)[0].mean(), total))
       notes.absorb(more)

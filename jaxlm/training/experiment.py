@@ -27,6 +27,7 @@ _FREE_ARGUMENTS = {
     'use_memory_efficient_trainer',
   },
   'text_inputs': {'path'},  # The text itself is compared.
+  'prepared_inputs': {'folders'},
   'weight_sharding': {'rules'},
 }
 
@@ -58,6 +59,7 @@ class Experiment:
     overlay: Bindings that the model is built under, besides gin's own.
     vocab_size: The value of `@tokenizer_vocab_size()`.
     source: What the first weights came from.
+    end_token: What follows each document of the data.
   """
 
   tokenizer: tokenizers.Tokenizer | None = None
@@ -66,14 +68,18 @@ class Experiment:
   overlay: str = ''
   vocab_size: int | None = None
   source: importers.Source | None = None
+  end_token: int | None = None
 
   def _manifest(self) -> dict[str, Any]:
+    ends: Any = self.source.end_tokens if self.source else None
+    if self.end_token not in (None, *(ends or ())):
+      ends = [*(ends or ()), self.end_token]
     return {
       'data': self.data,
       'vocab_size': self.vocab_size,
       'model_from_gin': self.model_from_gin,
       'bound': sorted(config.settings(gin.config_str())),
-      'end_tokens': self.source and self.source.end_tokens,
+      'end_tokens': ends,
       'pretrained': bool(self.source and self.source.pretrained),
     }
 

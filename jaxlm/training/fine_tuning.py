@@ -58,12 +58,12 @@ def build_inputs(
   if callable(inputs):
     takes = 'tokenizer' in inspect.signature(inputs).parameters
     inputs = inputs(tokenizer=tokenizer) if takes else inputs()
-  if isinstance(inputs, data.TextInputs):
+  if isinstance(inputs, data.TokenInputs):
     if inputs.tokenizer.to_json() != tokenizer.to_json():
       raise ValueError(
         f'The weights of {name} need the tokenizer stored there.'
       )
-    if config.is_bound(_TOKENIZER):
+    if isinstance(inputs, data.TextInputs) and config.is_bound(_TOKENIZER):
       say(
         'The tokenizer is that of the first weights, not text_inputs.tokenizer.'
       )

@@ -6,11 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gin
+from jax import Array
 
 from jaxlm import config, data, importers, optimizers, sharding, tokenizers
 from jaxlm import layers as tl
 from jaxlm.checkpoints import runs
 from jaxlm.config import configurable
+from jaxlm.data.prepared import PreparedInputs
 from jaxlm.decoding.generation import has_start_token
 from jaxlm.layers import files, tree
 from jaxlm.optimizers.base import as_optimizer
@@ -123,9 +125,15 @@ def train(
   mesh = sharding.make_mesh(mesh)
   n_shards = sharding.n_batch_shards(mesh)
   inputs = fine_tuning.build_inputs(inputs, source, origin, bool(overlay))
-  text = inputs if isinstance(inputs, data.TextInputs) else None
-  if not text and config.is_bound('jaxlm.data.text_inputs.path'):
-    raise ValueError('A text was given, but train.inputs is not @text_inputs.')
+  text = inputs if isinstance(inputs, data.TokenInputs) else None
+  for kind, name, key in (
+    (data.TextInputs, 'text_inputs', 'path'),
+    (PreparedInputs, 'prepared_inputs', 'folders'),
+  ):
+    if config.is_bound(f'jaxlm.data.{name}.{key}') and type(inputs) is not kind:
+      raise ValueError(
+        f'{name}.{key} was given, but train.inputs is not @{name}.'
+      )
   config.require_macros()
 
   vocab_size = source.vocab_size if source else None
@@ -207,6 +215,7 @@ def train(
       overlay,
       vocab_size,
       source,
+      text.end_token if text else None,
     ),
   )
   if unused := config.unused_bindings():
@@ -219,7 +228,7 @@ def train(
   return loop
 
 
-def _default_metrics(text: data.TextInputs | None) -> dict[str, tl.Layer]:
+def _default_metrics(text: data.TokenInputs | None) -> dict[str, tl.Layer]:
   loss = tl.WeightedCategoryCrossEntropy
   metrics = {'loss': loss(None, 0.0), 'accuracy': tl.WeightedCategoryAccuracy()}
   if text:
@@ -230,10 +239,14 @@ def _default_metrics(text: data.TextInputs | None) -> dict[str, tl.Layer]:
   }
 
 
+class _SkipFirst(tl.Layer):
+  def forward(self, weights: Array) -> Array:
+    return weights * (self.context.positions(weights.shape[1]) > 0)
+
+
 def _without_first_token(metric: tl.Layer) -> tl.Layer:
-  """A model with no start token cannot predict a row's first token."""
-  unweight = tl.Fn('SkipFirst', lambda weights: weights.at[:, 0].set(0))
-  return tl.Serial(tl.Parallel(None, None, unweight), metric)
+  """A model with no start token cannot predict a document's first token."""
+  return tl.Serial(tl.Parallel(None, None, _SkipFirst()), metric)
 
 
 def _among(steps: Collection[int] | None) -> Callable[[int], bool] | None:

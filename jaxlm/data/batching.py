@@ -1,0 +1,97 @@
+"""Trax's ways from streams of examples to the inputs of `train`."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jaxlm.config import configurable
+from jaxlm.data import steps
+from jaxlm.data.inputs import Inputs
+
+
+@dataclasses.dataclass
+class _Restarting:
+  """Each evaluation reads such a stream from its start."""
+
+  start: Callable[[], Iterator[Any]]
+
+  def __iter__(self) -> Iterator[Any]:
+    return iter(self.start())
+
+
+@configurable
+def make_inputs(train_stream: Any, eval_stream: Any = None) -> Inputs:
+  """Takes iterators of batches, or lists of steps that give them."""
+
+  def stream(given: Any, restarts: bool) -> Any:
+    if not isinstance(given, list | tuple):
+      return lambda _: given
+    chain = steps.Serial(given)
+    return lambda _: _Restarting(chain) if restarts else chain()
+
+  evaluation = None if eval_stream is None else stream(eval_stream, True)
+  return Inputs(stream(train_stream, False), evaluation)
+
+
+@configurable
+def batcher(
+  data_streams: Any,
+  variable_shapes: bool = True,
+  batch_size_per_device: int = 32,
+  batch_size: int | None = None,
+  eval_batch_size: int = 32,
+  bucket_length: int = 32,
+  buckets: tuple[Sequence[int], Sequence[int]] | None = None,
+  buckets_include_inputs_in_length: bool = False,
+  batch_shuffle_size: int | None = None,
+  max_eval_length: int | None = None,
+  id_to_mask: int | None = None,
+  strict_pad_on_len: bool = False,
+) -> Inputs:
+  """Batches (inputs, targets) by length, and adds loss weights.
+
+  Args:
+    data_streams: Two functions that give the examples for training and for
+      evaluation, or a function for the two.
+    variable_shapes: Whether to make buckets if none are given.
+    batch_size_per_device: For examples of `bucket_length`.
+    batch_size: In place of that, over all devices.
+    eval_batch_size: The same for evaluation.
+    bucket_length: Buckets go from a quarter of it to 16 times it, and their
+      batches shrink as they grow.
+    buckets: The boundaries and batch sizes of BucketByLength.
+    buckets_include_inputs_in_length: Or only the targets count.
+    batch_shuffle_size: If given, training's batches are shuffled too.
+    max_eval_length: The last boundary in evaluation.
+    id_to_mask: Targets with this id get no weight.
+    strict_pad_on_len: Whether all items are padded to the boundary.
+  """
+  training, evaluation = (
+    data_streams() if callable(data_streams) else data_streams
+  )
+
+  def chain(n_devices: int, trains: bool) -> steps.Step:
+    size = batch_size or batch_size_per_device * n_devices
+    size = size if trains else eval_batch_size
+    boundaries = [bucket_length * 2**i // 4 for i in range(7 * variable_shapes)]
+    if variable_shapes and not trains:
+      last = max_eval_length or 32 * bucket_length
+      boundaries = [*(b for b in boundaries if b < last), last]
+    sizes = [size * bucket_length // max(b, 1) for b in boundaries]
+    sizes = [*sizes, 1] if variable_shapes else [size]
+    sizes = [max(n // n_devices, 1) * n_devices for n in sizes]
+    keys = [0, 1] if buckets_include_inputs_in_length else [1]
+    limits, counts = buckets or (boundaries, sizes)
+    return steps.Serial(
+      steps.BucketByLength(limits, counts, keys, 0, strict_pad_on_len),
+      steps.Shuffle(batch_shuffle_size)
+      if trains and batch_shuffle_size
+      else [],
+      steps.AddLossWeights(id_to_mask),
+    )
+
+  return Inputs(
+    lambda n: chain(n, True)(training()),
+    lambda n: _Restarting(lambda: chain(n, False)(evaluation())),
+    lambda n: chain(n, False)(training()),
+  )

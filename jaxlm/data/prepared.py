@@ -1,0 +1,186 @@
+"""Prepared tokens as packed batches, read from the disk a row at a time."""
+
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlm import tokenizers
+from jaxlm.checkpoints import saved
+from jaxlm.config import configurable
+from jaxlm.data import preparing, text
+from jaxlm.data.inputs import Packed, TokenInputs
+from jaxlm.tokenizers.base import read_json
+
+Folder = str | os.PathLike[str]
+
+
+class Corpus:
+  """A folder from `prepare`. Its last documents, or tokens, are held out."""
+
+  def __init__(self, folder: Folder, held_out: float) -> None:
+    path = pathlib.Path(folder).expanduser()
+    self._file, self.manifest = (
+      path / preparing.TOKENS,
+      read_json(path / preparing.MANIFEST),
+    )
+    if not self.manifest or not self._file.exists():
+      raise FileNotFoundError(
+        f'{folder} is not a folder of tokens from `jaxlm data prepare`.'
+      )
+    saved.require_known_format(self.manifest.get('format'), path)
+    self._dtype, self.size = (
+      np.dtype(self.manifest['dtype']),
+      self.manifest['tokens'],
+    )
+    for file, n_bytes in (
+      (self._file, self.size * self._dtype.itemsize),
+      (path / preparing.ENDS, self.manifest['documents'] * 8),
+    ):
+      if file.stat().st_size != n_bytes:
+        raise ValueError(f'{file} is truncated or damaged; prepare it again.')
+    self._ends = np.asarray(np.memmap(path / preparing.ENDS, '<i8', 'r'))
+    self.tokenizer = tokenizers.load(path)
+    # At the end of a document, if one is near, so that none is on both sides.
+    cut = int(self.size * (1 - held_out))
+    end = int(self._ends[self._ends.searchsorted(cut)])
+    self.cut = end if end - cut < (self.size - cut) / 2 else cut
+
+  def row(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Some ids, and where documents end among them."""
+    offset = start * self._dtype.itemsize
+    first, last = self._ends.searchsorted((start + 1, start + length))
+    ids = np.fromfile(self._file, self._dtype, length, offset=offset)
+    return ids, self._ends[first:last] - start
+
+
+class PreparedInputs(TokenInputs):
+  """See `prepared_inputs`."""
+
+  def __init__(
+    self,
+    corpora: Sequence[Corpus],
+    weights: Sequence[float],
+    shape: tuple[int, int],
+    isolate: bool,
+    seed: int,
+    host: tuple[int, int],
+  ) -> None:
+    self._corpora, self._weights, self._seed = corpora, weights, seed
+    (self._batch_size, self._length), self._isolate = shape, isolate
+    host_id, n_hosts = host
+    share = self._batch_size // n_hosts
+    self._own = range(host_id * share, (host_id + 1) * share)
+    facts = [corpus.manifest for corpus in corpora]
+    self.tokenizer, self.end_token = corpora[0].tokenizer, facts[0]['end_token']
+    tokens, n_bytes = (sum(f[k] for f in facts) for k in ('tokens', 'bytes'))
+    self.tokens_per_byte = tokens / n_bytes
+    self.identity = {
+      'corpora': [[c.manifest['hash'], c.cut] for c in corpora],
+      'weights': list(weights),
+      'shape': list(shape),
+      'isolate': isolate,
+      'seed': seed,
+    }
+    super().__init__(lambda _: self._shuffled(), lambda _: self._in_order())
+
+  def _batch(self, rows: Sequence[tuple[Corpus, int, int]]) -> Any:
+    """From each row's corpus, start and end. Padding has no weight."""
+    ids, starts = np.zeros((2, len(self._own), self._length), np.int32)
+    weights = np.zeros(ids.shape, np.float32)
+    for i, (corpus, start, end) in enumerate(rows):
+      ids[i, : end - start], ends = corpus.row(start, end - start)
+      starts[i, ends], weights[i, : end - start] = 1, 1
+    if not self._isolate:
+      return ids, ids, weights
+    return Packed(ids, ids, weights, 1 + starts.cumsum(1, dtype=np.int32))
+
+  def _batches(self, rows: Any, n_batches: int) -> Any:
+    """This host's share of each batch of one order that all hosts have."""
+    import grain
+
+    def batch(n: int) -> Any:
+      indices = (n * self._batch_size + i for i in self._own)
+      return self._batch([rows[i] for i in indices if i < len(rows)])
+
+    return grain.MapDataset.range(n_batches).map(batch)
+
+  def _shuffled(self) -> Any:
+    import grain
+
+    def rows(i: int, corpus: Corpus) -> Any:
+      starts = text.shuffled_starts(corpus.cut, self._length, self._seed + i)
+      return starts.map(lambda start: (corpus, start, start + self._length))
+
+    each = [rows(i, corpus) for i, corpus in enumerate(self._corpora)]
+    mixed = grain.MapDataset.mix(each, self._weights) if each[1:] else each[0]
+    batches = self._batches(mixed, len(mixed) // self._batch_size)
+    ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
+    return iter(batches.to_iter_dataset(ahead))
+
+  def _in_order(self) -> Any:
+    """Each held-out token once, shuffled so that the first rows are fair."""
+    import grain
+
+    def rows(corpus: Corpus) -> Any:
+      starts = grain.MapDataset.range(corpus.cut, corpus.size, self._length)
+      return starts.map(
+        lambda i: (corpus, i, min(i + self._length, corpus.size))
+      )
+
+    every = grain.MapDataset.concatenate([*map(rows, self._corpora)]).shuffle(0)
+    return self._batches(every, -(-len(every) // self._batch_size))
+
+
+@configurable
+def prepared_inputs(
+  folders: Folder | Sequence[Folder] = (),
+  weights: Sequence[float] | None = None,
+  batch_size: int = 32,
+  length: int = 128,
+  held_out: float = 0.01,
+  isolate: bool = True,
+  seed: int = 0,
+  host_id: int | None = None,
+  n_hosts: int | None = None,
+) -> PreparedInputs:
+  """Packs documents end to end, and cuts them into rows.
+
+  Args:
+    folders: From `jaxlm data prepare`, all with one tokenizer.
+    weights: Each one's share of the rows; by default, its share of the tokens.
+    batch_size: The rows in a batch, over all hosts and devices.
+    length: The tokens in a row.
+    held_out: The share of each, at its end, that is kept for evaluation.
+    isolate: Whether documents in a row are hidden from each other.
+    seed: Sets the order of training.
+    host_id: Which share of each batch to give; by default, this process's.
+    n_hosts: How many shares there are.
+  """
+  names = [folders] if isinstance(folders, str | os.PathLike) else folders
+  n_hosts = n_hosts or jax.process_count()
+  host_id = jax.process_index() if host_id is None else host_id
+  text.require_sizes(held_out, batch_size, length)
+  if not names:
+    raise ValueError(
+      'Give the prepared data, as --data or prepared_inputs.folders.'
+    )
+  if batch_size % n_hosts or not 0 <= host_id < n_hosts:
+    raise ValueError(
+      f'A batch of {batch_size} has no share {host_id} of {n_hosts} equal ones.'
+    )
+  corpora = [Corpus(name, held_out) for name in names]
+  for name, corpus in zip(names, corpora, strict=True):
+    if corpus.tokenizer.to_json() != corpora[0].tokenizer.to_json():
+      raise ValueError(f'{name} and {names[0]} have different tokenizers.')
+    if corpus.cut < length:
+      raise ValueError(f'{name} has too few tokens for a row of {length}.')
+  weights = [c.cut for c in corpora] if weights is None else weights
+  if len(weights) != len(corpora) or min(weights) <= 0:
+    raise ValueError(f'Expected a positive weight for each folder: {weights}.')
+  return PreparedInputs(
+    corpora, weights, (batch_size, length), isolate, seed, (host_id, n_hosts)
+  )

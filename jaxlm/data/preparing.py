@@ -1,0 +1,190 @@
+"""Tokenising a source once, in parallel and in bounded memory."""
+
+import collections
+import concurrent.futures
+import hashlib
+import json
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlm import tokenizers
+from jaxlm.checkpoints import saved
+from jaxlm.data import tfrecords
+from jaxlm.data.sources import Source
+
+MANIFEST, TOKENS, ENDS = 'prepared.json', 'tokens.bin', 'ends.bin'
+_GROUP = 2**18  # The characters that a thread takes at a time.
+
+
+class Piece(NamedTuple):
+  """A document, or a part of a long one."""
+
+  n_characters: int
+  n_bytes: int
+  ids: np.ndarray
+  is_last: bool
+
+
+def pieces(source: Source, tokenizer: tokenizers.Tokenizer) -> Iterator[Piece]:
+  """The source's documents in order. Empty ones count too."""
+  n_prefix = len(tokenizer.encode(''))  # Such as <s>.
+
+  def encode(group: list[tuple[str, str, bool, bool]]) -> list[Piece]:
+    done = []
+    for text, place, is_first, is_last in group:
+      try:
+        ids = tokenizer.encode(text)[0 if is_first else n_prefix :]
+      except ValueError as error:
+        raise ValueError(f'{place}: {error}') from None
+      done.append(Piece(len(text), len(text.encode()), ids, is_last))
+    return done
+
+  # The tokenizer libraries release the interpreter's lock.
+  n_threads = min(os.cpu_count() or 1, 16)
+  pending: collections.deque[Any] = collections.deque()
+  with concurrent.futures.ThreadPoolExecutor(n_threads) as pool:
+    for group in _groups(source):
+      pending.append(pool.submit(encode, group))
+      if len(pending) > 2 * n_threads:
+        yield from pending.popleft().result()
+    for future in pending:
+      yield from future.result()
+
+
+def _groups(source: Source) -> Iterator[list[tuple[str, str, bool, bool]]]:
+  group, size = [], 0
+  for part in source.parts:
+    records, is_first = part.read(), True
+    record = next(records, None)
+    while record is not None:
+      # A split may end in the middle of a long text.
+      text, following = source.text(record), next(records, None)
+      is_last = following is None or not record.goes_on
+      group.append((text, record.place, is_first, is_last))
+      record, is_first, size = following, is_last, size + len(text) + 64
+      if size > _GROUP:
+        yield group
+        group, size = [], 0
+  yield group
+
+
+def stats(source: Source, tokenizer: tokenizers.Source = 'byte') -> Any:
+  """The number of documents, and their lengths in three units.
+
+  Each unit has its total, min, mean and max, and a histogram that counts the
+  documents by the least power of two that holds them.
+  """
+  units = 'characters', 'bytes', 'tokens'
+  seen: Any = [collections.Counter() for _ in units]
+  lengths = [0, 0, 0]
+  for piece in pieces(source, tokenizers.load(tokenizer)):
+    own = piece.n_characters, piece.n_bytes, len(piece.ids)
+    lengths = [a + b for a, b in zip(lengths, own, strict=True)]
+    if piece.is_last:
+      for counter, length in zip(seen, lengths, strict=True):
+        counter[length] += 1
+      lengths = [0, 0, 0]
+  if not seen[0]:
+    raise ValueError('The source has no documents.')
+
+  def summary(counter: collections.Counter[int]) -> dict[str, Any]:
+    total, histogram = 0, collections.Counter[int]()
+    for length, count in sorted(counter.items()):
+      total += length * count
+      histogram[length and 1 << (length - 1).bit_length()] += count
+    return {
+      'total': total,
+      'min': min(counter),
+      'mean': total / counter.total(),
+      'max': max(counter),
+      'histogram': dict(histogram),
+    }
+
+  summaries = dict(zip(units, map(summary, seen), strict=True))
+  return {'documents': seen[0].total(), **summaries}
+
+
+def prepare(
+  source: Source,
+  folder: str | os.PathLike[str],
+  tokenizer: tokenizers.Source = 'byte',
+  end_token: int | str | None = None,
+  format: str = 'tokens',
+) -> dict[str, Any]:
+  """Writes a new folder of tokens, and returns its manifest.
+
+  Args:
+    source: The documents. Empty ones are left out.
+    folder: It must not exist yet, or be empty.
+    tokenizer: Anything that `tokenizers.load` takes. It is stored too.
+    end_token: An id, or its text, to put after each document. By default it is
+      the tokenizer's, if that has one.
+    format: 'tokens' for `prepared_inputs`, or 'tfrecords'.
+  """
+  if format not in ('tokens', 'tfrecords'):
+    raise ValueError(f"The format is 'tokens' or 'tfrecords', not {format!r}.")
+  tokenizer = tokenizers.load(tokenizer)
+  end = _end_ids(tokenizer, end_token)
+  dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder('<')
+  digest, counts = hashlib.sha256(), collections.Counter[str]()
+
+  def documents() -> Iterator[tuple[np.ndarray, bool]]:
+    is_open = False
+    for _, n_bytes, ids, is_last in pieces(source, tokenizer):
+      if is_open or n_bytes:
+        ids = np.append(ids, end) if is_last and end else ids
+        ids, is_open = ids.astype(dtype, copy=False), not is_last
+        counts.update(tokens=len(ids), bytes=n_bytes, documents=int(is_last))
+        digest.update(ids.tobytes() + bytes([is_last]))
+        yield ids, is_last
+
+  with saved.new_folder(folder) as draft:
+    write = _write_tokens if format == 'tokens' else _write_tfrecords
+    write(documents(), draft)
+    if not counts['tokens']:
+      raise ValueError('The source has no text.')
+    manifest = {
+      'format': saved.FORMAT,
+      'dtype': dtype.str,
+      'end_token': end[0] if end else None,
+      'hash': digest.hexdigest()[:16],
+      **counts,
+    }
+    (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + '\n')
+    (draft / tokenizers.FILE).write_text(tokenizer.to_json(), 'utf-8')
+  return manifest
+
+
+def _end_ids(tokenizer: tokenizers.Tokenizer, end: Any) -> list[int]:
+  end = tokenizer.end_token if end is None else end
+  if isinstance(end, str):
+    ids = tokenizer.encode(end)[len(tokenizer.encode('')) :].tolist()
+  else:
+    ids = [] if end is None else [end]
+  if end is not None and not (
+    len(ids) == 1 and 0 <= ids[0] < tokenizer.vocab_size
+  ):
+    raise ValueError(
+      f'The end token {end!r} is not one token of the tokenizer.'
+    )
+  return ids
+
+
+def _write_tokens(documents: Iterator[Any], folder: pathlib.Path) -> None:
+  position = 0
+  with open(folder / TOKENS, 'wb') as tokens, open(folder / ENDS, 'wb') as ends:
+    for ids, is_last in documents:
+      tokens.write(ids.tobytes())
+      position += len(ids)
+      if is_last:
+        ends.write(position.to_bytes(8, 'little'))
+
+
+def _write_tfrecords(documents: Iterator[Any], folder: pathlib.Path) -> None:
+  with open(folder / 'tokens.tfrecords', 'wb') as file:
+    for ids, _ in documents:
+      tfrecords.write(file, {'tokens': ids.tolist()})

@@ -1,0 +1,141 @@
+"""Iterators of examples that can save their place, as Grain's do.
+
+A step of Trax's is any function of an iterator, so steps pass iterators. One
+that follows a plain generator has no place to save; a Loop replays that.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from jaxlm.data.shards import Record
+from jaxlm.data.sources import Part
+
+
+class _Wrapped(grain.DatasetIterator):
+  def __init__(self, examples: Any) -> None:
+    super().__init__()
+    self._examples = examples
+
+  def __next__(self) -> Any:
+    return next(self._examples)
+
+  def get_state(self) -> Any:
+    return getattr(self._examples, 'get_state', dict)()
+
+  def set_state(self, state: Any) -> None:
+    self._examples.set_state(state)
+
+
+class _Dataset(grain.IterDataset):
+  def __init__(self, examples: Iterator[Any]) -> None:
+    super().__init__()
+    self._examples = examples
+
+  def __iter__(self) -> grain.DatasetIterator:
+    return _Wrapped(self._examples)
+
+
+def through(examples: Iterable[Any], change: Callable[[Any], Any]) -> Any:
+  """Applies a function of a Grain data set."""
+  examples = iter(examples)
+  result = iter(change(_Dataset(examples)))
+  return result if hasattr(examples, 'get_state') else (x for x in result)
+
+
+class Reader:
+  """Goes through the parts of a source, and gives one host's share.
+
+  With a `seed`, each epoch takes the parts in another order.
+  """
+
+  def __init__(
+    self,
+    parts: Sequence[Part],
+    convert: Callable[[Record], Any],
+    repeats: bool,
+    seed: int | None,
+    host: tuple[int, int],
+  ) -> None:
+    self._parts, self._convert, self._repeats = parts, convert, repeats
+    self._seed, (self._host_id, self._n_hosts) = seed, host
+    self.set_state({'part': 0, 'record': 0, 'read': 0})
+
+  def __iter__(self) -> 'Reader':
+    return self
+
+  def __next__(self) -> Any:
+    return next(self._examples)
+
+  def get_state(self) -> dict[str, int]:
+    return dict(self._state)
+
+  def set_state(self, state: dict[str, int]) -> None:
+    self._state = dict(state)
+    self._examples = self._read(self._state)
+
+  def _read(self, state: dict[str, int]) -> Iterator[Any]:
+    while self._parts:
+      epoch, i = divmod(state['part'], len(self._parts))
+      if epoch and not (self._repeats and state['read']):
+        return
+      if self._seed is not None:
+        rng = np.random.default_rng([self._seed, epoch])
+        i = rng.permutation(len(self._parts))[i]
+      for record in self._parts[i].read(state['record']):
+        state['record'] += 1
+        state['read'] += 1
+        if (state['read'] - 1) % self._n_hosts == self._host_id:
+          yield self._convert(record)
+      state.update(part=state['part'] + 1, record=0)
+
+
+class Buckets(grain.IterDataset):
+  """Lists of examples that `choose` puts in one bucket, each of its size."""
+
+  def __init__(
+    self, parent: Any, choose: Callable[[Any], int], sizes: Sequence[int]
+  ) -> None:
+    super().__init__(parent)
+    self._choose, self._sizes = choose, sizes
+
+  def __iter__(self) -> grain.DatasetIterator:
+    return _Filling(iter(self._parent), self._choose, self._sizes)
+
+
+class _Filling(grain.DatasetIterator):
+  def __init__(
+    self, parent: Any, choose: Callable[[Any], int], sizes: Sequence[int]
+  ) -> None:
+    super().__init__(parent)
+    self._choose, self._sizes = choose, sizes
+    self._held: list[list[Any]] = [[] for _ in sizes]
+
+  def __next__(self) -> tuple[int, list[Any]]:
+    for example in self._parent:
+      i = self._choose(example)
+      self._held[i].append(tuple(map(np.asarray, example)))
+      if len(self._held[i]) == self._sizes[i]:
+        break
+    else:  # The end of the data, after which the part-filled buckets go out.
+      if not any(self._held):
+        raise StopIteration
+      i = next(i for i, held in enumerate(self._held) if held)
+    full, self._held[i] = self._held[i], []
+    return i, full
+
+  def get_state(self) -> dict[str, Any]:
+    held = [
+      [[[x.tolist(), x.dtype.name] for x in example] for example in bucket]
+      for bucket in self._held
+    ]
+    return {'parent': self._parent.get_state(), 'held': held}
+
+  def set_state(self, state: dict[str, Any]) -> None:
+    self._parent.set_state(state['parent'])
+    self._held = [
+      [tuple(np.array(*x) for x in example) for example in bucket]
+      for bucket in state['held']
+    ]
