@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,9 @@ from jax import Array
 
 from jaxlm import importers, sharding, tokenizers
 from jaxlm import layers as tl
+from jaxlm.byte_model import ByteModel
 from jaxlm.checkpoints import Saved, Stored
+from jaxlm.data.preparing import token_id
 from jaxlm.decoding import (
   Beam,
   Completion,
@@ -26,11 +28,18 @@ from jaxlm.decoding.generation import Prompt
 from jaxlm.kernels import hardware
 from jaxlm.layers import files
 from jaxlm.layers.errors import Bound
+from jaxlm.models.llaminate import ByteGroupModel
 from jaxlm.shapes import ShapeDtype, splice_signatures
 
 ModelFn = Callable[..., tl.Layer]
 Stop = Collection[int | str] | int | str | None
 _SCORED_AT_ONCE = 2048  # Tokens; it bounds the memory that logits take.
+
+
+class Attribution(NamedTuple):
+  code: Any
+  perplexity: float  # Of the text after the code.
+  probability: float  # Of the code, given the text and a uniform prior.
 
 
 class LanguageModel:
@@ -45,6 +54,7 @@ class LanguageModel:
     dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
     end_tokens: The ids that end a text; by default the tokenizer's, if any.
+    control_codes: Ids that open a text, besides the tokenizer's.
   """
 
   def __init__(
@@ -55,12 +65,18 @@ class LanguageModel:
     dtype: Any = 'float32',
     mesh: sharding.MeshLike = None,
     end_tokens: Sequence[int] | None = None,
+    control_codes: Sequence[int] = (),
   ) -> None:
     self.tokenizer = None if tokenizer is None else tokenizers.load(tokenizer)
     if end_tokens is None:
       end = self.tokenizer.end_token if self.tokenizer else None
       end_tokens = [] if end is None else [end]
     self.end_tokens = list(end_tokens)
+    self.control_codes, self._leads = list(control_codes), set(control_codes)
+    if own := self.tokenizer:
+      named = (int(own.encode(name)[0]) for name in own.control_codes)
+      self.control_codes += [i for i in named if i not in control_codes]
+      self._leads = {*self.control_codes, *own.encode('').tolist()}  # And <s>.
     self._model_fn, self.dtype = model_fn, hardware.compute_dtype(dtype)
     self._held_as = None  # The dtype of the matrices, if it is not their own.
     mesh = None if mesh is None else sharding.make_mesh(mesh)
@@ -79,6 +95,7 @@ class LanguageModel:
     if mesh is not None:
       tl.place(self._eval, mesh)
     self._mesh = sharding.mesh_of(self._eval.weights)
+    self.takes_text = self.tokenizer is not None
     self.takes_source = self._eval.n_in > 1
     self.has_start_token = generation.has_start_token(self._eval)
     decoder = model_fn(mode='predict')
@@ -117,7 +134,9 @@ class LanguageModel:
     Without a start token, the first has none. Past max_len, a token gets the
     context that `generate` would give it.
     """
-    rows = [generation.encode(t, self.tokenizer) for t in _listed(texts)]
+    rows = [
+      generation.encode(t, self.tokenizer) for t in generation.listed(texts)
+    ]
     sources, window = self._sources(source, len(rows)), self._window
     kept = window // 2
     # (row, where the window starts, how many of its tokens are only context)
@@ -141,7 +160,10 @@ class LanguageModel:
       for first in range(0, len(group), size):
         batch = group[first : first + size]
         batch += batch[-1:] * (size - len(batch))  # One shape for all.
-        pieces = [rows[i][start : start + window] for i, start, _ in batch]
+        pieces = [
+          generation.window_at(rows[i], start, window, self._leads)
+          for i, start, _ in batch
+        ]
         picked = sources and [sources[i] for i, _, _ in batch]
         results = np.asarray(self._run(self._log_probs, pieces, picked, length))
         for (i, start, skip), piece, result in zip(
@@ -151,6 +173,33 @@ class LanguageModel:
             skip : len(piece)
           ]
     return [row[not self.has_start_token :] for row in scores]
+
+  def attribute(
+    self, text: Prompt, codes: Sequence[int | str] | None = None
+  ) -> list[Attribution]:
+    """Ranks control codes, by default the model's, by their fit to a text."""
+    ids = generation.encode(text, self.tokenizer)
+    codes = self.control_codes if codes is None else generation.listed(codes)
+    if self.tokenizer is not None:
+      ids = ids[
+        len(self.tokenizer.encode('')) if isinstance(text, str) else 0 :
+      ]
+      codes = [token_id(self.tokenizer, code) for code in codes]
+    if not len(ids) or not codes:
+      raise ValueError(
+        'Attribution needs a text, and a model or a call with control codes.'
+      )
+    scores = self.score([np.append(code, ids) for code in codes])
+    totals = np.array([row[-len(ids) :].sum(dtype=float) for row in scores])
+    shares = np.exp(totals - np.logaddexp.reduce(totals))
+    return [
+      Attribution(
+        self.tokenizer.decode([int(codes[i])]) if self.tokenizer else codes[i],
+        float(np.exp(-totals[i] / len(ids))),
+        float(shares[i]),
+      )
+      for i in np.argsort(-totals, kind='stable')
+    ]
 
   def generate(
     self,
@@ -183,7 +232,7 @@ class LanguageModel:
       logprobs: If given, each result is a Completion, which lists its tokens
         with their log-probabilities and this many of the likeliest ids.
     """
-    prompts = _listed(prompts)
+    prompts = generation.listed(prompts)
     settings = Sampling(repetition_penalty, temperature, top_k, top_p)
     outputs: list[Any] = ['' if isinstance(p, str) else [] for p in prompts]
     tokens: list[Any] = [[] for _ in prompts]
@@ -250,7 +299,7 @@ class LanguageModel:
     """
     return list(
       self._generator.beam_search(
-        _listed(prompts),
+        generation.listed(prompts),
         n_beams,
         max_new_tokens,
         length_penalty,
@@ -269,7 +318,7 @@ class LanguageModel:
     model = self._model_fn(mode='predict')
     if not files.mirror(model, self._eval):
       model = self.model('predict')
-    return Generator(model, self.tokenizer, self.dtype)
+    return Generator(model, self.tokenizer, self.dtype, self._leads)
 
   @functools.cached_property
   def _logits(self) -> Any:
@@ -312,21 +361,13 @@ class LanguageModel:
     return result
 
   def _sources(self, source: Any, n_rows: int) -> list[np.ndarray]:
-    rows = [] if source is None else _listed(source)
+    rows = [] if source is None else generation.listed(source)
     if len(rows) != n_rows * self.takes_source:
       raise ValueError(
         'A two-input model takes `source=` with a row for each target, and '
         'other models take none.'
       )
     return [generation.encode(row, self.tokenizer) for row in rows]
-
-
-def _listed(prompts: Iterable[Prompt]) -> list[Prompt]:
-  if isinstance(prompts, str):
-    raise ValueError(
-      f'Expected a list; for one string, pass [{prompts[:20]!r}].'
-    )
-  return list(prompts)
 
 
 def load(
@@ -338,8 +379,10 @@ def load(
   mesh: sharding.MeshLike = None,
   imports: Sequence[str] = (),
   bindings: Sequence[str] = (),
-) -> LanguageModel:
+) -> Any:
   """Loads a run folder, another framework's checkpoint or a Hugging Face id.
+
+  It gives a LanguageModel, or for a Llaminate a ByteModel.
 
   Args:
     source: docs/pretrained.md lists the formats. `RUN/lowest_loss` is a run's
@@ -358,6 +401,14 @@ def load(
   )
   model_fn = found.model_fn(imports, bindings)
   found.describe()  # Before the weights are read in vain.
+  if not found.pretrained and isinstance(model_fn(mode='eval'), ByteGroupModel):
+    return ByteModel(model_fn, found.read(), dtype, mesh)
   return LanguageModel(
-    model_fn, found.read(), found.tokenizer, dtype, mesh, found.end_tokens
+    model_fn,
+    found.read(),
+    found.tokenizer,
+    dtype,
+    mesh,
+    found.end_tokens,
+    found.control_codes,
   )

@@ -13,6 +13,7 @@ import textwrap
 
 import click.testing
 import gin
+import jax
 import pytest
 from helpers import ROOT, assert_same
 from test_loop import contents
@@ -194,7 +195,7 @@ def test_init_from_brings_the_weights_and_the_tokenizer(folder):
     (['-p', 'text_inputs.tokenizer=char'], 'needs quotes'),
     (['-p', "train.model='DecoderLM'"], 'function of `mode`'),
     (['-p', 'DecoderLM.n_heads=0'], 'ZeroDivisionError'),
-    (['missing.gin'], 'ships finetune.gin, quickstart.gin'),
+    (['missing.gin'], ', quickstart.gin, '),
   ],
 )
 def test_mistakes_get_one_message(folder, arguments, message):
@@ -302,15 +303,43 @@ def test_steps_and_checkpoint_settings_may_change_through_macros(folder):
   assert 'resumed at step 15' in succeed(*train(folder)[:-2], *arguments).stderr
 
 
-@pytest.mark.parametrize(
-  'file', sorted({p.name for p in ROOT.glob('gin/*.gin')} - {'finetune.gin'})
-)
+@pytest.mark.parametrize('file', sorted(p.name for p in ROOT.glob('gin/*.gin')))
 def test_every_shipped_config_builds(file):
-  config.parse([file])
+  config.parse(['translation.gin', file] if 'n_reformer' in file else [file])
+  config.require_macros()
+  if 'finetune' in file:  # The model is that of --init-from.
+    assert not config.is_bound('train.model')
+    return
   build = config.with_vocab_size(config.bound_model(gin.config_str()), 13)
-  model, signature = build('train'), jaxlm.shapes.ShapeDtype((2, 8), 'int32')
-  outputs = model.output_signature((signature,) * model.n_in)
-  assert (outputs[0] if model.n_in > 1 else outputs).shape == (2, 8, 13)
+  model = build('train')
+  group = getattr(model, 'group_size', None)
+  shape = (2, 8, group) if group else (2, 8)
+  signature = jaxlm.shapes.ShapeDtype(shape, 'int32')
+  outputs = model.output_signature(
+    (signature,) * model.n_in if model.n_in > 1 else signature
+  )
+  logits = outputs[0] if model.n_in > 1 else outputs
+  assert logits.shape == (2, 8, 8 * group if group else 13)
+
+
+@pytest.mark.parametrize(
+  ('file', 'vocab_size', 'n_weights'),
+  [
+    ('ctrl.gin', 246_534, 1_637_964_550),
+    ('llaminate.gin', None, 201_424_960),
+    ('gpt2_124m.gin', 50_257, 124_439_808),
+  ],
+)
+def test_published_sizes(file, vocab_size, n_weights):
+  config.parse([file])
+  model = config.with_vocab_size(
+    config.bound_model(gin.config_str()), vocab_size
+  )('train')
+  signature = jaxlm.shapes.ShapeDtype(
+    (1, 2) if vocab_size else (1, 2, 8), 'int32'
+  )
+  weights, _ = model.weights_and_state_signature(signature)
+  assert sum(math.prod(w.shape) for w in jax.tree.leaves(weights)) == n_weights
 
 
 def test_help_imports_no_jax():

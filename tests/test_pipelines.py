@@ -143,9 +143,6 @@ def test_packed_training_scores_each_document_alone(start_token, tmp_path):
   assert lm.end_tokens == [10]
   command[3] = prepared(tmp_path, DOCUMENTS[1:], 'other')
   assert 'different experiment' in refuse(*command)
-  assert 'not @prepared_inputs' in refuse(
-    'train', 'quickstart.gin', *command[2:6]
-  )
 
 
 def test_a_packed_step_has_the_loss_of_its_documents():

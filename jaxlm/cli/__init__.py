@@ -45,6 +45,8 @@ class _Commands(click.Group):
     experiments.check,
     decoding.sample,
     decoding.evaluate,
+    decoding.attribute,
+    decoding.bleu,
     converting.convert,
     converting.export_model,
     converting.tokenizer,

@@ -42,7 +42,7 @@ def export_model(
   """Write a model as a new folder, for programs that do not have jaxlm."""
   from jaxlm import export
 
-  export.save(options.load(loading), out, kind, max_len)
+  export.save(options.language_model(loading), out, kind, max_len)
   click.echo(out)
 
 
@@ -52,12 +52,19 @@ def tokenizer() -> None:
 
 
 @tokenizer.command()
-@click.argument('texts', metavar='TEXT_FILE...', nargs=-1, required=True)
+@click.argument('texts', metavar='SOURCE...', nargs=-1, required=True)
 @click.option(
   '--output', '-o', required=True, metavar='FILE', help='A new tokenizer.json.'
 )
 @click.option(
   '--vocab-size', default=8192, help='Including the bytes and special tokens.'
+)
+@click.option(
+  '--field',
+  'fields',
+  multiple=True,
+  default=['text'],
+  help='Of a table of records.',
 )
 @click.option(
   '--special',
@@ -66,9 +73,13 @@ def tokenizer() -> None:
   help='A text that is always one token; these get the first ids.',
 )
 def train(
-  texts: tuple[str, ...], output: str, vocab_size: int, special: tuple[str, ...]
+  texts: tuple[str, ...],
+  output: str,
+  vocab_size: int,
+  fields: tuple[str, ...],
+  special: tuple[str, ...],
 ) -> None:
-  """Learn byte-level BPE from UTF-8 texts."""
+  """Learn byte-level BPE from texts, or from any source of `jaxlm data`."""
   import pathlib
 
   from jaxlm import data, tokenizers
@@ -78,7 +89,7 @@ def train(
   if path.exists():  # A model may depend on it.
     raise FileExistsError(f'{path} exists already. Choose a new file.')
   learned = tokenizers.train_bpe(
-    map(data.read_text, texts), vocab_size, special
+    data.Source(texts, fields=fields), vocab_size, special
   )
   if learned.vocab_size < vocab_size:
     click.echo(

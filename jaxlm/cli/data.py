@@ -97,6 +97,10 @@ def stats(as_json: bool, **options: Any) -> None:
   type=click.Choice(['tokens', 'tfrecords']),
   help='`jaxlm train --data` reads the first.',
 )
+@click.option(
+  '--control-code', metavar='TOKEN', help='To open each row, as in CTRL.'
+)
+@click.option('--length', type=int, help="Of a control code's TFRecords.")
 def prepare(**options: Any) -> None:
   """Tokenise documents once, to train on."""
   from jaxlm.data import preparing

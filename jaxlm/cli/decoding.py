@@ -81,10 +81,9 @@ def sample(prompt: str, **settings: Any) -> None:
     if click.get_current_context().get_parameter_source(name) is _TYPED:
       flag, word = name.replace('_', '-'), 'with' if n_beams else 'without'
       raise click.UsageError(f'--{flag} has no effect {word} --beams.')
-  lm = options.load(settings)
-  given = prompt if lm.tokenizer else _ids(prompt)
-  stop = settings['stop']
-  stop = stop if lm.tokenizer else [i for text in stop for i in _ids(text)]
+  lm = (options.language_model if n_beams else options.load)(settings)
+  given, stop = prompt if lm.takes_text else _ids(prompt), settings['stop']
+  stop = stop if lm.takes_text else [i for text in stop for i in _ids(text)]
   settings['stop'] = [*stop, *lm.end_tokens]
 
   if n_beams:
@@ -127,7 +126,7 @@ def evaluate(text: str, **loading: Any) -> None:
   from jaxlm import data
 
   contents = data.read_text(text)
-  [scores] = options.load(loading).score([contents])
+  [scores] = options.language_model(loading).score([contents])
   if not len(scores):
     raise ValueError(f'{text} is too short to score.')
   nats = -float(scores.sum(dtype=float))
@@ -138,3 +137,58 @@ def evaluate(text: str, **loading: Any) -> None:
     'bits_per_byte': nats / math.log(2) / len(contents.encode()),
   }
   click.echo(json.dumps(results))
+
+
+@click.command()
+@click.option('--text', required=True, metavar='FILE', help='A UTF-8 text.')
+@click.option(
+  '--code',
+  'codes',
+  multiple=True,
+  metavar='TOKEN',
+  help="A code to rank; by default, all of the model's.",
+)
+@options.source
+@options.dtype
+@options.mesh
+def attribute(text: str, codes: tuple[str, ...], **loading: Any) -> None:
+  """Rank control codes by how well they explain a text, as JSON lines."""
+  from jaxlm import data
+
+  contents = data.read_text(text)
+  for row in options.language_model(loading).attribute(contents, codes or None):
+    click.echo(json.dumps(row._asdict(), ensure_ascii=False))
+
+
+@click.command()
+@click.option(
+  '--data', 'name', required=True, metavar='NAME', help='Pairs of texts.'
+)
+@click.option('--split', default='train', help="Such as 'train[99%:]'.")
+@click.option(
+  '--fields',
+  nargs=2,
+  default=('source', 'target'),
+  help='Of the source and the reference.',
+)
+@click.option('--beams', default=4, type=click.IntRange(1), metavar='N')
+@click.option('--length-penalty', default=1.0, help='As in `jaxlm sample`.')
+@options.source
+@options.dtype
+@options.mesh
+def bleu(
+  name: str,
+  split: str,
+  fields: tuple[str, str],
+  beams: int,
+  length_penalty: float,
+  **loading: Any,
+) -> None:
+  """Translate with beam search, and print sacrebleu's score as JSON."""
+  from jaxlm import data, translation
+
+  sources, references = (list(data.Source(name, split, f)) for f in fields)
+  lm = options.language_model(loading)
+  click.echo(
+    json.dumps(translation.bleu(lm, sources, references, beams, length_penalty))
+  )

@@ -32,8 +32,8 @@ def _parse(configs: tuple[str, ...], bindings: tuple[str, ...]) -> None:
 @click.option(
   '--data',
   multiple=True,
-  metavar='FOLDER',
-  help='From `jaxlm data prepare`, for @prepared_inputs.',
+  metavar='NAME',
+  help="A prepared folder, a file or a data set, as the config's inputs take.",
 )
 @click.option(
   '--steps',
@@ -67,23 +67,32 @@ def train(
   """Train the experiment of some gin files, such as quickstart.gin."""
   import gin
 
+  from jaxlm import config
   from jaxlm.training import trainer_lib
 
   if n_heads and not init_from:
     raise click.UsageError('--n-heads describes the source of --init-from.')
   _parse(configs, (*(f'import {name}' for name in imports), *bindings))
-  owner = 'trainer_lib.train.init_' if init_from else 'jaxlm.data.text_inputs.'
+  bound = config.settings(gin.config_str()).get('train.inputs')
+  inputs = getattr(bound, 'name', 'jaxlm.data.text_inputs')
+  owner = 'trainer_lib.train.init_' if init_from else f'{inputs}.'
   for key, value in {
     'jaxlm.data.text_inputs.path': text and os.path.abspath(text),
-    'jaxlm.data.prepared_inputs.folders': [*map(os.path.abspath, data)] or None,
+    f'{inputs}.data': [*map(_anchored, data)] or None,
     'trainer_lib.train.steps': steps,
     'trainer_lib.train.init_checkpoint': _anchored(init_from),
     'trainer_lib.train.init_n_heads': n_heads,
     f'{owner}tokenizer': _anchored(tokenizer),
     'trainer_lib.train.mesh': mesh,
   }.items():
-    if value is not None:
-      gin.bind_parameter(key, value)
+    try:
+      if value is not None:
+        gin.bind_parameter(key, value)
+    except ValueError:
+      option = key.rpartition('.')[2]
+      raise ValueError(
+        f"The config's inputs, {inputs}, take no --{option}."
+      ) from None
   trainer_lib.train(output_dir)
   click.echo(output_dir)
 
@@ -122,7 +131,7 @@ def check(
 
   import gin
 
-  from jaxlm import config, language_model, testing
+  from jaxlm import config, testing
 
   if sources[0].endswith('.gin'):
     for module in imports:
@@ -136,10 +145,12 @@ def check(
   elif len(sources) > 1 or bindings:
     raise click.UsageError('A run is checked alone, as it was trained.')
   else:
-    model_fn = language_model.load(sources[0], n_heads, imports=imports).model
+    model_fn = options.language_model(
+      {'source': sources[0], 'n_heads': n_heads, 'imports': imports}
+    ).model
     weights = model_fn(mode='eval')
   tolerance = tolerance or (1e-5 if weights is None else 1e-4)
-  options: dict[str, Any] = {
+  settings: dict[str, Any] = {
     'weights': weights,
     'mesh': mesh,
     'length': length,
@@ -147,8 +158,8 @@ def check(
     'rtol': tolerance,
   }
   try:
-    click.echo(f'ok  causal: {testing.assert_causal(model_fn, **options):.1e}')
-    gaps = testing.assert_eval_equals_predict(model_fn, **options)
+    click.echo(f'ok  causal: {testing.assert_causal(model_fn, **settings):.1e}')
+    gaps = testing.assert_eval_equals_predict(model_fn, **settings)
   except AssertionError as error:
     raise click.ClickException(str(error)) from None
   for how, gap in gaps.items():

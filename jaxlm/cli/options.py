@@ -59,3 +59,12 @@ def load(options: dict[str, Any]) -> Any:
   return language_model.load(
     **{name: options.pop(name) for name in names if name in options}
   )
+
+
+def language_model(options: dict[str, Any]) -> Any:
+  """`load`, for a command that needs a vocabulary."""
+  from jaxlm import LanguageModel
+
+  if not isinstance(lm := load(options), LanguageModel):
+    raise ValueError('This model has no vocabulary, so it can only sample.')
+  return lm

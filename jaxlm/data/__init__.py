@@ -1,7 +1,10 @@
 """Sources of documents, and of batches."""
 
-from jaxlm.data.batching import batcher, make_inputs
+from jaxlm.data.batching import batcher, data_streams, make_inputs
+from jaxlm.data.byte_groups import byte_group_inputs
+from jaxlm.data.control import record_inputs
 from jaxlm.data.inputs import Inputs, Packed, TokenInputs
+from jaxlm.data.pairs import pair_inputs
 from jaxlm.data.prepared import prepared_inputs
 from jaxlm.data.preparing import prepare, stats
 from jaxlm.data.sources import Source

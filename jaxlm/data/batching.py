@@ -2,11 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxlm.config import configurable
 from jaxlm.data import steps
 from jaxlm.data.inputs import Inputs
+from jaxlm.data.shards import Record
+from jaxlm.data.sources import Source
+
+T = TypeVar('T', bound=Inputs)
 
 
 @dataclasses.dataclass
@@ -17,6 +21,53 @@ class _Restarting:
 
   def __iter__(self) -> Iterator[Any]:
     return iter(self.start())
+
+
+def of_records(
+  kind: type[T],
+  splits: Sequence[Source],
+  convert: Callable[[Record], Any],
+  batch: Callable[[int], Any],
+  queue_size: int,
+  seed: int,
+) -> T:
+  """Inputs that repeat and shuffle one split, and read the other in order.
+
+  `batch` gives the steps that batch examples for a number of devices.
+  """
+  training, held_out = splits
+  shuffled = (
+    steps.read(training, convert, True, seed),
+    steps.Shuffle(queue_size, seed),
+  )
+  in_order = steps.read(held_out, convert, False)
+  return kind(
+    lambda n: steps.Serial(shuffled, batch(n))(),
+    lambda n: _Restarting(steps.Serial(in_order, batch(n))),
+  )
+
+
+@configurable
+def data_streams(
+  dataset_name: str,
+  data_dir: steps.Folder = None,
+  shuffle_buffer_size: int = 1024,
+  eval_holdout_size: float = 0,
+  input_name: str = 'inputs',
+  target_name: str = 'targets',
+) -> tuple[Callable[[], Any], Callable[[], Any]]:
+  """For `batcher`: two fields of ids, from a TensorFlow data set."""
+  training, held_out = (
+    steps.tfds_source(dataset_name, data_dir, trains, eval_holdout_size)
+    for trains in (True, False)
+  )
+  keys = input_name, target_name
+  return (
+    steps.Serial(
+      steps.Read(training, keys, True, 0), steps.Shuffle(shuffle_buffer_size)
+    ),
+    steps.Read(held_out, keys, False),
+  )
 
 
 @configurable

@@ -1,6 +1,6 @@
 """The streams of an experiment."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm.shapes import Tree
@@ -43,11 +43,13 @@ class TokenInputs(Inputs):
   Attributes:
     tokenizer: What made the ids.
     end_token: The id that follows each document, if any.
-    tokens_per_byte: For reporting bits per byte.
+    control_codes: The ids that open rows.
+    tokens_per_byte: For reporting bits per byte, if it is known.
     identity: Hashes of the data, and the settings that decide the batches.
   """
 
   tokenizer: Tokenizer
   end_token: int | None = None
-  tokens_per_byte: float
-  identity: dict[str, Any]
+  control_codes: Sequence[int] = ()
+  tokens_per_byte: float | None = None
+  identity: Mapping[str, Any] = {}

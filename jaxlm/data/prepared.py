@@ -42,6 +42,7 @@ class Corpus:
     ):
       if file.stat().st_size != n_bytes:
         raise ValueError(f'{file} is truncated or damaged; prepare it again.')
+    self.code = self.manifest['control_code']
     self._ends = np.asarray(np.memmap(path / preparing.ENDS, '<i8', 'r'))
     self.tokenizer = tokenizers.load(path)
     # At the end of a document, if one is near, so that none is on both sides.
@@ -76,10 +77,12 @@ class PreparedInputs(TokenInputs):
     self._own = range(host_id * share, (host_id + 1) * share)
     facts = [corpus.manifest for corpus in corpora]
     self.tokenizer, self.end_token = corpora[0].tokenizer, facts[0]['end_token']
+    self.control_codes = sorted({c.code for c in corpora} - {None})
+    self._lead = int(bool(self.control_codes))
     tokens, n_bytes = (sum(f[k] for f in facts) for k in ('tokens', 'bytes'))
     self.tokens_per_byte = tokens / n_bytes
     self.identity = {
-      'corpora': [[c.manifest['hash'], c.cut] for c in corpora],
+      'corpora': [[c.manifest['hash'], c.cut, c.code] for c in corpora],
       'weights': list(weights),
       'shape': list(shape),
       'isolate': isolate,
@@ -92,9 +95,11 @@ class PreparedInputs(TokenInputs):
     ids, starts = np.zeros((2, len(self._own), self._length), np.int32)
     weights = np.zeros(ids.shape, np.float32)
     for i, (corpus, start, end) in enumerate(rows):
-      ids[i, : end - start], ends = corpus.row(start, end - start)
-      starts[i, ends], weights[i, : end - start] = 1, 1
-    if not self._isolate:
+      own = slice(self._lead, self._lead + end - start)
+      ids[i, own], ends = corpus.row(start, end - start)
+      starts[i, ends], weights[i, own] = 1, 1
+      ids[i, : self._lead] = corpus.code or 0
+    if self._lead or not self._isolate:  # Every document must see the code.
       return ids, ids, weights
     return Packed(ids, ids, weights, 1 + starts.cumsum(1, dtype=np.int32))
 
@@ -112,8 +117,9 @@ class PreparedInputs(TokenInputs):
     import grain
 
     def rows(i: int, corpus: Corpus) -> Any:
-      starts = text.shuffled_starts(corpus.cut, self._length, self._seed + i)
-      return starts.map(lambda start: (corpus, start, start + self._length))
+      length = self._length - self._lead
+      starts = text.shuffled_starts(corpus.cut, length, self._seed + i)
+      return starts.map(lambda start: (corpus, start, start + length))
 
     each = [rows(i, corpus) for i, corpus in enumerate(self._corpora)]
     mixed = grain.MapDataset.mix(each, self._weights) if each[1:] else each[0]
@@ -126,10 +132,9 @@ class PreparedInputs(TokenInputs):
     import grain
 
     def rows(corpus: Corpus) -> Any:
-      starts = grain.MapDataset.range(corpus.cut, corpus.size, self._length)
-      return starts.map(
-        lambda i: (corpus, i, min(i + self._length, corpus.size))
-      )
+      length = self._length - self._lead
+      starts = grain.MapDataset.range(corpus.cut, corpus.size, length)
+      return starts.map(lambda i: (corpus, i, min(i + length, corpus.size)))
 
     every = grain.MapDataset.concatenate([*map(rows, self._corpora)]).shuffle(0)
     return self._batches(every, -(-len(every) // self._batch_size))
@@ -137,7 +142,7 @@ class PreparedInputs(TokenInputs):
 
 @configurable
 def prepared_inputs(
-  folders: Folder | Sequence[Folder] = (),
+  data: Folder | Sequence[Folder] = (),
   weights: Sequence[float] | None = None,
   batch_size: int = 32,
   length: int = 128,
@@ -150,7 +155,8 @@ def prepared_inputs(
   """Packs documents end to end, and cuts them into rows.
 
   Args:
-    folders: From `jaxlm data prepare`, all with one tokenizer.
+    data: Folders from `jaxlm data prepare`, all with one tokenizer. If they
+      have control codes, each row opens with its folder's.
     weights: Each one's share of the rows; by default, its share of the tokens.
     batch_size: The rows in a batch, over all hosts and devices.
     length: The tokens in a row.
@@ -160,13 +166,13 @@ def prepared_inputs(
     host_id: Which share of each batch to give; by default, this process's.
     n_hosts: How many shares there are.
   """
-  names = [folders] if isinstance(folders, str | os.PathLike) else folders
+  names = [data] if isinstance(data, str | os.PathLike) else data
   n_hosts = n_hosts or jax.process_count()
   host_id = jax.process_index() if host_id is None else host_id
   text.require_sizes(held_out, batch_size, length)
   if not names:
     raise ValueError(
-      'Give the prepared data, as --data or prepared_inputs.folders.'
+      'Give the prepared data, as --data or prepared_inputs.data.'
     )
   if batch_size % n_hosts or not 0 <= host_id < n_hosts:
     raise ValueError(
@@ -176,6 +182,8 @@ def prepared_inputs(
   for name, corpus in zip(names, corpora, strict=True):
     if corpus.tokenizer.to_json() != corpora[0].tokenizer.to_json():
       raise ValueError(f'{name} and {names[0]} have different tokenizers.')
+    if (corpus.code is None) != (corpora[0].code is None):
+      raise ValueError(f'Only one of {name} and {names[0]} has a control code.')
     if corpus.cut < length:
       raise ValueError(f'{name} has too few tokens for a row of {length}.')
   weights = [c.cut for c in corpora] if weights is None else weights

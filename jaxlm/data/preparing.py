@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
-from jaxlm.data import tfrecords
+from jaxlm.data import control, tfrecords
 from jaxlm.data.sources import Source
 
 MANIFEST, TOKENS, ENDS = 'prepared.json', 'tokens.bin', 'ends.bin'
@@ -114,6 +114,8 @@ def prepare(
   tokenizer: tokenizers.Source = 'byte',
   end_token: int | str | None = None,
   format: str = 'tokens',
+  control_code: str | None = None,
+  length: int | None = None,
 ) -> dict[str, Any]:
   """Writes a new folder of tokens, and returns its manifest.
 
@@ -124,11 +126,20 @@ def prepare(
     end_token: An id, or its text, to put after each document. By default it is
       the tokenizer's, if that has one.
     format: 'tokens' for `prepared_inputs`, or 'tfrecords'.
+    control_code: A token that is to open each row of training, as in CTRL.
+    length: With a control code, that of TFRecords of `input` and `output`.
   """
+  if (length is None) == bool(control_code and format == 'tfrecords') or (
+    length or 2
+  ) < 2:
+    raise ValueError(
+      'A length, of 2 or more, goes with TFRecords that have a control code.'
+    )
   if format not in ('tokens', 'tfrecords'):
     raise ValueError(f"The format is 'tokens' or 'tfrecords', not {format!r}.")
   tokenizer = tokenizers.load(tokenizer)
-  end = _end_ids(tokenizer, end_token)
+  end = end_ids(tokenizer, end_token)
+  code = token_id(tokenizer, control_code) if control_code else None
   dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder('<')
   digest, counts = hashlib.sha256(), collections.Counter[str]()
 
@@ -143,14 +154,27 @@ def prepare(
         yield ids, is_last
 
   with saved.new_folder(folder) as draft:
-    write = _write_tokens if format == 'tokens' else _write_tfrecords
-    write(documents(), draft)
+    if format == 'tokens':
+      _write_tokens(documents(), draft)
+    else:
+      texts = (ids for ids, _ in documents())
+      examples: Any = ({'tokens': ids.tolist()} for ids in texts)
+      if code is not None and length:
+        examples = control.records(texts, code, length, tokenizer.unknown)
+      with open(draft / 'tokens.tfrecords', 'wb') as file:
+        for example in examples:
+          tfrecords.write(file, example)
+        if counts['tokens'] and not file.tell():
+          raise ValueError(
+            f'The text gives no record of {length} known tokens.'
+          )
     if not counts['tokens']:
       raise ValueError('The source has no text.')
     manifest = {
       'format': saved.FORMAT,
       'dtype': dtype.str,
       'end_token': end[0] if end else None,
+      'control_code': code,
       'hash': digest.hexdigest()[:16],
       **counts,
     }
@@ -159,19 +183,25 @@ def prepare(
   return manifest
 
 
-def _end_ids(tokenizer: tokenizers.Tokenizer, end: Any) -> list[int]:
-  end = tokenizer.end_token if end is None else end
-  if isinstance(end, str):
-    ids = tokenizer.encode(end)[len(tokenizer.encode('')) :].tolist()
-  else:
-    ids = [] if end is None else [end]
-  if end is not None and not (
-    len(ids) == 1 and 0 <= ids[0] < tokenizer.vocab_size
+def token_id(tokenizer: tokenizers.Tokenizer, token: int | str) -> int:
+  ids: Any = [token]
+  if isinstance(token, str):
+    ids = tokenizer.encode(token)[len(tokenizer.encode('')) :].tolist()
+  if (
+    len(ids) != 1
+    or not 0 <= ids[0] < tokenizer.vocab_size
+    or ids[0] == tokenizer.unknown
   ):
-    raise ValueError(
-      f'The end token {end!r} is not one token of the tokenizer.'
-    )
-  return ids
+    raise ValueError(f'{token!r} is not one token of the tokenizer.')
+  return ids[0]
+
+
+def end_ids(
+  tokenizer: tokenizers.Tokenizer, end: int | str | None
+) -> list[int]:
+  """The one given, or else the tokenizer's, if it has one."""
+  end = tokenizer.end_token if end is None else end
+  return [] if end is None else [token_id(tokenizer, end)]
 
 
 def _write_tokens(documents: Iterator[Any], folder: pathlib.Path) -> None:
@@ -182,9 +212,3 @@ def _write_tokens(documents: Iterator[Any], folder: pathlib.Path) -> None:
       position += len(ids)
       if is_last:
         ends.write(position.to_bytes(8, 'little'))
-
-
-def _write_tfrecords(documents: Iterator[Any], folder: pathlib.Path) -> None:
-  with open(folder / 'tokens.tfrecords', 'wb') as file:
-    for ids, _ in documents:
-      tfrecords.write(file, {'tokens': ids.tolist()})

@@ -54,6 +54,8 @@ class Source:
     lines: bool = False,
     data_dir: Name | None = None,
   ) -> None:
+    if not name:
+      raise ValueError('Name the data to read, as with --data.')
     self.fields = [fields] if isinstance(fields, str) else list(fields)
     self.separator, self.parts = separator, []
     for each in [name] if isinstance(name, str | os.PathLike) else name:
@@ -67,18 +69,22 @@ class Source:
     return map(self.text, self.records())
 
   def text(self, record: Record) -> str:
-    texts = []
-    for name in self.fields:
-      value = field(record, name)
-      for item in value if isinstance(value, list) else [value]:
-        try:
-          texts.append(item.decode() if isinstance(item, bytes) else item)
-          str.encode(texts[-1])  # JSON can hold half of a surrogate pair.
-        except (TypeError, UnicodeError):
-          raise ValueError(
-            f'{record.place}: the field {name!r} is not text: {item!r:.40}'
-          ) from None
-    return self.separator.join(texts)
+    return text(record, self.fields, self.separator)
+
+
+def text(record: Record, fields: Sequence[str], separator: str = '\n') -> str:
+  texts = []
+  for name in fields:
+    value = field(record, name)
+    for item in value if isinstance(value, list) else [value]:
+      try:
+        texts.append(item.decode() if isinstance(item, bytes) else item)
+        str.encode(texts[-1])  # JSON can hold half of a surrogate pair.
+      except (TypeError, UnicodeError):
+        raise ValueError(
+          f'{record.place}: the field {name!r} is not text: {item!r:.40}'
+        ) from None
+  return separator.join(texts)
 
 
 def field(record: Record, name: str) -> Any:

@@ -60,14 +60,25 @@ def Read(
       return (source.text(record),)
     return tuple(sources.field(record, key) for key in keys)
 
-  def read(generator: None = None) -> Iterator[Any]:
+  return read(source, convert, repeat, seed, host_id, n_hosts)
+
+
+def read(
+  source: sources.Source,
+  convert: Callable[[Record], Any],
+  repeat: bool,
+  seed: int | None = None,
+  host_id: int | None = None,
+  n_hosts: int | None = None,
+) -> Step:
+  def start(generator: None = None) -> Iterator[Any]:
     from jaxlm.data import streams
 
     own = jax.process_index() if host_id is None else host_id
     host = own, n_hosts or jax.process_count()
     return streams.Reader(source.parts, convert, repeat, seed, host)
 
-  return read
+  return start
 
 
 def tfds_source(

@@ -139,19 +139,24 @@ def text_inputs(
   length: int = 128,
   held_out: float = 0.1,
   seed: int = 0,
+  bpe_size: int = 1024,
 ) -> TextInputs:
   """Reads a text file into memory, to train on.
 
   Args:
     path: A UTF-8 file; by default, the Python standard library's source.
-    tokenizer: 'char', or anything that `tokenizers.load` takes.
+    tokenizer: 'char', 'bpe', or anything that `tokenizers.load` takes.
     batch_size: The rows in a batch, over all devices.
     length: The tokens in a row.
     held_out: The share of characters, at the end, that is kept for evaluation.
     seed: Sets the order of training.
+    bpe_size: The size of 'bpe', which is learned from the training part.
   """
   text = _standard_library() if path is None else read_text(path)
   if tokenizer == 'char':
     tokenizer = tokenizers.CharTokenizer(text)
+  if tokenizer == 'bpe':
+    cut = int(len(text) * (1 - held_out))
+    tokenizer = tokenizers.train_bpe([text[:cut]], bpe_size)
   tokenizer = tokenizers.load(tokenizer)
   return TextInputs(text, tokenizer, batch_size, length, held_out, seed)

@@ -1,7 +1,7 @@
 """Ragged batches of any length, by sliding the window at the context limit."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,30 +90,58 @@ class _Row:
     return Completion(piece if self.as_text else taken, tokens)
 
   def _release(self, stops: Collection[str]) -> str:
-    text, end = self.text, len(self.text)
-    if found := [text.index(stop) for stop in stops if stop in text]:
-      end, self.wanted = min(found), 0
-    elif self.wanted:  # Hold back what may turn out to begin a stop string.
-      held = (
-        i for i in range(end) if any(s.startswith(text[i:]) for s in stops)
-      )
-      end = next(held, end)
-    self.text = text[end:]
-    return text[:end]
+    sure, self.text, has_stopped = until_stop(self.text, stops)
+    if has_stopped:
+      self.wanted = 0
+    return sure if self.wanted or has_stopped else sure + self.text
+
+
+def until_stop(text: str, stops: Collection[str]) -> tuple[str, str, bool]:
+  """The text before a stop, what may yet begin one, and whether one came."""
+  if found := [text.index(stop) for stop in stops if stop in text]:
+    return text[: min(found)], '', True
+  starts = (
+    i for i in range(len(text)) if any(s.startswith(text[i:]) for s in stops)
+  )
+  end = next(starts, len(text))
+  return text[:end], text[end:], False
+
+
+def window_at(
+  tokens: Any, start: int, size: int, leads: Collection[int]
+) -> Any:
+  """Some of a row's tokens. If it opens with one of `leads`, so do they."""
+  window = np.array(tokens[start : start + size], np.int32)
+  if len(window) > 1 and tokens[0] in leads:
+    window[0] = tokens[0]
+  return window
+
+
+def listed(prompts: Iterable[Any]) -> list[Any]:
+  if isinstance(prompts, str):
+    raise ValueError(
+      f'Expected a list; for one string, pass [{prompts[:20]!r}].'
+    )
+  return list(prompts)
 
 
 class Generator:
   """Continues prompts with a model in predict mode.
 
   When a row's window is full, the model starts afresh from its newer half.
+  A row that opens with one of `leads`, such as a control code, keeps that.
   """
 
   def __init__(
-    self, model: tl.Layer, tokenizer: Tokenizer | None = None, dtype: Any = None
+    self,
+    model: tl.Layer,
+    tokenizer: Tokenizer | None = None,
+    dtype: Any = None,
+    leads: Collection[int] = (),
   ) -> None:
     require_shift(model)
     self._model, self._tokenizer, self._dtype = model, tokenizer, dtype
-    self._window = window_size(model)
+    self._window, self._leads = window_size(model), leads
 
   def __call__(
     self,
@@ -225,7 +253,7 @@ class Generator:
       row: list[int] = ids.tolist()
       tokens, source = ([], row) if self._model.n_in > 1 else (row, [])
       as_text, detokenizer = isinstance(prompt, str), None
-      if self._tokenizer is not None:
+      if self._tokenizer is not None and not set(row[:1]) & set(self._leads):
         self._tokenizer.check_prompt(row)
       if as_text or stops_on_text:
         detokenizer = Detokenizer(_required(self._tokenizer), tokens)
@@ -239,7 +267,10 @@ class Generator:
 
     That is at most `ahead`, or as many as the longest row has if that is more.
     """
-    prompts = [[0, *row.tokens[row.start :]] for row in rows]
+    prompts = [
+      [0, *window_at(row.tokens, row.start, self._window, self._leads)]
+      for row in rows
+    ]
     lengths = np.array([len(prompt) for prompt in prompts])
     wanted = np.minimum([row.wanted for row in rows], max(ahead, lengths.max()))
     counts = np.minimum(wanted, self._window + 1 - lengths)

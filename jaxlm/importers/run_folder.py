@@ -39,6 +39,7 @@ def find(
     manifest.get('end_tokens'),
     manifest['vocab_size'],
     manifest.get('pretrained', False),
+    manifest.get('control_codes', ()),
   )
 
 
@@ -59,6 +60,7 @@ def write(
       vocab_size=source.vocab_size,
       model_from_gin=True,
       end_tokens=source.end_tokens,
+      control_codes=source.control_codes,
       pretrained=source.pretrained,
     )
     modules = ['jaxlm.models', 'jaxlm.supervised', *imports]

@@ -23,6 +23,7 @@ class Source:
     end_tokens: The ids with which the model ends a text.
     vocab_size: The value of `@tokenizer_vocab_size()`.
     pretrained: Whether the model is from another framework's checkpoint.
+    control_codes: The ids that opened its rows in training.
   """
 
   describe: Callable[[], str]
@@ -31,6 +32,7 @@ class Source:
   end_tokens: Sequence[int] | None = None
   vocab_size: int | None = None
   pretrained: bool = False
+  control_codes: Sequence[int] = ()
 
   def model_fn(
     self, imports: Sequence[str] = (), bindings: Sequence[str] = ()

@@ -34,6 +34,7 @@ from jaxlm.layers.base import (
   GET_WEIGHTS_FROM_CACHE,
   Layer,
 )
+from jaxlm.layers.byte_groups import ByteGroupAccuracy, ByteGroupLoss
 from jaxlm.layers.choices import choose
 from jaxlm.layers.chunks import Chunk, ChunkPositions
 from jaxlm.layers.combinators import (

@@ -134,6 +134,7 @@ def CausalAttention(
   rotary: Callable[..., Layer] | None = None,
   use_bias: bool = True,
   output_initializer: init.Initializer | None = None,
+  rotate_inputs: bool = False,
 ) -> Layer:
   """Causal self-attention on [batch, length, d_feature].
 
@@ -152,6 +153,8 @@ def CausalAttention(
       on queries and keys.
     use_bias: Whether the four projections have biases.
     output_initializer: For the output projection's kernel.
+    rotate_inputs: Whether `rotary` turns the whole input, before the query and
+      key projections, as in llaminate.
   """
   q, k, v, output = _projections(
     d_feature,
@@ -163,9 +166,17 @@ def CausalAttention(
     output_initializer,
     lambda: CausalDepthwiseConv(mode=mode) if use_dconv else None,
   )
+  if rotary and rotate_inputs:
+    project = [
+      Select([0, 0, 0]),
+      rotary(d_feature, mode=mode),
+      Parallel(q, k, v),
+    ]
+  else:
+    size = d_head or d_feature // n_heads
+    project = [Branch(q, k, v), *([rotary(size, mode=mode)] if rotary else [])]
   return Serial(
-    Branch(q, k, v),
-    rotary and rotary(d_head or d_feature // n_heads, mode=mode),
+    project,
     DotProductCausalAttention(
       dropout, max_inference_length, mode, n_heads, window
     ),

@@ -5,6 +5,7 @@ from jaxlm.models.configurable import (
   ConfigurableTransformerLM,
 )
 from jaxlm.models.decoder_lm import DecoderLM
+from jaxlm.models.llaminate import Llaminate
 from jaxlm.models.mlp import MLP
 from jaxlm.models.reformer import Reformer, ReformerLM
 from jaxlm.models.rnn import GRULM, RNNLM

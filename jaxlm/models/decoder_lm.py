@@ -10,6 +10,21 @@ from jaxlm.config import configurable
 _POSITIONS = ('rotary', 'learned', 'sinusoidal', None)
 
 
+def DecoderBlock(
+  index: int,
+  norm: Callable[[], tl.Layer],
+  attention: tl.Layer,
+  feed_forward: tl.Layer,
+  dropout: float,
+  mode: str,
+) -> tl.Layer:
+  return tl.Serial(
+    tl.Residual(norm(), attention, tl.Dropout(dropout, mode=mode)),
+    tl.Residual(norm(), feed_forward, tl.Dropout(dropout, mode=mode)),
+    name=f'block_{index}',
+  )
+
+
 @configurable
 def DecoderLM(
   vocab_size: int,
@@ -99,11 +114,7 @@ def DecoderLM(
       output_initializer=output_initializer,
       mode=mode,
     )
-    return tl.Serial(
-      tl.Residual(norm(), mix, tl.Dropout(dropout, mode=mode)),
-      tl.Residual(norm(), feed_forward, tl.Dropout(dropout, mode=mode)),
-      name=f'block_{index}',
-    )
+    return DecoderBlock(index, norm, mix, feed_forward, dropout, mode)
 
   embedding = tl.Embedding(vocab_size, d_model)
   windows = itertools.cycle(

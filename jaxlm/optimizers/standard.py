@@ -120,6 +120,7 @@ class AdamW(Chain):
   """Adam, with weights shrunk by learning_rate * weight_decay at each step.
 
   Vectors, such as biases and norm scales, shrink only if `decay_vectors`.
+  `clip_tensor_norm` limits the norm of each array's gradient by itself.
   """
 
   def __init__(
@@ -131,6 +132,7 @@ class AdamW(Chain):
     eps: float = 1e-8,
     clip_grad_norm: float | None = None,
     decay_vectors: bool = True,
+    clip_tensor_norm: float | None = None,
   ) -> None:
     super().__init__(
       learning_rate,
@@ -140,10 +142,16 @@ class AdamW(Chain):
       b2=b2,
       eps=eps,
     )
-    self._decay_vectors = decay_vectors
+    self._decay_vectors, self._limit = decay_vectors, clip_tensor_norm
 
   def chain(self, step: Array, **p: Any) -> GradientTransformation:
     def decays(weights: Any) -> Any:
       return jax.tree.map(lambda w: self._decay_vectors or w.ndim > 1, weights)
 
-    return optax.adamw(**p, mask=decays)
+    adamw = optax.adamw(**p, mask=decays)
+    if (limit := self._limit) is None:
+      return adamw
+    clip = optax.stateless_with_tree_map(
+      lambda g, _: optax.projections.projection_l2_ball(g, limit)
+    )
+    return optax.chain(clip, adamw)

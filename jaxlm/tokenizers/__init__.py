@@ -39,8 +39,8 @@ def load(source: Source) -> Tokenizer:
     return source
   if source == 'byte':
     return ByteTokenizer()
-  if source == 'char':
-    raise ValueError("Only text_inputs.tokenizer can be 'char'.")
+  if source in ('char', 'bpe'):
+    raise ValueError(f'Only text_inputs.tokenizer can be {source!r}.')
   if str(source).startswith('tiktoken:'):
     return TiktokenTokenizer.named(str(source).partition(':')[2])
   path = pathlib.Path(source).expanduser()

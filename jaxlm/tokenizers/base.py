@@ -16,6 +16,8 @@ class Tokenizer(abc.ABC):
 
   vocab_size: int
   end_token: int | None = None  # If the format says which it is.
+  unknown: int | None = None
+  control_codes: Sequence[str] = ()  # Tokens that should open a prompt.
   kind = ''  # Its name in a stored file,
   fields: dict[str, Any]  # and the arguments that build it again.
 

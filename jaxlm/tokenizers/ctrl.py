@@ -35,6 +35,7 @@ class CtrlTokenizer(Tokenizer):
   """
 
   kind = 'ctrl'
+  unknown: int
 
   def __init__(
     self,
@@ -43,7 +44,7 @@ class CtrlTokenizer(Tokenizer):
     control_codes: Sequence[str] = tuple(_CONTROL_CODES.split()),
   ) -> None:
     self._tokens, self._ids = tokens, {t: i for i, t in enumerate(tokens)}
-    self._unknown, self._newline = self._ids['<unk>'], self._ids['\n']
+    self.unknown, self._newline = self._ids['<unk>'], self._ids['\n']
     self._pairs: list[Any] = [tuple(merge.split(' ')) for merge in merges]
     self._parts = {a + b: (a, b) for a, b in reversed(self._pairs)}
     self._word = functools.lru_cache(2**16)(self._encode_word)
@@ -109,7 +110,7 @@ class CtrlTokenizer(Tokenizer):
     ends = symbol.endswith(_END)
     token = symbol.removesuffix(_END) if ends else symbol + _GOES_ON
     if token in self._ids or symbol not in self._parts:
-      return [self._ids.get(token, self._unknown)]
+      return [self._ids.get(token, self.unknown)]
     return [i for part in self._parts[symbol] for i in self._look_up(part)]
 
   def encode(self, text: str) -> np.ndarray:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import jax
+
 from jaxlm import decoding
 from jaxlm import layers as tl
 from jaxlm.layers import files
@@ -28,6 +30,9 @@ class TrainingStepCallback:
 
   def on_step_end(self, step: int) -> None:
     """Runs before the step's evaluation and checkpoint."""
+
+  def close(self) -> None:
+    """Runs when `Loop.run` ends, for whatever reason."""
 
 
 class Samples(TrainingStepCallback):
@@ -57,3 +62,46 @@ class Samples(TrainingStepCallback):
       [self._prompt], self._n_tokens, decoding.Sampling(temperature=0.8)
     )
     self._loop.log_sample(self._prompt + ''.join(p.output for _, p in pieces))
+
+
+class Histograms(TrainingStepCallback):
+  """Logs each weight's distribution to TensorBoard, every `period` steps."""
+
+  def __init__(self, loop: 'Loop', period: int) -> None:
+    super().__init__(loop)
+    self._period = period
+
+  def call_at(self, step: int) -> bool:
+    return step % self._period == 0
+
+  def on_step_end(self, step: int) -> None:
+    self._loop.log_histograms(tl.named(self._loop.model))
+
+
+class Profile(TrainingStepCallback):
+  """Traces the steps from `first` to `last`, for TensorBoard's profiler."""
+
+  def __init__(self, loop: 'Loop', first: int, last: int) -> None:
+    if not loop.output_dir or not 1 <= first <= last:
+      raise ValueError(
+        'A profile needs a run folder, and steps from 1 upwards.'
+      )
+    super().__init__(loop)
+    self._steps, self._is_tracing = (first, last), False
+
+  def call_at(self, step: int) -> bool:
+    return step in self._steps
+
+  def on_step_begin(self, step: int) -> None:
+    if step == self._steps[0]:
+      jax.profiler.start_trace(f'{self._loop.output_dir}/train')
+      self._is_tracing = True
+
+  def on_step_end(self, step: int) -> None:
+    if step == self._steps[1]:
+      self.close()
+
+  def close(self) -> None:
+    if self._is_tracing:
+      self._is_tracing = False
+      jax.profiler.stop_trace()

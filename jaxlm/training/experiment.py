@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import gin
@@ -21,13 +22,15 @@ _FREE_ARGUMENTS = {
     'checkpoint_lowest',
     'checkpoint_highest',
     'sample_prompt',
+    'histogram_frequency',
+    'profile_steps',
     'mesh',
     'n_microbatches',
     'loss_chunk_size',
     'use_memory_efficient_trainer',
   },
   'text_inputs': {'path'},  # The text itself is compared.
-  'prepared_inputs': {'folders'},
+  'prepared_inputs': {'data'},
   'weight_sharding': {'rules'},
 }
 
@@ -60,6 +63,7 @@ class Experiment:
     vocab_size: The value of `@tokenizer_vocab_size()`.
     source: What the first weights came from.
     end_token: What follows each document of the data.
+    control_codes: What opens its rows.
   """
 
   tokenizer: tokenizers.Tokenizer | None = None
@@ -69,8 +73,10 @@ class Experiment:
   vocab_size: int | None = None
   source: importers.Source | None = None
   end_token: int | None = None
+  control_codes: Sequence[int] = ()
 
   def _manifest(self) -> dict[str, Any]:
+    inherited = self.source.control_codes if self.source else ()
     ends: Any = self.source.end_tokens if self.source else None
     if self.end_token not in (None, *(ends or ())):
       ends = [*(ends or ()), self.end_token]
@@ -80,6 +86,7 @@ class Experiment:
       'model_from_gin': self.model_from_gin,
       'bound': sorted(config.settings(gin.config_str())),
       'end_tokens': ends,
+      'control_codes': sorted({*self.control_codes, *inherited}),
       'pretrained': bool(self.source and self.source.pretrained),
     }
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -195,6 +195,9 @@ class Loop:
         self.save_checkpoint()
         raise
       finally:
+        for callback in self._callbacks:
+          if isinstance(callback, TrainingStepCallback):
+            callback.close()
         self._settle()
       if signals and self._run:
         self.save_checkpoint()
@@ -283,6 +286,9 @@ class Loop:
 
   def log_sample(self, text: str) -> None:
     self._reporter.sample(self.step, text)
+
+  def log_histograms(self, arrays: Mapping[str, Any]) -> None:
+    self._reporter.histograms(self.step, arrays)
 
   def update_weights_and_state(
     self, weights: Tree = None, state: Tree = None

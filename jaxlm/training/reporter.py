@@ -3,10 +3,12 @@
 import contextlib
 import json
 import logging
+import os
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from rich import console, progress
 
 from jaxlm.checkpoints.runs import Run
@@ -121,6 +123,11 @@ class Reporter:
       # TensorBoard reads Markdown, in which an indent keeps text as it is.
       board.add_text('sample', textwrap.indent(text, '    '), step)
 
+  def histograms(self, step: int, arrays: Mapping[str, Any]) -> None:
+    for name, values in arrays.items() if self._run else ():
+      values = np.asarray(values, np.float32)
+      self._board('train', step).add_histogram(name, values, step, bins=64)
+
   def _remember(self, row: dict[str, Any]) -> None:
     for name, value in row.items():
       if name not in ('step', 'mode', 'task', 'sample'):
@@ -130,18 +137,24 @@ class Reporter:
     """Appends to metrics.jsonl, and returns the row's TensorBoard writer."""
     if self._run is None:
       return None
-    import tensorboardX
-
     if self._kept is not None:
       self._run.write_text(_FILE, ''.join(self._kept))
       self._kept = None
     with (self._run.path / _FILE).open('a') as file:
       file.write(json.dumps(row) + '\n')
-    folder = str(self._run.path / row.get('task', '') / row['mode'])
+    return self._board(
+      os.path.join(row.get('task', ''), row['mode']), row['step']
+    )
+
+  def _board(self, name: str, step: int) -> Any:
+    import tensorboardX
+
+    assert self._run is not None
+    folder = str(self._run.path / name)
     if folder not in self._boards:
       # Events of later steps, from before a restart, are to be discarded.
       self._boards[folder] = tensorboardX.SummaryWriter(
-        folder, purge_step=row['step'], filename_suffix=f'.{row["step"]}'
+        folder, purge_step=step, filename_suffix=f'.{step}'
       )
     return self._boards[folder]
 

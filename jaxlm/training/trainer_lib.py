@@ -12,13 +12,12 @@ from jaxlm import config, data, importers, optimizers, sharding, tokenizers
 from jaxlm import layers as tl
 from jaxlm.checkpoints import runs
 from jaxlm.config import configurable
-from jaxlm.data.prepared import PreparedInputs
 from jaxlm.decoding.generation import has_start_token
 from jaxlm.layers import files, tree
 from jaxlm.optimizers.base import as_optimizer
 from jaxlm.shapes import Tree
 from jaxlm.training import fine_tuning, lr_schedules
-from jaxlm.training.callbacks import Samples
+from jaxlm.training.callbacks import Histograms, Profile, Samples
 from jaxlm.training.experiment import Experiment
 from jaxlm.training.loop import Loop, holding_weights
 from jaxlm.training.reporter import say
@@ -73,6 +72,8 @@ def train(
   sample_prompt: str | None = None,
   init_n_heads: int | None = None,
   init_tokenizer: tokenizers.Source | None = None,
+  histogram_frequency: int = 0,
+  profile_steps: tuple[int, int] | None = None,
 ) -> Loop:
   """Trains up to step `steps`, resuming if it can, and returns the Loop.
 
@@ -97,6 +98,8 @@ def train(
     sample_prompt: If given, each evaluation logs a continuation of it.
     init_n_heads: For an `init_checkpoint` that does not store it.
     init_tokenizer: In place of that of `init_checkpoint`.
+    histogram_frequency: The period of weight histograms in TensorBoard.
+    profile_steps: The first and last step of a profile in TensorBoard.
   """
   resumes = output_dir is not None and runs.Run(output_dir).latest()
   # A run that resumes has all that came with its first weights.
@@ -126,14 +129,10 @@ def train(
   n_shards = sharding.n_batch_shards(mesh)
   inputs = fine_tuning.build_inputs(inputs, source, origin, bool(overlay))
   text = inputs if isinstance(inputs, data.TokenInputs) else None
-  for kind, name, key in (
-    (data.TextInputs, 'text_inputs', 'path'),
-    (PreparedInputs, 'prepared_inputs', 'folders'),
+  if type(text) is not data.TextInputs and config.is_bound(
+    'jaxlm.data.text_inputs.path'
   ):
-    if config.is_bound(f'jaxlm.data.{name}.{key}') and type(inputs) is not kind:
-      raise ValueError(
-        f'{name}.{key} was given, but train.inputs is not @{name}.'
-      )
+    raise ValueError('A text was given, but train.inputs is not @text_inputs.')
   config.require_macros()
 
   vocab_size = source.vocab_size if source else None
@@ -182,6 +181,10 @@ def train(
     for name, stream in streams
   ]
   callbacks = list(callbacks or ())
+  if histogram_frequency:
+    callbacks.append(lambda loop: Histograms(loop, histogram_frequency))
+  if profile_steps:
+    callbacks.append(lambda loop: Profile(loop, *profile_steps))
   if sample_prompt is not None:
     if text is None:
       raise ValueError('sample_prompt needs inputs with a tokenizer.')
@@ -210,12 +213,13 @@ def train(
     compute_dtype=compute_dtype,
     experiment=Experiment(
       text.tokenizer if text else source.tokenizer if source else None,
-      text.identity if text else {},
+      dict(text.identity) if text else {},
       _gin_rebuilds(model, build, overlay),
       overlay,
       vocab_size,
       source,
       text.end_token if text else None,
+      text.control_codes if text else (),
     ),
   )
   if unused := config.unused_bindings():
@@ -232,7 +236,8 @@ def _default_metrics(text: data.TokenInputs | None) -> dict[str, tl.Layer]:
   loss = tl.WeightedCategoryCrossEntropy
   metrics = {'loss': loss(None, 0.0), 'accuracy': tl.WeightedCategoryAccuracy()}
   if text:
-    return metrics | {'bits_per_byte': tl.BitsPerByte(text.tokens_per_byte)}
+    ratio = text.tokens_per_byte
+    return metrics | ({'bits_per_byte': tl.BitsPerByte(ratio)} if ratio else {})
   return metrics | {
     'sequence_accuracy': tl.MaskedSequenceAccuracy(),
     'neg_log_perplexity': tl.Serial(loss(None, 0.0), tl.Negate()),

@@ -1,0 +1,104 @@
+"""A trained model with no tokenizer, which reads and writes text itself."""
+
+import functools
+import itertools
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlm import layers as tl
+from jaxlm import sharding
+from jaxlm.checkpoints import Saved
+from jaxlm.decoding import Sampling, generation
+from jaxlm.decoding.byte_groups import GroupGenerator
+from jaxlm.kernels import hardware
+from jaxlm.layers import files
+
+
+class ByteModel:
+  """What `jaxlm.load` gives for a Llaminate. It only generates.
+
+  Its arguments are LanguageModel's; a token is a position of some characters.
+  """
+
+  takes_text, takes_source = True, False
+  end_tokens: Sequence[int] = ()
+
+  def __init__(
+    self,
+    model_fn: Callable[..., Any],
+    weights: tl.Layer | Saved,
+    dtype: Any = 'float32',
+    mesh: sharding.MeshLike = None,
+  ) -> None:
+    self._model_fn, self.dtype = model_fn, hardware.compute_dtype(dtype)
+    self._eval = model_fn(mode='eval')
+    saved = weights if isinstance(weights, Saved) else files.values_of(weights)
+    mesh = None if mesh is None else sharding.make_mesh(mesh)
+    files.load(self._eval, saved, 'the checkpoint', mesh=mesh)
+
+  def model(self, mode: str = 'eval') -> Any:
+    """New layers with these weights."""
+    model = self._model_fn(mode=mode)
+    files.adopt(model, self._eval)
+    return model
+
+  def generate(
+    self, prompts: Sequence[str], *arguments: Any, seed: int = 0, **options: Any
+  ) -> list[str]:
+    """Continues each prompt in turn, with the arguments of `stream`."""
+    prompts = generation.listed(prompts)
+    return [
+      ''.join(
+        self.stream(
+          p, *arguments, seed=seed, repeat=prompts[:i].count(p), **options
+        )
+      )
+      for i, p in enumerate(prompts)
+    ]
+
+  def stream(
+    self,
+    prompt: str,
+    max_new_tokens: int | None = 100,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
+    stop: Collection[str] | str | None = None,
+    ban: Collection[int] = (),
+    *,
+    seed: int = 0,
+    logprobs: None = None,
+    repeat: int = 0,
+  ) -> Iterator[str]:
+    """Yields the continuation. Another `repeat` gives another sample."""
+    Sampling(temperature=temperature).checked()
+    if (top_k, top_p, repetition_penalty, len(ban), logprobs) != (
+      0,
+      1,
+      1,
+      0,
+      None,
+    ):
+      raise ValueError(
+        'A model with no vocabulary takes no top_k, top_p, repetition_penalty, '
+        'ban or logprobs.'
+      )
+    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    if not all(isinstance(x, str) for x in (prompt, *stops)) or '' in stops:
+      raise ValueError('A prompt is text here, and so is a stop, if not empty.')
+    rng = np.random.default_rng([seed, repeat, zlib.crc32(prompt.encode())])
+    held, pieces = '', self._generator(prompt, temperature, rng)
+    for piece in itertools.islice(pieces, max_new_tokens):
+      sure, held, has_stopped = generation.until_stop(held + piece, stops)
+      yield sure
+      if has_stopped:
+        return
+    yield held
+
+  @functools.cached_property
+  def _generator(self) -> GroupGenerator:
+    return GroupGenerator(self.model('predict'), self.dtype)

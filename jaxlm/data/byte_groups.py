@@ -1,0 +1,80 @@
+"""Text as groups of UTF-32 bytes, for a model with no tokenizer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlm.config import configurable
+from jaxlm.data import batching, sources, steps
+from jaxlm.data.inputs import Inputs
+from jaxlm.data.shards import Record
+
+
+def to_bytes(text: str) -> np.ndarray:
+  return np.frombuffer(text.encode('utf-32-be'), np.uint8)
+
+
+def to_text(groups: Any) -> str:
+  """What is no code point becomes U+FFFD."""
+  return np.asarray(groups, np.uint8).tobytes().decode('utf-32-be', 'replace')
+
+
+def encode(
+  text: str,
+  length: int,
+  group_size: int,
+  binary: bool = True,
+  padding_weight: float = 1e-4,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+  """One row of `length` positions, cut or padded with zeros.
+
+  Returns the inputs, which are the bytes after a position of zeros; the
+  targets, as bits or as bytes over 256; and a weight for each position, which
+  is 1 unless its input is all zeros.
+  """
+  if group_size < 4 or group_size % 4:
+    raise ValueError(f'group_size is a multiple of 4, not {group_size}.')
+  groups = np.zeros((length + 1, group_size), np.uint8)
+  data = to_bytes(text[: length * group_size // 4])
+  groups[1:].flat[: len(data)] = data
+  inputs, targets = groups[:-1], groups[1:]
+  return (
+    inputs.astype(np.int32),
+    (np.unpackbits(targets, 1) if binary else targets / 256).astype(np.float32),
+    np.where(inputs.any(1), 1, padding_weight).astype(np.float32),
+  )
+
+
+@configurable
+def byte_group_inputs(
+  data: Any = (),
+  fields: str | Sequence[str] = 'text',
+  split: str = 'train[:90%]',
+  eval_split: str = 'train[90%:]',
+  lines: bool = False,
+  batch_size: int = 32,
+  length: int = 2048,
+  group_size: int = 8,
+  binary: bool = True,
+  padding_weight: float = 1e-4,
+  separator: str = '\x1d',
+  queue_size: int = 1024,
+  seed: int = 0,
+) -> Inputs:
+  """Gives each record a row of its own, as `encode` makes it.
+
+  The other arguments are those of `Source` and of `pair_inputs`.
+  """
+  splits = [
+    sources.Source(data, each, fields, separator, lines)
+    for each in (split, eval_split)
+  ]
+
+  def row(record: Record) -> Any:
+    text = splits[0].text(record)
+    return encode(text, length, group_size, binary, padding_weight)
+
+  return batching.of_records(
+    Inputs, splits, row, lambda _: steps.Batch(batch_size), queue_size, seed
+  )

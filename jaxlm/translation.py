@@ -1,0 +1,54 @@
+"""Translating many texts, and scoring the result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlm import extras
+from jaxlm.decoding import generation
+from jaxlm.language_model import LanguageModel
+
+_BATCH = 32
+
+
+def translate(
+  lm: LanguageModel,
+  sources: Sequence[str],
+  n_beams: int = 4,
+  length_penalty: float = 1.0,
+) -> list[str]:
+  """Each source's best beam, cut off at twice the source's length and 16."""
+  if not lm.takes_source:
+    raise ValueError('Translation needs a model with a source and a target.')
+  lengths = [len(generation.encode(text, lm.tokenizer)) for text in sources]
+  order = sorted(range(len(sources)), key=lengths.__getitem__)
+  results: dict[int, str] = {}
+  for first in range(0, len(order), _BATCH):
+    batch = order[first : first + _BATCH]
+    batch += batch[-1:] * (min(_BATCH, len(order)) - len(batch))  # One shape.
+    limit = min(2 * lengths[batch[-1]] + 16, lm.max_len or 2**30)
+    found = lm.beam_search(
+      [sources[i] for i in batch], n_beams, limit, length_penalty
+    )
+    results |= {
+      i: beams[0].output for i, beams in zip(batch, found, strict=True)
+    }
+  return [results[i] for i in range(len(sources))]
+
+
+def bleu(
+  lm: LanguageModel,
+  sources: Sequence[str],
+  references: Sequence[str],
+  n_beams: int = 4,
+  length_penalty: float = 1.0,
+) -> dict[str, Any]:
+  """sacrebleu's corpus score, with the signature that says how it was taken."""
+  metric = extras.require('sacrebleu', 'bleu').BLEU()
+  if not sources or len(sources) != len(references):
+    raise ValueError('BLEU needs some sources, and a reference for each.')
+  found = translate(lm, sources, n_beams, length_penalty)
+  return {
+    'pairs': len(sources),
+    'bleu': metric.corpus_score(found, [list(references)]).score,
+    'signature': str(metric.get_signature()),
+  }
