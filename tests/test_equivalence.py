@@ -244,22 +244,28 @@ def test_causal(name):
   assert testing.assert_causal(MODELS[name]) < 1e-6
 
 
+_ALWAYS_PACKED = {
+  *('TransformerLM', 'windowed', 'like GPT-2', 'convolutions', 'ReformerLM'),
+  *('LSH', 'mixed LSH', 'RNNLM', 'Transformer'),
+}
+
+
 @pytest.mark.parametrize(
   'name',
   [
-    'TransformerLM',
-    'windowed',
-    'like GPT-2',
-    'convolutions',
-    'ReformerLM',
-    'LSH',
-    'mixed LSH',
-    'RNNLM',
+    pytest.param(name, marks=() if name in _ALWAYS_PACKED else pytest.mark.slow)
+    for name in MODELS
+    if name not in ('own layer', 'Trax-style state')  # They ignore segments.
   ],
 )
 def test_packed_and_padded_rows_give_what_each_document_gives_alone(name):
+  if (model := MODELS[name](mode='eval')).n_in > 1:
+    pair = (1 + ids(2, 8),) * 2
+    with pytest.raises(ValueError, match='packed rows'):
+      tl.Accelerate(ready(model, pair))(pair, context=tl.Context(None, pair[0]))
+    return
   tokens = ids(2, 20)
-  model = tl.Accelerate(ready(MODELS[name](mode='eval'), tokens))
+  model = tl.Accelerate(ready(model, tokens))
   segments = np.repeat([[1, 2], [1, 1]], 10, axis=1)
   valid = np.ones((2, 20), bool)
   valid[0, [0, 4, 18, 19]] = valid[1, ::2] = False

@@ -70,6 +70,16 @@ def test_outputs_loss_and_accuracies_are_the_recorded_ones():
     assert_close(tl.ByteGroupAccuracy(int(n))((noisy, *rest)), expected)
 
 
+def test_a_plain_text_fills_rows_with_all_of_itself(tmp_path):
+  text = ''.join(f'line {i} é\n' for i in range(4001))
+  (tmp_path / 'text').write_text(text)
+  inputs = data.byte_group_inputs(
+    tmp_path / 'text', eval_split='train', length=50
+  )
+  targets = np.concatenate([batch[1] for batch in inputs.eval_stream(1)])
+  assert byte_groups.to_text(to_bytes(targets, True)).rstrip('\0') == text
+
+
 def test_the_raw_head():
   inputs, targets, weights = byte_groups.encode('aÿ한😀', 3, 8, binary=False)
   assert byte_groups.to_text(to_bytes(targets, False)) == 'aÿ한😀\0\0'
@@ -151,7 +161,8 @@ def test_korean_emoji_and_code_come_back_unchanged(tmp_path):
   ).stdout
   assert printed == 'def f(x):\n\t\n'
   assert 'no top_k' in refuse('sample', run, '--top-k', 2)
-  assert 'can only sample' in refuse('check', run)
+  for source in (run, 'llaminate_small.gin'):
+    assert 'can only sample' in refuse('check', source)
 
 
 def test_adamw_clips_each_tensor_alone():

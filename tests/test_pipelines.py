@@ -214,6 +214,12 @@ def test_a_pipeline_resumes_from_any_batch(tmp_path):
   assert_same(take(own, 30), whole)
 
 
+def test_an_endless_stream_is_not_evaluated_whole(tmp_path):
+  batches = data.make_inputs([], pipeline(tmp_path)).eval_stream(1)
+  with pytest.raises(ValueError, match='This stream repeats'):
+    jaxlm.training.EvalTask(batches, [tl.L2Loss()], n_eval_batches=None)
+
+
 def test_padding_is_traxs():
   examples = [
     (np.ones(n, 'i'), np.ones(m, 'i'))

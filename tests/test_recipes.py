@@ -74,12 +74,24 @@ def test_translation_learns(more, pairs, tmp_path):
   ).stdout
   assert printed == 'four one three two\n'
 
+  command[command.index(pairs)] = moved = pairs.rename(tmp_path / 'moved.jsonl')
+  assert 'resumed at step 200' in succeed(*command, '--steps', 200).stderr
+  moved.write_text(moved.read_text().replace('eins', 'zwei'))
+  assert "the data's files" in refuse(*command)
+
 
 def test_a_tokenizer_that_uses_the_padding_id_is_refused(pairs):
   characters = tokenizers.CharTokenizer(pairs.read_text().replace('\n', ''))
   inputs = data.pair_inputs(pairs, tokenizer=characters, end_token='}')
   with pytest.raises(ValueError, match='Id 0 is padding'):
     next(inputs.train_stream(1))
+
+
+def test_pairs_that_leave_nothing_to_read_are_refused(pairs):
+  with pytest.raises(ValueError, match='All 693 records are empty or too long'):
+    next(data.pair_inputs(pairs, end_token=1, boundaries=[2]).train_stream(1))
+  with pytest.raises(ValueError, match=r"'train\[:0\]' has no records"):
+    data.pair_inputs(pairs, end_token=1, eval_split='train[:0]')
 
 
 # Control codes.
@@ -197,6 +209,17 @@ def test_fine_tuning_from_records(coded, tmp_path):
   assert 'take no --data' in refuse(
     'train', 'quickstart.gin', '--data', folder, '--output-dir', run
   )
+
+
+def test_one_file_may_hold_records_of_several_codes(coded, tmp_path):
+  tokenizer, prepare = coded
+  options = '--format', 'tfrecords', '--length', 20
+  files = [prepare(TEXT, code, *options) / 'tokens.tfrecords' for code in '①②']
+  (tmp_path / 'all.tfrecords').write_bytes(
+    b''.join(f.read_bytes() for f in files)
+  )
+  inputs = data.record_inputs(tmp_path / 'all.tfrecords', tokenizer=tokenizer)
+  assert tokenizer.decode(inputs.control_codes) == '①②'
 
 
 def test_a_text_can_train_its_own_bpe(tmp_path):

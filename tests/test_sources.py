@@ -34,13 +34,13 @@ def folder(tmp_path):
   for i, rows in enumerate((ROWS[:3], ROWS[3:4], [], ROWS[4:])):
     text = '\n \n'.join(json.dumps(row, ensure_ascii=False) for row in rows)
     (tmp_path / f'{i}.JSONL').write_text(text, 'utf-8-sig', newline='\r\n')
-    (tmp_path / f'{i}.jsonl.gz').write_bytes(gzip.compress(text.encode()))
+    (tmp_path / f'{i}.jsonl-of-4.gz').write_bytes(gzip.compress(text.encode()))
     table = pyarrow.Table.from_pylist(rows)
     parquet.write_table(table, tmp_path / f'{i}.parquet', row_group_size=5)
   return tmp_path
 
 
-@pytest.mark.parametrize('pattern', ['*.JSONL', '*.jsonl.gz', '*.parquet'])
+@pytest.mark.parametrize('pattern', ['*.JSONL', '*.gz', '*.parquet'])
 def test_splits_are_slices(pattern, folder):
   rng, name = np.random.default_rng(0), folder / pattern
   assert list(data.Source(name)) == TEXTS

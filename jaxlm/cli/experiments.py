@@ -140,7 +140,8 @@ def check(
     config.require_macros()
     model_fn = config.with_vocab_size(config.bound_model(gin.config_str()), 256)
     weights = None
-    model_fn(mode='eval')
+    if hasattr(model_fn(mode='eval'), 'group_size'):
+      raise ValueError('This model has no vocabulary, so it can only sample.')
     config.unused_bindings()
   elif len(sources) > 1 or bindings:
     raise click.UsageError('A run is checked alone, as it was trained.')

@@ -18,6 +18,7 @@ class _Restarting:
   """Each evaluation reads such a stream from its start."""
 
   start: Callable[[], Iterator[Any]]
+  repeats: bool = False  # Whether it is known never to end.
 
   def __iter__(self) -> Iterator[Any]:
     return iter(self.start())
@@ -36,15 +37,23 @@ def of_records(
   `batch` gives the steps that batch examples for a number of devices.
   """
   training, held_out = splits
+  for source in splits:
+    if next(source.records(), None) is None:
+      raise ValueError(
+        f'The split {source.split!r} has no records. Use more data, or another '
+        'split.'
+      )
   shuffled = (
     steps.read(training, convert, True, seed),
     steps.Shuffle(queue_size, seed),
   )
   in_order = steps.read(held_out, convert, False)
-  return kind(
+  inputs = kind(
     lambda n: steps.Serial(shuffled, batch(n))(),
     lambda n: _Restarting(steps.Serial(in_order, batch(n))),
   )
+  inputs.identity = {'files': training.fingerprint()}
+  return inputs
 
 
 @configurable
@@ -78,7 +87,9 @@ def make_inputs(train_stream: Any, eval_stream: Any = None) -> Inputs:
     if not isinstance(given, list | tuple):
       return lambda _: given
     chain = steps.Serial(given)
-    return lambda _: _Restarting(chain) if restarts else chain()
+    return lambda _: (
+      _Restarting(chain, steps.repeats(chain)) if restarts else chain()
+    )
 
   evaluation = None if eval_stream is None else stream(eval_stream, True)
   return Inputs(stream(train_stream, False), evaluation)
@@ -143,6 +154,8 @@ def batcher(
 
   return Inputs(
     lambda n: chain(n, True)(training()),
-    lambda n: _Restarting(lambda: chain(n, False)(evaluation())),
+    lambda n: _Restarting(
+      lambda: chain(n, False)(evaluation()), steps.repeats(evaluation)
+    ),
     lambda n: chain(n, False)(training()),
   )

@@ -64,10 +64,12 @@ def byte_group_inputs(
 ) -> Inputs:
   """Gives each record a row of its own, as `encode` makes it.
 
+  Without `lines`, a text file is cut into as many full rows as it takes.
   The other arguments are those of `Source` and of `pair_inputs`.
   """
+  cut = lines or max(length * group_size // 4, 1)
   splits = [
-    sources.Source(data, each, fields, separator, lines)
+    sources.Source(data, each, fields, separator, cut)
     for each in (split, eval_split)
   ]
 

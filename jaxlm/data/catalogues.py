@@ -39,7 +39,7 @@ def _of_length(path: pathlib.Path, length: int) -> Shard:
     if n_read < length:
       raise ValueError(f'{path} ends after {n_read} of its {length} records.')
 
-  return Shard(read, lambda: length)
+  return Shard(read, lambda: length, path)
 
 
 def tfds(name: str, data_dir: str | os.PathLike[str] | None) -> Splits:

@@ -72,8 +72,6 @@ def record_inputs(
     seed,
   )
   inputs.tokenizer = tokenizers.load(tokenizer)
-  # A file's records all have one code, so its first tells which.
-  firsts = (itertools.islice(part.read(), 1) for part in splits[0].parts)
-  codes = {int(_row(r)[0][0]) for r in itertools.chain.from_iterable(firsts)}
+  codes = {int(_row(record)[0][0]) for record in splits[0].records()}
   inputs.control_codes = sorted(codes)
   return inputs

@@ -21,6 +21,9 @@ class Packed(NamedTuple):
 class Inputs:
   """Functions from the number of devices to an iterable of batches."""
 
+  # Hashes and settings that a resumed run must have too, besides gin's.
+  identity: Mapping[str, Any] = {}
+
   def __init__(
     self,
     train_stream: Stream,
@@ -45,11 +48,9 @@ class TokenInputs(Inputs):
     end_token: The id that follows each document, if any.
     control_codes: The ids that open rows.
     tokens_per_byte: For reporting bits per byte, if it is known.
-    identity: Hashes of the data, and the settings that decide the batches.
   """
 
   tokenizer: Tokenizer
   end_token: int | None = None
   control_codes: Sequence[int] = ()
   tokens_per_byte: float | None = None
-  identity: Mapping[str, Any] = {}

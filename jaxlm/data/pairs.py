@@ -56,18 +56,21 @@ def pair_inputs(
     raise ValueError('pair_inputs needs an end_token, other than id 0.')
   first, second = fields
 
-  def encode(record: Record) -> tuple[np.ndarray, np.ndarray]:
-    source, target = (sources.text(record, [name]) for name in (first, second))
-    target_ids = np.append(_encode(loaded, target), end).astype(np.int32)
-    return _encode(loaded, source), target_ids
+  def encode(record: Record) -> tuple[np.ndarray, np.ndarray] | None:
+    source, target = (
+      _encode(loaded, sources.text(record, [f])) for f in (first, second)
+    )
+    if not (
+      0 < len(source) <= boundaries[-1] and 0 < len(target) < boundaries[-1]
+    ):
+      return None
+    return source, np.append(target, end).astype(np.int32)
 
   def batch(n_devices: int) -> list[steps.Step]:
     sizes = [
       max(batch_tokens // b // n_devices, 1) * n_devices for b in boundaries
     ]
     return [
-      steps.FilterByLength(boundaries[-1], 1, [0], 0),
-      steps.FilterByLength(boundaries[-1], 2, [1], 0),
       steps.BucketByLength(boundaries, sizes, [0, 1], 0, True),
       steps.AddLossWeights(0),
     ]

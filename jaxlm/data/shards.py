@@ -29,29 +29,47 @@ class Shard(NamedTuple):
 
   read: Callable[[int], Iterator[Record]]
   size: Callable[[], int]
+  origin: pathlib.Path | str = ''  # Its file, or else a fingerprint.
 
 
 def _counted(read: Callable[[int], Iterator[Record]]) -> Shard:
   return Shard(read, functools.cache(lambda: sum(1 for _ in read(0))))
 
 
-def of_file(path: pathlib.Path, lines: bool = False) -> Shard:
+def fingerprint(shard: Shard) -> bytes:
+  """Tells files apart by their size and ends, so that they may be moved."""
+  if isinstance(shard.origin, str):
+    return shard.origin.encode()
+  size = shard.origin.stat().st_size
+  with shard.origin.open('rb') as file:
+    start = file.read(2**16)
+    file.seek(max(size - 2**16, 0))
+    return b'%d' % size + start + file.read()
+
+
+def of_file(path: pathlib.Path, lines: bool | int = False) -> Shard:
   """Goes by the file's name; one that says nothing else is text."""
+  return _by_name(path, lines)._replace(origin=path)
+
+
+def _by_name(path: pathlib.Path, lines: bool | int) -> Shard:
   name = path.name.lower().removesuffix('.gz')
   if re.search(r'\.(tfrecords?|tfrec)\b', name):
     return _counted(functools.partial(_examples, path))
   if re.search(r'\.array_record\b', name):
     return _array_record(path)
-  if name.endswith('.parquet'):
+  if re.search(r'\.parquet\b', name):
     return _parquet(path)
-  if name.endswith(('.jsonl', '.ndjson', '.json')):
+  if re.search(r'\.(jsonl?|ndjson)\b', name):
     return _counted(functools.partial(_json_lines, path))
-  if name.endswith(_TABLES_AND_ARCHIVES) and not lines:
+  if name.endswith(_TABLES_AND_ARCHIVES) and lines is not True:
     raise ValueError(
       f'{path}: jaxlm does not read this format. Convert it to JSON Lines or '
       'Parquet.'
     )
-  read = _text_lines if lines else _passages
+  read: Any = _text_lines if lines else _passages
+  if not isinstance(lines, bool):
+    read = functools.partial(_pieces, lines)
   return _counted(lambda start: itertools.islice(read(path), start, None))
 
 
@@ -84,6 +102,16 @@ def _text_lines(path: pathlib.Path) -> Iterator[Record]:
     yield Record({'text': line.removesuffix('\n')}, f'{path}, line {number}')
 
 
+def _pieces(size: int, path: pathlib.Path) -> Iterator[Record]:
+  rest = ''
+  for passage in _passages(path):
+    text = rest + passage.fields['text']
+    end = len(text) // size * size if passage.goes_on else len(text)
+    for i in range(0, end, size):
+      yield Record({'text': text[i : i + size]}, passage.place)
+    rest = text[end:]
+
+
 def _passages(path: pathlib.Path) -> Iterator[Record]:
   """A whole text, in pieces that end where tokens do: before a line's end."""
   held: list[str] = []
@@ -107,7 +135,7 @@ def _json_lines(path: pathlib.Path, start: int) -> Iterator[Record]:
   for number, line in itertools.islice(filled, start, None):
     place = f'{path}, line {number}'
     try:
-      fields = json.loads(line)
+      fields = json.loads(line.lstrip('\ufeff'))  # Of files that were joined.
     except (ValueError, RecursionError) as error:
       raise ValueError(f'{place}, is not JSON: {error}') from None
     if not isinstance(fields, dict):
@@ -174,4 +202,4 @@ def of_table(table: Any, name: str) -> Shard:
     for index, row in enumerate(rows, start):
       yield Record(row, f'{name}, row {index + 1}')
 
-  return Shard(read, table.__len__)
+  return Shard(read, table.__len__, f'{name} {len(table)}')

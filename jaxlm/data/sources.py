@@ -1,6 +1,7 @@
 """Records from files and data sets, chosen by a split expression."""
 
 import glob
+import hashlib
 import itertools
 import os
 import pathlib
@@ -42,6 +43,7 @@ class Source:
     fields: Those that make the text. 'a/b' is field b within a.
     separator: Stands between fields, and between the strings of a list.
     lines: Whether each line of a text file is a record, and not the whole.
+      A number cuts the text into records of so many characters.
     data_dir: Where TFDS or Hugging Face keeps its data.
   """
 
@@ -51,16 +53,23 @@ class Source:
     split: str = 'train',
     fields: str | Sequence[str] = 'text',
     separator: str = '\n',
-    lines: bool = False,
+    lines: bool | int = False,
     data_dir: Name | None = None,
   ) -> None:
     if not name:
       raise ValueError('Name the data to read, as with --data.')
     self.fields = [fields] if isinstance(fields, str) else list(fields)
-    self.separator, self.parts = separator, []
+    self.separator, self.split = separator, split
+    self.parts: list[Part] = []
     for each in [name] if isinstance(name, str | os.PathLike) else name:
       splits = find_splits(os.fspath(each), lines, data_dir)
       self.parts += _select(splits, split, each)
+
+  def fingerprint(self) -> str:
+    digest = hashlib.sha256()
+    for part in self.parts:
+      digest.update(shards.fingerprint(part.shard))
+    return digest.hexdigest()[:16]
 
   def records(self) -> Iterator[Record]:
     return (record for part in self.parts for record in part.read())
@@ -100,7 +109,7 @@ def field(record: Record, name: str) -> Any:
 
 
 def find_splits(
-  name: str, lines: bool = False, data_dir: Name | None = None
+  name: str, lines: bool | int = False, data_dir: Name | None = None
 ) -> catalogues.Splits:
   kind, _, rest = name.partition(':')
   if kind in ('tfds', 'hf'):

@@ -15,6 +15,7 @@ from jaxlm.data import sources
 from jaxlm.data.shards import Record
 
 Step = Callable[..., Iterator[Any]]
+_MAX_DROPPED = 10**6  # Or an endless stream could hang.
 Folder = str | os.PathLike[str] | None
 
 
@@ -29,6 +30,11 @@ def _step(change: Callable[[Any], Any]) -> Step:
   return step
 
 
+def repeats(step: Any) -> bool:
+  """Whether a step is known to give examples without end."""
+  return getattr(step, 'repeats', False)
+
+
 def Serial(*fns: Any) -> Step:
   """Chains steps, which may be in nested lists. The first may be a source."""
 
@@ -37,6 +43,7 @@ def Serial(*fns: Any) -> Step:
       generator = step(generator)
     return generator
 
+  vars(chain)['repeats'] = any(map(repeats, jax.tree.leaves(fns)))
   return chain
 
 
@@ -78,6 +85,7 @@ def read(
     host = own, n_hosts or jax.process_count()
     return streams.Reader(source.parts, convert, repeat, seed, host)
 
+  vars(start)['repeats'] = repeat
   return start
 
 
@@ -224,11 +232,14 @@ def Shuffle(queue_size: int = 1024, seed: int = 0) -> Step:
 
 
 def _length(example: Any, keys: Sequence[int] | None, axis: int) -> int:
-  if not isinstance(example, tuple | list):
-    return np.shape(example)[axis]
-  return max(
-    np.shape(example[i])[axis] for i in keys or range(len(example))[:2]
-  )
+  items = [example]
+  if isinstance(example, tuple | list):
+    items = [example[i] for i in keys or range(len(example))[:2]]
+  if not all(map(np.ndim, items)):
+    raise ValueError(
+      f'Expected arrays of ids, as Tokenize gives: {example!r:.60}'
+    )
+  return max(np.shape(item)[axis] for item in items)
 
 
 @configurable
@@ -240,11 +251,24 @@ def FilterByLength(
 ) -> Step:
   """Goes by the longest of the items at `length_keys`; by default, 0 and 1."""
 
-  def fits(example: Any) -> bool:
-    n = _length(example, length_keys, length_axis)
-    return (min_length or 0) <= n <= (n if max_length is None else max_length)
+  def keep(examples: Any) -> Any:
+    n_dropped = 0
 
-  return _step(lambda examples: examples.filter(fits))
+    def fits(example: Any) -> bool:
+      nonlocal n_dropped
+      n = _length(example, length_keys, length_axis)
+      is_kept = (
+        (min_length or 0) <= n <= (n if max_length is None else max_length)
+      )
+      if (n_dropped := 0 if is_kept else n_dropped + 1) == _MAX_DROPPED:
+        raise ValueError(
+          f'FilterByLength dropped {n_dropped:,} examples running.'
+        )
+      return is_kept
+
+    return examples.filter(fits)
+
+  return _step(keep)
 
 
 @configurable
@@ -304,6 +328,8 @@ def BucketByLength(
     )
 
   def choose(example: Any) -> int:
+    if not isinstance(example, tuple | list):
+      raise ValueError(f'Batches are made of tuples, not of {example!r:.60}')
     n = _length(example, length_keys, length_axis) if boundaries else 0
     if (i := bisect.bisect_left(boundaries, n)) == len(batch_sizes):
       raise ValueError(f'No bucket has a batch size for an example of {n}.')

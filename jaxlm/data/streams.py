@@ -48,7 +48,8 @@ def through(examples: Iterable[Any], change: Callable[[Any], Any]) -> Any:
 class Reader:
   """Goes through the parts of a source, and gives one host's share.
 
-  With a `seed`, each epoch takes the parts in another order.
+  With a `seed`, each epoch takes the parts in another order. A record that
+  `convert` makes None of is left out.
   """
 
   def __init__(
@@ -61,7 +62,7 @@ class Reader:
   ) -> None:
     self._parts, self._convert, self._repeats = parts, convert, repeats
     self._seed, (self._host_id, self._n_hosts) = seed, host
-    self.set_state({'part': 0, 'record': 0, 'read': 0})
+    self.set_state({'part': 0, 'record': 0, 'read': 0, 'kept': 0})
 
   def __iter__(self) -> 'Reader':
     return self
@@ -79,6 +80,10 @@ class Reader:
   def _read(self, state: dict[str, int]) -> Iterator[Any]:
     while self._parts:
       epoch, i = divmod(state['part'], len(self._parts))
+      if epoch and not state['kept'] and state['read'] >= self._n_hosts:
+        raise ValueError(
+          f'All {state["read"]:,} records are empty or too long to be used.'
+        )
       if epoch and not (self._repeats and state['read']):
         return
       if self._seed is not None:
@@ -87,8 +92,10 @@ class Reader:
       for record in self._parts[i].read(state['record']):
         state['record'] += 1
         state['read'] += 1
-        if (state['read'] - 1) % self._n_hosts == self._host_id:
-          yield self._convert(record)
+        is_own = (state['read'] - 1) % self._n_hosts == self._host_id
+        if is_own and (example := self._convert(record)) is not None:
+          state['kept'] += 1
+          yield example
       state.update(part=state['part'] + 1, record=0)
 
 

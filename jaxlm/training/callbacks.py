@@ -1,6 +1,6 @@
 """Code that runs around training steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 import jax
@@ -46,10 +46,11 @@ class Samples(TrainingStepCallback):
     prompt: str,
     period: int,
     n_tokens: int = 64,
+    leads: Collection[int] = (),
   ) -> None:
     super().__init__(loop)
     self._model = model_fn(mode='predict')
-    self._generator = decoding.Generator(self._model, tokenizer)
+    self._generator = decoding.Generator(self._model, tokenizer, leads=leads)
     self._prompt, self._period, self._n_tokens = prompt, period, n_tokens
     tokenizer.encode(prompt)  # Fail now, and not at the first sample.
 

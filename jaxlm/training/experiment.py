@@ -29,8 +29,12 @@ _FREE_ARGUMENTS = {
     'loss_chunk_size',
     'use_memory_efficient_trainer',
   },
-  'text_inputs': {'path'},  # The text itself is compared.
+  # What these name is compared itself.
+  'text_inputs': {'path'},
   'prepared_inputs': {'data'},
+  'pair_inputs': {'data', 'tokenizer'},
+  'record_inputs': {'data', 'tokenizer'},
+  'byte_group_inputs': {'data'},
   'weight_sharding': {'rules'},
 }
 

@@ -136,6 +136,11 @@ class EvalTask(_Task):
         f'There are {len(self.metrics)} metrics but '
         f'{len(self.metric_names)} names.'
       )
+    if n_eval_batches is None and getattr(labeled_data, 'repeats', False):
+      raise ValueError(
+        'This stream repeats, so it cannot be read whole. Use data.Read with '
+        'repeat=False, or set the number of batches.'
+      )
     if n_eval_batches is None and not self.restarts:
       raise ValueError(
         'An iterator cannot be read whole at each evaluation. Give a list, or '

@@ -190,7 +190,12 @@ def train(
       raise ValueError('sample_prompt needs inputs with a tokenizer.')
     callbacks.append(
       lambda loop: Samples(
-        loop, build, text.tokenizer, sample_prompt, eval_frequency or steps
+        loop,
+        build,
+        text.tokenizer,
+        sample_prompt,
+        eval_frequency or steps,
+        leads=text.control_codes,
       )
     )
 
@@ -213,7 +218,7 @@ def train(
     compute_dtype=compute_dtype,
     experiment=Experiment(
       text.tokenizer if text else source.tokenizer if source else None,
-      dict(text.identity) if text else {},
+      dict(getattr(inputs, 'identity', {})),
       _gin_rebuilds(model, build, overlay),
       overlay,
       vocab_size,
