@@ -12,6 +12,7 @@ import json
 import os
 import pathlib
 import platform
+import random
 import re
 import statistics
 import subprocess
@@ -287,6 +288,38 @@ def commands(args):
       print(f'  {name:36} {"".join(times)} {megabytes:15,.0f} MB')
 
 
+def corpus(args):
+  """Documents of 50 to 4,000 characters, cut at random from the text."""
+  print('\nA large corpus, seconds')
+  text, rng = pathlib.Path(args.text).read_text(), random.Random(0)
+  with tempfile.TemporaryDirectory() as folder:
+    for name, n_documents in (('2GB', 10**6), ('50MB', 25_000)):
+      with open(f'{folder}/{name}.jsonl', 'w') as file:
+        for _ in range(n_documents):
+          start = rng.randrange(len(text) - 4000)
+          document = text[start : start + rng.randrange(50, 4000)]
+          print(json.dumps({'text': document}), file=file)
+    train = 'train documents.gin --data {0}/a --output-dir {0}/run --steps'
+    for name, line in {
+      'prepare 2 GB as bytes': 'data prepare {0}/2GB.jsonl -o {0}/a',
+      "prepare 50 MB as GPT-2's tokens": (
+        'data prepare {0}/50MB.jsonl -o {0}/b --tokenizer ' + PRETRAINED[0]
+      ),
+      'train 100 steps': f'{train} 100',
+      'resume for one more': f'{train} 101',
+    }.items():
+      command = [sys.executable, '-m', 'jaxlm', *line.format(folder).split()]
+      _, seconds, megabytes = execute(command, cache=f'{folder}/cache')
+      print(f'  {name:36} {seconds:7.1f} {megabytes:22,.0f} MB')
+    contestants = [
+      ours(
+        f'{rows} x {length}', f'native.py batches {folder}/a {rows} {length}'
+      )
+      for rows, length in ((16, 128), (32, 1024))
+    ]
+    race('Its packed batches alone, tokens/s', contestants, args.rounds)
+
+
 def describe_machine():
   info = pathlib.Path('/proc/cpuinfo')
   model = info.exists() and re.search(r'model name\s*: (.*)', info.read_text())
@@ -312,7 +345,7 @@ def main():
     shakespeare,
     commands,
   )
-  on_request = huge, gpu_gpt2, gpu_llama, gpu_reformer
+  on_request = corpus, huge, gpu_gpt2, gpu_llama, gpu_reformer
   workloads = {f.__name__: f for f in usual + on_request}
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument(

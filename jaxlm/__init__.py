@@ -7,10 +7,12 @@ import importlib
 import importlib.util
 from typing import Any
 
+_MODULES = {'load': 'loading', 'LanguageModel': 'language_model'}
+
 
 def __getattr__(name: str) -> Any:
-  if name in ('load', 'LanguageModel'):
-    return getattr(importlib.import_module('jaxlm.language_model'), name)
+  if name in _MODULES:
+    return getattr(importlib.import_module(f'jaxlm.{_MODULES[name]}'), name)
   if name.isidentifier() and importlib.util.find_spec(f'jaxlm.{name}'):
     return importlib.import_module(f'jaxlm.{name}')
   raise AttributeError(f"module 'jaxlm' has no attribute {name!r}")

@@ -75,13 +75,12 @@ class ByteModel:
     repeat: int = 0,
   ) -> Iterator[str]:
     """Yields the continuation. Another `repeat` gives another sample."""
-    Sampling(temperature=temperature).checked()
-    if (top_k, top_p, repetition_penalty, len(ban), logprobs) != (
-      0,
-      1,
-      1,
-      0,
-      None,
+    settings = Sampling(repetition_penalty, temperature, top_k, top_p)
+    settings.checked()
+    if (
+      settings != Sampling(temperature=temperature)
+      or ban
+      or logprobs is not None
     ):
       raise ValueError(
         'A model with no vocabulary takes no top_k, top_p, repetition_penalty, '

@@ -10,9 +10,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlm import importers, sharding, tokenizers
 from jaxlm import layers as tl
-from jaxlm.byte_model import ByteModel
+from jaxlm import sharding, tokenizers
 from jaxlm.checkpoints import Saved, Stored
 from jaxlm.data.preparing import token_id
 from jaxlm.decoding import (
@@ -28,7 +27,6 @@ from jaxlm.decoding.generation import Prompt
 from jaxlm.kernels import hardware
 from jaxlm.layers import files
 from jaxlm.layers.errors import Bound
-from jaxlm.models.llaminate import ByteGroupModel
 from jaxlm.shapes import ShapeDtype, splice_signatures
 
 ModelFn = Callable[..., tl.Layer]
@@ -181,9 +179,8 @@ class LanguageModel:
     ids = generation.encode(text, self.tokenizer)
     codes = self.control_codes if codes is None else generation.listed(codes)
     if self.tokenizer is not None:
-      ids = ids[
-        len(self.tokenizer.encode('')) if isinstance(text, str) else 0 :
-      ]
+      if isinstance(text, str):  # The code takes the place of any <s>.
+        ids = ids[len(self.tokenizer.encode('')) :]
       codes = [token_id(self.tokenizer, code) for code in codes]
     if not len(ids) or not codes:
       raise ValueError(
@@ -368,47 +365,3 @@ class LanguageModel:
         'other models take none.'
       )
     return [generation.encode(row, self.tokenizer) for row in rows]
-
-
-def load(
-  source: str | os.PathLike[str],
-  n_heads: int | None = None,
-  *,
-  tokenizer: tokenizers.Source | None = None,
-  dtype: Any = 'float32',
-  mesh: sharding.MeshLike = None,
-  imports: Sequence[str] = (),
-  bindings: Sequence[str] = (),
-) -> Any:
-  """Loads a run folder, another framework's checkpoint or a Hugging Face id.
-
-  It gives a LanguageModel, or for a Llaminate a ByteModel.
-
-  Args:
-    source: docs/pretrained.md lists the formats. `RUN/lowest_loss` is a run's
-      kept checkpoint.
-    n_heads: For a format that does not store it.
-    tokenizer: In place of the source's own.
-    dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
-    mesh: Sizes such as 'data=2,model=4'; by default, one device.
-    imports: Modules outside jaxlm that a run's config may import.
-    bindings: Changes to the model that keep its weights, in gin's syntax, such
-      as 'LSHSelfAttention.n_hashes=8'.
-  """
-  found = importers.find(source, n_heads, tokenizer)
-  imports, bindings = (
-    [x] if isinstance(x, str) else x for x in (imports, bindings)
-  )
-  model_fn = found.model_fn(imports, bindings)
-  found.describe()  # Before the weights are read in vain.
-  if not found.pretrained and isinstance(model_fn(mode='eval'), ByteGroupModel):
-    return ByteModel(model_fn, found.read(), dtype, mesh)
-  return LanguageModel(
-    model_fn,
-    found.read(),
-    found.tokenizer,
-    dtype,
-    mesh,
-    found.end_tokens,
-    found.control_codes,
-  )

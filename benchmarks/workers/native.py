@@ -101,6 +101,15 @@ def _savedmodel(folder, inputs):
   return lambda: model.signatures['serving_default'](**inputs)
 
 
+def batches(folder, rows, length):
+  from jaxlm import data
+
+  stream = data.prepared_inputs(folder, None, rows, length).train_stream(1)
+  return measure.rates(
+    lambda: [next(stream) for _ in range(100)], 100 * rows * length
+  )
+
+
 def _training_rates(name, size, shape, period, *bindings):
   with tempfile.TemporaryDirectory() as folder:
     rows = _train(
@@ -151,4 +160,6 @@ def shakespeare(path):
 
 
 if __name__ == '__main__':
-  measure.serve(generate, pretrained, exported, train, reformer, shakespeare)
+  measure.serve(
+    generate, pretrained, exported, batches, train, reformer, shakespeare
+  )

@@ -53,10 +53,10 @@ def source(command: Callable[..., None]) -> Callable[..., None]:
 
 def load(options: dict[str, Any]) -> Any:
   """Calls `jaxlm.load`, and takes its arguments out of `options`."""
-  from jaxlm import language_model
+  from jaxlm import loading
 
-  names = inspect.signature(language_model.load).parameters
-  return language_model.load(
+  names = inspect.signature(loading.load).parameters
+  return loading.load(
     **{name: options.pop(name) for name in names if name in options}
   )
 

@@ -1,6 +1,7 @@
 """Sources of documents, and of batches."""
 
 from jaxlm.data.batching import batcher, data_streams, make_inputs
+from jaxlm.data.buckets import Batch, BucketByLength
 from jaxlm.data.byte_groups import byte_group_inputs
 from jaxlm.data.control import record_inputs
 from jaxlm.data.inputs import Inputs, Packed, TokenInputs
@@ -12,16 +13,10 @@ from jaxlm.data.steps import (
   TFDS,
   AddLossWeights,
   AppendValue,
-  Batch,
-  BucketByLength,
   FilterByLength,
   Read,
   Serial,
   Shuffle,
-  Tokenize,
-  detokenize,
-  tokenize,
-  vocab_size,
 )
 from jaxlm.data.synthetic import (
   addition_inputs,
@@ -29,3 +24,4 @@ from jaxlm.data.synthetic import (
   simple_sequence_copy_inputs,
 )
 from jaxlm.data.text import TextInputs, read_text, text_inputs
+from jaxlm.data.tokenizing import Tokenize, detokenize, tokenize, vocab_size

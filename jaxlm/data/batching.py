@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from jaxlm.config import configurable
 from jaxlm.data import steps
+from jaxlm.data.buckets import BucketByLength
 from jaxlm.data.inputs import Inputs
 from jaxlm.data.shards import Record
 from jaxlm.data.sources import Source
@@ -145,7 +146,7 @@ def batcher(
     keys = [0, 1] if buckets_include_inputs_in_length else [1]
     limits, counts = buckets or (boundaries, sizes)
     return steps.Serial(
-      steps.BucketByLength(limits, counts, keys, 0, strict_pad_on_len),
+      BucketByLength(limits, counts, keys, 0, strict_pad_on_len),
       steps.Shuffle(batch_shuffle_size)
       if trains and batch_shuffle_size
       else [],

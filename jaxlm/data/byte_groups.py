@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxlm.config import configurable
-from jaxlm.data import batching, sources, steps
+from jaxlm.data import batching, sources
+from jaxlm.data.buckets import Batch
 from jaxlm.data.inputs import Inputs
 from jaxlm.data.shards import Record
 
@@ -78,5 +79,5 @@ def byte_group_inputs(
     return encode(text, length, group_size, binary, padding_weight)
 
   return batching.of_records(
-    Inputs, splits, row, lambda _: steps.Batch(batch_size), queue_size, seed
+    Inputs, splits, row, lambda _: Batch(batch_size), queue_size, seed
   )

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.config import configurable
-from jaxlm.data import batching, sources, steps
+from jaxlm.data import batching, sources
+from jaxlm.data.buckets import Batch
 from jaxlm.data.inputs import TokenInputs
 from jaxlm.data.shards import Record
 
@@ -67,7 +68,7 @@ def record_inputs(
     TokenInputs,
     splits,
     _row,
-    lambda _: steps.Batch(batch_size),
+    lambda _: Batch(batch_size),
     queue_size,
     seed,
   )

@@ -8,6 +8,7 @@ import numpy as np
 from jaxlm import tokenizers
 from jaxlm.config import configurable
 from jaxlm.data import batching, preparing, sources, steps
+from jaxlm.data.buckets import BucketByLength
 from jaxlm.data.inputs import TokenInputs
 from jaxlm.data.shards import Record
 
@@ -71,7 +72,7 @@ def pair_inputs(
       max(batch_tokens // b // n_devices, 1) * n_devices for b in boundaries
     ]
     return [
-      steps.BucketByLength(boundaries, sizes, [0, 1], 0, True),
+      BucketByLength(boundaries, sizes, [0, 1], 0, True),
       steps.AddLossWeights(0),
     ]
 

@@ -129,9 +129,8 @@ def prepare(
     control_code: A token that is to open each row of training, as in CTRL.
     length: With a control code, that of TFRecords of `input` and `output`.
   """
-  if (length is None) == bool(control_code and format == 'tfrecords') or (
-    length or 2
-  ) < 2:
+  cuts = control_code and format == 'tfrecords'
+  if (length or 0) < 2 if cuts else length is not None:
     raise ValueError(
       'A length, of 2 or more, goes with TFRecords that have a control code.'
     )

@@ -129,9 +129,8 @@ def train(
   n_shards = sharding.n_batch_shards(mesh)
   inputs = fine_tuning.build_inputs(inputs, source, origin, bool(overlay))
   text = inputs if isinstance(inputs, data.TokenInputs) else None
-  if type(text) is not data.TextInputs and config.is_bound(
-    'jaxlm.data.text_inputs.path'
-  ):
+  has_text = config.is_bound('jaxlm.data.text_inputs.path')
+  if has_text and not isinstance(inputs, data.TextInputs):
     raise ValueError('A text was given, but train.inputs is not @text_inputs.')
   config.require_macros()
 
@@ -217,14 +216,18 @@ def train(
     mesh=mesh,
     compute_dtype=compute_dtype,
     experiment=Experiment(
-      text.tokenizer if text else source.tokenizer if source else None,
-      dict(getattr(inputs, 'identity', {})),
-      _gin_rebuilds(model, build, overlay),
-      overlay,
-      vocab_size,
-      source,
-      text.end_token if text else None,
-      text.control_codes if text else (),
+      tokenizer=text.tokenizer
+      if text
+      else source.tokenizer
+      if source
+      else None,
+      data=dict(getattr(inputs, 'identity', {})),
+      model_from_gin=_gin_rebuilds(model, build, overlay),
+      overlay=overlay,
+      vocab_size=vocab_size,
+      source=source,
+      end_token=text.end_token if text else None,
+      control_codes=text.control_codes if text else (),
     ),
   )
   if unused := config.unused_bindings():
