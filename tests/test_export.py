@@ -112,9 +112,7 @@ EVERY = [
   for kind in SERVERS
   for name in MODELS
   if name != 'TransformerDecoder'  # It has no output layer.
-  for quick in [
-    kind == 'stablehlo' and name in ('LSH', 'Transformer', 'Trax-style state')
-  ]
+  for quick in [kind == 'stablehlo' and name in ('LSH', 'Transformer')]
 ]
 
 
@@ -158,6 +156,7 @@ def test_a_pretrained_model_serves_ends_and_refuses(kind, tmp_path):
 # Layers in TensorFlow.
 
 
+@pytest.mark.slow
 def test_a_layer_trains_in_tensorflow():
   import tensorflow as tf
 

@@ -455,7 +455,7 @@ def test_convert_keeps_the_model_its_tokenizer_and_its_end(text, tmp_path):
   ('config', 'case', 'heads'),
   [
     ('finetune.gin', 'megatron_v1_zip', ['--n-heads', 4]),
-    ('quickstart.gin', 'hf_ctrl', []),
+    pytest.param('quickstart.gin', 'hf_ctrl', [], marks=pytest.mark.slow),
   ],
 )
 def test_fine_tuning_starts_from_the_source_and_resumes(

@@ -104,7 +104,9 @@ def test_mixtures_resume_and_split_over_hosts(tmp_path):
     data.prepared_inputs([folders[1], other], length=4)
 
 
-@pytest.mark.parametrize('start_token', [True, False])
+@pytest.mark.parametrize(
+  'start_token', [pytest.param(True, marks=pytest.mark.slow), False]
+)
 def test_packed_training_scores_each_document_alone(start_token, tmp_path):
   file, run = write(tmp_path / 'a.jsonl', DOCUMENTS), tmp_path / 'run'
   succeed(

@@ -131,6 +131,7 @@ def coded(tmp_path):
   return tokenizer, prepare
 
 
+@pytest.mark.slow
 def test_a_model_follows_and_attributes_its_codes(coded, tmp_path):
   tokenizer, prepare = coded
   rng, run = np.random.default_rng(0), tmp_path / 'run'

@@ -158,7 +158,11 @@ def test_the_command_prints_beams_and_log_probabilities():
 
 
 @pytest.mark.parametrize(
-  ('name', 'expected'), [('modern', [16, 32]), ('Terraformer', [32, 64])]
+  ('name', 'expected'),
+  [
+    ('modern', [16, 32]),
+    pytest.param('Terraformer', [32, 64], marks=pytest.mark.slow),
+  ],
 )
 def test_a_cache_that_grows_gives_the_same_tokens(name, expected, monkeypatch):
   model_fn, x = functools.partial(MODELS[name], max_len=128), ids(1, 2)

@@ -63,7 +63,7 @@ def load(options: dict[str, Any]) -> Any:
 
 def language_model(options: dict[str, Any]) -> Any:
   """`load`, for a command that needs a vocabulary."""
-  from jaxlm import LanguageModel
+  from jaxlm.language_model import LanguageModel
 
   if not isinstance(lm := load(options), LanguageModel):
     raise ValueError('This model has no vocabulary, so it can only sample.')
