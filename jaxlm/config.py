@@ -47,7 +47,7 @@ def tokenizer_vocab_size() -> int:
   if (size := _vocab_size.get()) is None:
     raise ValueError(
       '@tokenizer_vocab_size() has a value only in `train` with text inputs. '
-      'Bind the size itself.'
+      'Bind the size itself, or give `plan` a --vocab-size.'
     )
   return size
 

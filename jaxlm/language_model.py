@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxlm import hosts, sharding, tokenizers
 from jaxlm import layers as tl
-from jaxlm import sharding, tokenizers
 from jaxlm.checkpoints import Saved, Stored
 from jaxlm.data.preparing import token_id
 from jaxlm.decoding import (
@@ -163,7 +163,9 @@ class LanguageModel:
           for i, start, _ in batch
         ]
         picked = sources and [sources[i] for i, _, _ in batch]
-        results = np.asarray(self._run(self._log_probs, pieces, picked, length))
+        results = hosts.fetch(
+          self._run(self._log_probs, pieces, picked, length)
+        )
         for (i, start, skip), piece, result in zip(
           batch, pieces, results, strict=True
         ):

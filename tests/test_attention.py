@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import types
 
 import jax
@@ -10,8 +11,10 @@ import numpy as np
 import pytest
 from helpers import assert_close, floats, ready
 
+from jaxlm import costs, sharding
 from jaxlm import layers as tl
-from jaxlm.kernels import attention as kernels
+from jaxlm.kernels import attention, dense_attention, hardware, splash_attention
+from jaxlm.kernels.masks import CausalMask, Dropout
 
 pytestmark = pytest.mark.accelerator
 
@@ -49,30 +52,90 @@ def with_gradients(f, *args):
   return jax.jit(both)(*args)
 
 
+def case(q, k, window=None, packed=False, rate=0.0):
+  """A mask for the kernels, and the same for `slow`."""
+  batch, _, length, _ = q.shape
+  visible, scale, options = causal(length, window), 1.0, {}
+  if rate:
+    options['dropout'] = Dropout.draw(rate, jax.random.key(0), q, k)
+    scale = options['dropout'](np.ones((*q.shape[:3], length), np.float32))
+  if packed:
+    t = np.broadcast_to(np.arange(length), (batch, 1, length))
+    is_start = np.random.default_rng(1).random(t.shape) < 3 / length
+    starts = np.maximum.accumulate(t * is_start, axis=2)
+    first = np.maximum(starts, t + 1 - (window or length))
+    options |= dict(bounds=(first, t, t), documents=starts)
+    visible = visible & (starts.mT == starts)
+  reference = functools.partial(slow, visible=visible, scale=scale)
+  return CausalMask(window, **options), reference
+
+
+def check(kernel, args, tolerance=1e-5, **options):
+  mask, reference = case(*args[:2], **options)
+  actual = with_gradients(lambda *qkv: kernel(*qkv, mask), *args)
+  expected = with_gradients(reference, *(np.float32(x) for x in args))
+  assert_close(jax.tree.map(np.float32, actual), expected, tolerance)
+
+
 @pytest.mark.parametrize(
-  ('batch', 'length', 'window'),
-  [(2, 9, None), (2, 9, 1), (5, 300, None), (1, 300, 70)],
+  ('batch', 'length', 'options'),
+  [
+    (2, 9, {}),
+    (2, 9, dict(window=1)),
+    (5, 300, dict(packed=True)),
+    (1, 300, dict(window=70, rate=0.2)),
+    (1, 1100, {}),
+    (2, 1100, dict(window=400, packed=True, rate=0.2)),
+  ],
 )
-def test_causal_kernel_and_its_gradients(batch, length, window):
-  args = qkv(batch, length)
-  assert_close(
-    with_gradients(
-      functools.partial(kernels.attend_causally, window=window), *args
-    ),
-    with_gradients(
-      functools.partial(slow, visible=causal(length, window)), *args
-    ),
-  )
+def test_causal_kernel_and_its_gradients(batch, length, options):
+  check(attention.attend_causally, qkv(batch, length), **options)
+
+
+def test_blockwise_memory_is_linear_in_length():
+  def scratch(length):
+    def loss(*args):
+      return attention.attend_causally(*args, kernel='blockwise').sum()
+
+    step = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*qkv(1, length))
+    return step.compile().memory_analysis().temp_size_in_bytes
+
+  assert scratch(32768) < 4.2 * scratch(8192)
+
+
+@pytest.mark.parametrize(
+  ('length', 'options'), [(256, {}), (300, dict(window=70, packed=True))]
+)
+def test_splash(length, options):
+  elsewhere = jax.default_backend() != 'tpu'
+  kernel = functools.partial(splash_attention.attend, interpret=elsewhere)
+  check(kernel, qkv(2, length), **options)
+
+
+@pytest.mark.parametrize(
+  ('mesh', 'n_kv_heads'), [('data=2,model=4', 2), ('fsdp=2,model=2', 1)]
+)
+def test_a_kernel_on_a_mesh_needs_only_its_own_rows(mesh, n_kv_heads):
+  if jax.device_count() < 8:
+    pytest.skip('It needs 8 devices.')
+  args = qkv(2, 40, 4, n_kv_heads)
+  mesh = sharding.make_mesh(mesh)
+  args = [
+    jax.device_put(x, sharding.head_sharding(mesh, x.shape)) for x in args
+  ]
+  check(attention.attend_causally, args, packed=True, rate=0.2)
+  program = jax.jit(attention.attend_causally).lower(*args).compile().as_text()
+  assert not re.search('all-|collective-', program)
 
 
 def test_dropout_is_the_same_in_the_gradient():
-  args, mask = qkv(3, 12), causal(12)
-  dropout = kernels.Dropout(0.25, jax.random.split(jax.random.key(0), 3))
-  scale = dropout(np.ones((3, 4, 12, 12), np.float32))
+  args, mask = qkv(3, 24), causal(24)
+  dropout = Dropout.draw(0.25, jax.random.key(0), *args[:2])
+  scale = dropout(np.ones((3, 4, 24, 24), np.float32))
   assert abs((scale == 0).mean() - 0.25) < 0.03
   assert abs(scale.mean() - 1) < 0.04
   assert_close(
-    with_gradients(lambda *a: kernels.attend(*a, mask, dropout), *args),
+    with_gradients(lambda *a: dense_attention.attend(*a, mask, dropout), *args),
     with_gradients(lambda *a: slow(*a, mask, scale), *args),
   )
 
@@ -121,8 +184,9 @@ def test_masked_layer_with_a_window_on_both_sides():
   assert_close(layer((x, mask))[0], mixed.swapaxes(1, 2).reshape(2, 7, 8) @ wo)
 
 
-@pytest.mark.parametrize('window', [None, 20])
-def test_bfloat16_takes_cudnn_on_an_nvidia_gpu(window, caplog, monkeypatch):
+@pytest.fixture
+def cudnn_calls(monkeypatch, caplog):
+  """Without a GPU, XLA stands in, which checks the choice and the arguments."""
   calls, attend = [], jax.nn.dot_product_attention
   real = 'NVIDIA' in jax.devices()[0].device_kind
 
@@ -132,24 +196,79 @@ def test_bfloat16_takes_cudnn_on_an_nvidia_gpu(window, caplog, monkeypatch):
       *args, implementation=implementation if real else 'xla', **options
     )
 
-  # Elsewhere, this checks the choice and the arguments, with XLA standing in.
   gpu = types.SimpleNamespace(device_kind='NVIDIA H100', platform='gpu')
-  monkeypatch.setattr(jax, 'devices', lambda: [gpu])
+  monkeypatch.setattr(hardware, '_device', lambda arrays: gpu)
+  monkeypatch.setattr(hardware, 'has_bfloat16', lambda: True)
+  monkeypatch.setattr(jax, 'default_backend', lambda: 'gpu')
   monkeypatch.setattr(jax.nn, 'dot_product_attention', record)
   caplog.set_level(logging.INFO, 'jaxlm')
-  args = [x.astype(jnp.bfloat16) for x in qkv(2, 64)]
-  exact = [x.astype(np.float32) for x in args]
-  kernel = functools.partial(kernels.attend_causally, window=window)
+  attention._race.cache_clear()
   with jax.default_matmul_precision('default'):
-    actual = jax.tree.map(np.float32, with_gradients(kernel, *args))
-  expected = with_gradients(lambda *a: slow(*a, causal(64, window)), *exact)
-  assert_close(actual, expected, 0.04)
-  kernel(*exact)
-  assert calls == ['cudnn']
+    yield calls
+
+
+def narrow(arrays):
+  return [x.astype(jnp.bfloat16) for x in arrays]
+
+
+@pytest.mark.parametrize('window', [None, 20])
+def test_bfloat16_takes_cudnn_on_an_nvidia_gpu(window, cudnn_calls, caplog):
+  check(attention.attend_causally, narrow(qkv(2, 64)), 0.04, window=window)
+  attention.attend_causally(*qkv(2, 64))
+  assert cudnn_calls == ['cudnn']
   assert caplog.messages == [
-    'Attention kernel: cuDNN.',
-    'Attention kernel: XLA (cuDNN needs bfloat16).',
+    'Attention kernel: cudnn (on a GPU).',
+    'Attention kernel: blockwise (cuDNN needs bfloat16).',
   ]
+
+
+@pytest.mark.parametrize(
+  'options', [dict(packed=True), dict(rate=0.2), dict(packed=True, rate=0.2)]
+)
+def test_cudnn_under_a_mask(options, cudnn_calls):
+  kernel = functools.partial(attention.attend_causally, kernel='cudnn')
+  check(kernel, narrow(qkv(2, 63)), 0.04, **options)
+  assert cudnn_calls
+
+
+@pytest.mark.parametrize('slower', ['cudnn', 'blockwise', None])
+def test_a_gpu_takes_the_faster_of_a_mask_and_blocks(
+  slower, cudnn_calls, caplog, monkeypatch
+):
+  seconds = attention._seconds
+  monkeypatch.setattr(
+    attention, '_seconds', lambda k, *a: seconds(k, *a) + 1e3 * (k == slower)
+  )
+  args = narrow(qkv(2, 64))
+  mask, _ = case(*args[:2], packed=True)
+  for _ in range(2):  # The second time, the race is remembered.
+    cudnn_calls.clear()
+    jax.make_jaxpr(lambda *qkv: attention.attend_causally(*qkv, mask))(*args)
+  [(name, *times)] = {
+    re.fullmatch(r'.*: (\w+) .* took (.*) ms, .* (.*) ms\)\.', m).groups()
+    for m in caplog.messages
+  }
+  assert name != slower
+  assert max(map(float, times)) < np.inf
+  assert bool(cudnn_calls) == (name == 'cudnn')
+
+
+@pytest.mark.parametrize(
+  ('device', 'kernel', 'options', 'message'),
+  [
+    ('h100', 'splash', {}, 'needs a TPU'),
+    ('tpu-v6e', 'cudnn', {}, 'needs an NVIDIA GPU'),
+    ('h100', 'cudnn', {}, 'needs bfloat16'),
+    ('tpu-v5p', 'splash', dict(rate=0.1), 'no dropout'),
+  ],
+)
+def test_forcing_a_kernel_that_cannot_run(device, kernel, options, message):
+  mesh = sharding.abstract_mesh('data=2', costs.DEVICES[device].abstract)
+  q, k, _ = qkv(2, 128, 2, 2)
+  x = jax.ShapeDtypeStruct(q.shape, q.dtype, sharding=sharding.replicated(mesh))
+  mask, _ = case(q, k, **options)
+  with pytest.raises(ValueError, match=f'cannot run: .*{message}'):
+    jax.jit(lambda x: attention.attend_causally(x, x, x, mask, kernel)).trace(x)
 
 
 @pytest.mark.parametrize(

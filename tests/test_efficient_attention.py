@@ -12,7 +12,7 @@ from helpers import TINY, assert_close, assert_same, floats, ids, ready
 from jaxlm import data, models, optimizers, shapes
 from jaxlm import layers as tl
 from jaxlm.kernels import banded_attention, bands
-from jaxlm.kernels.dense_attention import Dropout
+from jaxlm.kernels.masks import Dropout
 from jaxlm.layers import frame, patterns
 from jaxlm.layers.detached import Detached
 from jaxlm.supervised import lr_schedules, trainer_lib
@@ -240,7 +240,7 @@ def test_the_default_buckets_are_traxs(max_len, factors):
 def test_banded_dropout_has_its_rate_and_its_gradient():
   q, ones = floats(4, 2, 200, 4), np.ones((1, 1, 200), bool)
   union = [bands.predecessors(ones, ones, ones, 40)]
-  dropout = Dropout(0.3, jax.random.split(jax.random.key(0), 4))
+  dropout = Dropout.draw(0.3, jax.random.key(0), q, q)
 
   @jax.jit
   def weights(q, dropout):

@@ -74,18 +74,18 @@ def run(four_steps, tmp_path):
 @pytest.mark.quick
 def test_resuming_is_bit_for_bit_with_dropout(tmp_path):
   straight = make_loop(tmp_path / 'a')
-  straight.run(12)
+  straight.run(16)
   make_loop(tmp_path / 'b').run(6)  # Two steps past its last checkpoint.
   with (tmp_path / 'b' / 'metrics.jsonl').open('a') as log:
     log.write('{"step": 6, "mode": "eval", "loss": 1}\n{"step": 7, "mo')
   resumed = make_loop(tmp_path / 'b')
   assert resumed.step == 4
-  resumed.run(8)
+  resumed.run(12)
   assert_same(resumed.model.weights, straight.model.weights)
   assert_same(resumed.eval_model.weights, straight.model.weights)
   losses = resumed.history.get('eval', 'metrics/loss')
   assert losses == straight.history.get('eval', 'metrics/loss')
-  assert [step for step, _ in losses] == [1, 4, 8, 12]
+  assert [step for step, _ in losses] == [1, 4, 8, 12, 16]
   assert losses[-1][1] < 0.7 * losses[0][1]
   rows = map(
     json.loads, (tmp_path / 'b' / 'metrics.jsonl').read_text().splitlines()

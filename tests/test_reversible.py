@@ -20,6 +20,7 @@ from helpers import (
 
 from jaxlm import layers as tl
 from jaxlm import models, optimizers, shapes
+from jaxlm.kernels import hardware
 from jaxlm.layers import detached
 from jaxlm.supervised import training
 
@@ -122,9 +123,8 @@ def assorted():
 
 @pytest.mark.parametrize('platform', ['cpu', 'gpu'])
 def test_own_layers_shared_weights_state_and_masks(platform, monkeypatch):
-  monkeypatch.setattr(
-    jax, 'default_backend', lambda: platform
-  )  # Both run here.
+  # Both run here.
+  monkeypatch.setattr(hardware, 'platform', lambda arrays: platform)
   x = floats(3, 5, 4), ids(3, 5) > 3
   layers = assorted()
   stack, plain = ready(tl.ReversibleSerial(layers), x), tl.Serial(layers)

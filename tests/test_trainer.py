@@ -80,8 +80,7 @@ def test_microbatches_are_weighted_by_their_tokens(mesh):
 
 def test_microbatches_lower_compiled_memory():
   def scratch(t, batch=next(lm_batches(256, 32))):
-    values = t.model_with_loss.weights, t.model_with_loss.state, t.slots
-    step = t._step.lower(values, batch, KEY, 0, t.optimizer.opt_params, True)
+    step = t.trace(batch).lower()
     return step.compile().memory_analysis().temp_size_in_bytes
 
   assert scratch(trainer(n_microbatches=8)) < scratch(trainer()) / 4
@@ -149,14 +148,7 @@ def test_bfloat16_has_no_float32_products_and_keeps_float32_weights():
   (losses, weights), (exact, _) = train(t), train(trainer())
   assert 0 < abs(losses - exact).max() < 0.05
   assert {w.dtype for w in jax.tree.leaves(weights)} == {np.dtype('float32')}
-  step = t._step.trace(
-    (weights, t.model_with_loss.state, t.slots),
-    BATCH,
-    KEY,
-    0,
-    t.optimizer.opt_params,
-    True,
-  )
+  step = t.trace(BATCH)
 
   def products(jaxpr):
     yield from (e for e in jaxpr.eqns if e.primitive.name == 'dot_general')

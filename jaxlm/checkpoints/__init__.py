@@ -1,10 +1,9 @@
 """Bytes to named arrays and back. Reading never runs code from a file."""
 
 import os
-import pathlib
 
 from jaxlm.checkpoints import runs, safetensors_file, trax_pickle
-from jaxlm.checkpoints.saved import Saved
+from jaxlm.checkpoints.saved import Saved, location
 from jaxlm.checkpoints.stored import Stored
 
 write_file = safetensors_file.write
@@ -12,7 +11,7 @@ write_file = safetensors_file.write
 
 def read(path: str | os.PathLike[str]) -> Saved:
   """Reads a run folder, a safetensors file or a Trax checkpoint."""
-  path = pathlib.Path(path).expanduser()
+  path = location(path)
   if found := runs.find(path):
     run, label = found
     return run.read(label)

@@ -5,7 +5,7 @@ import os
 import pathlib
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from jaxlm.shapes import ShapeDtype, Tree, signature
@@ -14,11 +14,25 @@ FORMAT = 1
 
 
 class Saved(NamedTuple):
-  """A model's arrays: by name, or from Trax in order and without names."""
+  """A model's arrays: by name, or from Trax in order and without names.
+
+  With a `fetch`, they are only shapes so far. That takes the weights' shapes
+  with their shardings, and reads the weights and the state.
+  """
 
   weights: dict[str, Any] | list[Any]
   state: dict[str, Any] | list[Any]
   signature: Tree
+  fetch: Callable[[Tree], tuple[Tree, Tree]] | None = None
+
+
+def location(path: str | os.PathLike[str]) -> Any:
+  """A local path, or one such as gs://bucket/run."""
+  if '://' not in os.fspath(path):
+    return pathlib.Path(path).expanduser()
+  from etils import epath
+
+  return epath.Path(path)
 
 
 def signature_to_json(inputs: Tree) -> Any:

@@ -42,6 +42,7 @@ class _Commands(click.Group):
   cls=_Commands,
   commands=[
     experiments.train,
+    experiments.plan,
     experiments.check,
     decoding.sample,
     decoding.evaluate,
@@ -86,7 +87,15 @@ def run() -> None:
   logging.getLogger('asyncio').setLevel(logging.CRITICAL)
   sys.unraisablehook = _report_unraisable
   warnings.formatwarning = lambda message, *_, **__: f'Warning: {message}\n'
-  main()
+  try:
+    main()
+  except SystemExit as end:
+    jax = sys.modules.get('jax')
+    if end.code and jax and jax.distributed.is_initialized():
+      # An orderly exit would wait for hosts that are waiting for this one.
+      sys.stdout.flush()
+      os._exit(1)
+    raise
 
 
 def _report_unraisable(event: Any) -> None:

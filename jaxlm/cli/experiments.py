@@ -1,4 +1,4 @@
-"""`jaxlm train` and `jaxlm check`."""
+"""`jaxlm train`, `jaxlm plan` and `jaxlm check`."""
 
 import os
 from typing import Any
@@ -20,6 +20,43 @@ def _parse(configs: tuple[str, ...], bindings: tuple[str, ...]) -> None:
   config.parse(configs, bindings)
 
 
+def _bind(values: dict[str, Any]) -> None:
+  """Binds the options that were given. '{}' in a key stands for the inputs."""
+  import gin
+
+  from jaxlm import config
+
+  bound = config.settings(gin.config_str()).get('train.inputs')
+  inputs = getattr(bound, 'name', 'jaxlm.data.text_inputs')
+  for key, value in values.items():
+    try:
+      if value is not None:
+        gin.bind_parameter(key.format(inputs), value)
+    except ValueError:
+      option = key.rpartition('.')[2]
+      raise ValueError(
+        f"The config's inputs, {inputs}, take no --{option}."
+      ) from None
+
+
+def _bind_data(text: str | None, data: tuple[str, ...]) -> None:
+  _bind(
+    {
+      'jaxlm.data.text_inputs.path': text and os.path.abspath(text),
+      '{}.data': [*map(_anchored, data)] or None,
+    }
+  )
+
+
+_text = click.option('--text', metavar='FILE', help='A UTF-8 text to train on.')
+_data = click.option(
+  '--data',
+  multiple=True,
+  metavar='NAME',
+  help="A prepared folder, a file or a data set, as the config's inputs take.",
+)
+
+
 @click.command()
 @click.argument('configs', metavar='CONFIG.gin...', nargs=-1, required=True)
 @click.option(
@@ -28,13 +65,8 @@ def _parse(configs: tuple[str, ...], bindings: tuple[str, ...]) -> None:
   metavar='RUN',
   help='The run folder; an existing run resumes.',
 )
-@click.option('--text', metavar='FILE', help='A UTF-8 text to train on.')
-@click.option(
-  '--data',
-  multiple=True,
-  metavar='NAME',
-  help="A prepared folder, a file or a data set, as the config's inputs take.",
-)
+@_text
+@_data
 @click.option(
   '--steps',
   type=click.IntRange(1),
@@ -51,6 +83,7 @@ def _parse(configs: tuple[str, ...], bindings: tuple[str, ...]) -> None:
 @options.mesh
 @options.bindings
 @options.imports
+@options.cluster
 def train(
   configs: tuple[str, ...],
   output_dir: str,
@@ -65,36 +98,74 @@ def train(
   imports: tuple[str, ...],
 ) -> None:
   """Train the experiment of some gin files, such as quickstart.gin."""
-  import gin
+  from absl import logging
 
-  from jaxlm import config
+  from jaxlm import hosts
   from jaxlm.training import trainer_lib
+
+  # Orbax logs a traceback in each of its threads before it raises.
+  logging.get_absl_logger().setLevel('CRITICAL')
 
   if n_heads and not init_from:
     raise click.UsageError('--n-heads describes the source of --init-from.')
   _parse(configs, (*(f'import {name}' for name in imports), *bindings))
-  bound = config.settings(gin.config_str()).get('train.inputs')
-  inputs = getattr(bound, 'name', 'jaxlm.data.text_inputs')
-  owner = 'trainer_lib.train.init_' if init_from else f'{inputs}.'
-  for key, value in {
-    'jaxlm.data.text_inputs.path': text and os.path.abspath(text),
-    f'{inputs}.data': [*map(_anchored, data)] or None,
-    'trainer_lib.train.steps': steps,
-    'trainer_lib.train.init_checkpoint': _anchored(init_from),
-    'trainer_lib.train.init_n_heads': n_heads,
-    f'{owner}tokenizer': _anchored(tokenizer),
-    'trainer_lib.train.mesh': mesh,
-  }.items():
-    try:
-      if value is not None:
-        gin.bind_parameter(key, value)
-    except ValueError:
-      option = key.rpartition('.')[2]
-      raise ValueError(
-        f"The config's inputs, {inputs}, take no --{option}."
-      ) from None
+  _bind_data(text, data)
+  owner = 'trainer_lib.train.init_' if init_from else '{}.'
+  _bind(
+    {
+      'trainer_lib.train.steps': steps,
+      'trainer_lib.train.init_checkpoint': _anchored(init_from),
+      'trainer_lib.train.init_n_heads': n_heads,
+      f'{owner}tokenizer': _anchored(tokenizer),
+      'trainer_lib.train.mesh': mesh,
+    }
+  )
   trainer_lib.train(output_dir)
-  click.echo(output_dir)
+  if hosts.is_chief():
+    click.echo(output_dir)
+
+
+@click.command()
+@click.argument('configs', metavar='CONFIG.gin...', nargs=-1, required=True)
+@click.option(
+  '--device',
+  required=True,
+  metavar='KIND',
+  help='tpu-v4, tpu-v5e, tpu-v5p, tpu-v6e, a100, h100 or h200.',
+)
+@options.mesh
+@click.option(
+  '--n-devices',
+  type=click.IntRange(1),
+  metavar='N',
+  help='For a mesh that has a size of -1, or for none.',
+)
+@_text
+@_data
+@click.option(
+  '--vocab-size',
+  type=click.IntRange(1),
+  metavar='N',
+  help='For a config that takes it from data that are not given.',
+)
+@options.bindings
+def plan(
+  configs: tuple[str, ...],
+  text: str | None,
+  data: tuple[str, ...],
+  bindings: tuple[str, ...],
+  **target: Any,
+) -> None:
+  """Print an experiment's memory and FLOPs, with no accelerator."""
+  os.environ['JAX_PLATFORMS'] = (
+    'cpu'  # A run may be using the one that is here.
+  )
+  from jaxlm import config, planning
+
+  _parse(configs, bindings)
+  _bind_data(text, data)
+  config.require_macros()
+  click.echo(planning.plan(**target))
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +43,42 @@ dtype: Decorator = click.option(
   type=click.Choice(['float32', 'bfloat16', 'auto']),
   help='Of matrix products.',
 )
+
+
+_CLUSTER = [
+  click.option(
+    '--cluster',
+    type=click.Choice(['tpu', 'slurm']),
+    help='Asks a TPU pod or Slurm for the next three.',
+  ),
+  click.option('--coordinator', metavar='ADDRESS:PORT', help='Of host 0.'),
+  click.option('--n-hosts', type=int, metavar='N', help='All the processes.'),
+  click.option('--host-id', type=int, metavar='I', help="This one's, from 0."),
+  click.option(
+    '--host-timeout',
+    'timeout',
+    type=click.IntRange(1),
+    default=100,
+    metavar='SECONDS',
+    help='Of silence, after which a host counts as dead.',
+  ),
+]
+
+
+def cluster(command: Callable[..., None]) -> Callable[..., None]:
+  """Joins other hosts before the command, if it is told of any."""
+
+  @functools.wraps(command)
+  def joined(timeout: int, **options: Any) -> None:
+    names = 'coordinator', 'n_hosts', 'host_id', 'cluster'
+    given = {name: options.pop(name) for name in names}
+    if any(value is not None for value in given.values()):
+      from jaxlm import hosts
+
+      hosts.join(**given, timeout=timeout)
+    command(**options)
+
+  return functools.reduce(lambda f, add: add(f), reversed(_CLUSTER), joined)
 
 
 def source(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,10 +2,9 @@
 
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlm import tokenizers
@@ -74,7 +73,8 @@ class PreparedInputs(TokenInputs):
     (self._batch_size, self._length), self._isolate = shape, isolate
     host_id, n_hosts = host
     share = self._batch_size // n_hosts
-    self._own = range(host_id * share, (host_id + 1) * share)
+    self._share = range(host_id * share, (host_id + 1) * share)
+    self._used: Sequence[int] = range(share)
     facts = [corpus.manifest for corpus in corpora]
     self.tokenizer, self.end_token = corpora[0].tokenizer, facts[0]['end_token']
     self.control_codes = sorted({c.code for c in corpora} - {None})
@@ -90,26 +90,31 @@ class PreparedInputs(TokenInputs):
     }
     super().__init__(lambda _: self._shuffled(), lambda _: self._in_order())
 
-  def _batch(self, rows: Sequence[tuple[Corpus, int, int]]) -> Any:
-    """From each row's corpus, start and end. Padding has no weight."""
-    ids, starts = np.zeros((2, len(self._own), self._length), np.int32)
+  def read_only(self, rows: Callable[[int], Sequence[int]]) -> None:
+    self._used = rows(len(self._share))
+
+  def _batch(self, rows: Mapping[int, tuple[Corpus, int, int]]) -> Any:
+    """From some rows' corpus, start and end. Padding has no weight."""
+    ids, segments = np.zeros((2, len(self._share), self._length), np.int32)
     weights = np.zeros(ids.shape, np.float32)
-    for i, (corpus, start, end) in enumerate(rows):
+    for i, (corpus, start, end) in rows.items():
       own = slice(self._lead, self._lead + end - start)
       ids[i, own], ends = corpus.row(start, end - start)
-      starts[i, ends], weights[i, own] = 1, 1
+      segments[i, 0], segments[i, ends], weights[i, own] = 1, 1, 1
+      segments[i].cumsum(out=segments[i])
       ids[i, : self._lead] = corpus.code or 0
     if self._lead or not self._isolate:  # Every document must see the code.
       return ids, ids, weights
-    return Packed(ids, ids, weights, 1 + starts.cumsum(1, dtype=np.int32))
+    return Packed(ids, ids, weights, segments)
 
   def _batches(self, rows: Any, n_batches: int) -> Any:
     """This host's share of each batch of one order that all hosts have."""
     import grain
 
     def batch(n: int) -> Any:
-      indices = (n * self._batch_size + i for i in self._own)
-      return self._batch([rows[i] for i in indices if i < len(rows)])
+      first = n * self._batch_size + self._share.start
+      used = (i for i in self._used if first + i < len(rows))
+      return self._batch({i: rows[first + i] for i in used})
 
     return grain.MapDataset.range(n_batches).map(batch)
 
@@ -163,12 +168,12 @@ def prepared_inputs(
     held_out: The share of each, at its end, that is kept for evaluation.
     isolate: Whether documents in a row are hidden from each other.
     seed: Sets the order of training.
-    host_id: Which share of each batch to give; by default, this process's.
+    host_id: Which share of each batch to give, for a loop of your own. `train`
+      takes whole batches, of which each host reads only its rows.
     n_hosts: How many shares there are.
   """
   names = [data] if isinstance(data, str | os.PathLike) else data
-  n_hosts = n_hosts or jax.process_count()
-  host_id = jax.process_index() if host_id is None else host_id
+  n_hosts, host_id = n_hosts or 1, host_id or 0
   text.require_sizes(held_out, batch_size, length)
   if not names:
     raise ValueError(

@@ -55,8 +55,8 @@ def Read(
 ) -> Step:
   """Gives a tuple of the fields `keys` of each record; by default, its text.
 
-  With a `seed`, each epoch takes the files in another order. Hosts take
-  records in turn.
+  With a `seed`, each epoch takes the files in another order. `host_id` and
+  `n_hosts` take every nth record, for a loop of your own; Loop wants them all.
   """
 
   def convert(record: Record) -> Any:
@@ -78,8 +78,7 @@ def read(
   def start(generator: None = None) -> Iterator[Any]:
     from jaxlm.data import streams
 
-    own = jax.process_index() if host_id is None else host_id
-    host = own, n_hosts or jax.process_count()
+    host = host_id or 0, n_hosts or 1
     return streams.Reader(source.parts, convert, repeat, seed, host)
 
   vars(start)['repeats'] = repeat

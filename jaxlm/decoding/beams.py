@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlm import hosts
 from jaxlm import layers as tl
 from jaxlm.decoding import session, steps
 from jaxlm.shapes import Tree
@@ -126,7 +127,7 @@ def search(
   counts = np.minimum(room, max_new_tokens).astype(np.int32)
   sizes = n_beams, len(ends), session.bucket(int(counts.max()))
   rules = *batch.masks(ban, ends), counts, np.float32(length_penalty)
-  found = jax.device_get(
+  found = hosts.fetch(
     batch.program(_search, *sizes)(
       batch.weights, (batch.logits, batch.state), batch.inputs, rules
     )

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlm import hosts, sharding
 from jaxlm import layers as tl
-from jaxlm import sharding
 from jaxlm.decoding import sampling, steps
 from jaxlm.kernels import hardware
 from jaxlm.layers import printing, tree
@@ -114,7 +114,7 @@ class Session:
       model = model.sublayer
     if (_prefill,) not in model.programs:
       _require_no_training_layers(model)
-    self.model, self.weights = model, jax.device_put(model.weights)
+    self.model, self.weights = model, sharding.put(model.weights, None)
     self._mesh = sharding.mesh_of(self.weights)
     size = None
     if length is not None:
@@ -133,7 +133,7 @@ class Session:
       self.weights, model.state, tokens, source, context
     )
     notes.enforce()
-    if np.isnan(self.logits).any():
+    if np.isnan(hosts.fetch(self.logits)).any():
       raise FloatingPointError('The model gives NaN; its weights are broken.')
     self.vocab_size = self.logits.shape[1]
 
@@ -187,7 +187,7 @@ class Session:
     n_top = n_top and min(n_top, self.vocab_size)
     # The first token does not wait for the loop to compile.
     drawn, cursor = _pick(self.logits, steps.Cursor(*rows), rules, n_top)
-    yield jax.tree.map(np.array, drawn)
+    yield jax.tree.map(np.array, hosts.fetch(drawn))
 
     program, start = (
       self.program(_steps, donate_argnums=1),
@@ -201,10 +201,11 @@ class Session:
       )
       if n := int(n):
         seconds = time.perf_counter() - began
-        yield jax.tree.map(lambda x, n=n: np.asarray(x)[:, :n], drawn)
+        yield jax.tree.map(lambda x, n=n: x[:, :n], hosts.fetch(drawn))
       if n < n_steps:
         return
       n_steps = int(np.clip(latency * n / seconds, 1, _MAX_STEPS))
+      n_steps = hosts.gather(n_steps)[0]
 
 
 def _require_no_training_layers(model: tl.Layer) -> None:

@@ -15,7 +15,7 @@ from jaxlm.export import tokenizer
 from jaxlm.importers.decoder import Decoder
 from jaxlm.importers.families import FAMILIES
 from jaxlm.language_model import LanguageModel
-from jaxlm.layers import files, tree
+from jaxlm.layers import tree
 
 
 def write(lm: LanguageModel, folder: pathlib.Path) -> None:
@@ -28,7 +28,7 @@ def write(lm: LanguageModel, folder: pathlib.Path) -> None:
   kind, config, theirs = _fit(decoder)
   places = [place.name for place in decoder.places()]
   if extra := [name for name in weights if name not in places]:
-    raise _refusal(f'they have no place for {files.some(extra)}')
+    raise _refusal(f'they have no place for {tree.some(extra)}')
 
   layout, tensors = FAMILIES[kind].layout, {}
   for name, parts in layout.table(theirs).items():

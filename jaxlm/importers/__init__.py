@@ -1,11 +1,10 @@
 """Recognises a checkpoint, and maps its names and layout to a model's."""
 
 import os
-import pathlib
 from collections.abc import Sequence
 
 from jaxlm import config, hub, tokenizers
-from jaxlm.checkpoints import runs
+from jaxlm.checkpoints import location, runs
 from jaxlm.importers import ctrl, huggingface, megatron, run_folder, trax
 from jaxlm.importers.source import Source
 
@@ -18,7 +17,7 @@ def find(
   tokenizer: tokenizers.Source | None = None,
 ) -> Source:
   """Opens a folder, a file or a Hugging Face id; `jaxlm.load` has the rest."""
-  path = pathlib.Path(source).expanduser()
+  path = location(source)
   if hub.is_id(source):
     path = huggingface.download(str(source))
   elif not (

@@ -1,97 +1,115 @@
 """Causal attention, with the kernel chosen by platform."""
 
+import concurrent.futures
+import functools
 import logging
+import math
+import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.kernels import bands, hardware
-from jaxlm.kernels.banded_attention import attend_in_bands
-from jaxlm.kernels.dense_attention import Dropout, attend
+from jaxlm import hosts, sharding
+from jaxlm.kernels import (
+  blockwise_attention,
+  cudnn_attention,
+  hardware,
+  masks,
+  splash_attention,
+)
 
+KERNELS: dict[str, Any] = {
+  'blockwise': blockwise_attention,
+  'cudnn': cudnn_attention,
+  'splash': splash_attention,
+}
+_NATIVE = {'gpu': 'cudnn', 'tpu': 'splash'}
+_SPLASH_LENGTH = 128  # Below this, it would mostly work on padding.
+_MAX_MASK_BYTES = 2**32
 _log = logging.getLogger('jaxlm')
-
-
-@jax.jit
-def band(first: Array, last: Array, keys: Array) -> Array:
-  """Shows each query the keys numbered `first` to `last`: [batch, 1, q, k]."""
-  keys = keys[:, None, None, :]
-  return (first[:, None, :, None] <= keys) & (keys <= last[:, None, :, None])
 
 
 def attend_causally(
   q: Array,
   k: Array,
   v: Array,
-  window: int | None = None,
-  dropout: Dropout | None = None,
-  bounds: tuple[Array, Array, Array] | None = None,
-  stride: int = 1,
+  mask: masks.CausalMask = masks.CausalMask(),
+  kernel: str | None = None,
 ) -> Array:
-  """Attends to a position and the `window - 1` before it, by default to all.
-
-  Shapes are those of `attend`. `bounds` narrow that, for padding or documents:
-  they are the arguments of `band`, each [batch or 1, length]. With a `stride`,
-  they promise that each window starts at a multiple of it.
-  """
-  obstacle = _obstacle_to_cudnn(q, v, dropout, bounds)
-  if obstacle is None:
-    _log.info('Attention kernel: cuDNN.')
-    return jax.nn.dot_product_attention(
-      q.swapaxes(1, 2),
-      k.swapaxes(1, 2),
-      v.swapaxes(1, 2),
-      is_causal=True,
-      local_window_size=None if window is None else (window - 1, 0),
-      implementation='cudnn',
-    ).swapaxes(1, 2)
-  _log.info('Attention kernel: XLA (%s).', obstacle)
-  length, is_plain = q.shape[2], bounds is None
-  numbers = jnp.arange(length)[None]
-  low, high, keys = bounds or (
-    numbers + 1 - (window or length),
-    numbers,
-    numbers,
-  )
-  if window and length > 4 * max(window, 64):
-    local = bands.intervals(
-      low[:, None], high[:, None], keys[:, None], window, stride
-    )
-    return attend_in_bands(q, k, v, [local], dropout)
-
-  # Blocks of queries skip the keys that the mask hides from all of them.
-  size, blocks = max(128, -(-length // 8)), []
-  for start in range(0, length, size):
-    end = min(start + size, length)
-    first = max(start + 1 - window, 0) if window and is_plain else 0
-    shown = band(low[:, start:end], high[:, start:end], keys[:, first:end])
-    blocks.append(
-      attend(
-        q[:, :, start:end],
-        k[:, :, first:end],
-        v[:, :, first:end],
-        shown,
-        dropout and dropout.fold_in(start),
-      )
-    )
-  return jnp.concatenate(blocks, axis=2)
+  """Shapes are those of `dense_attention.attend`. `kernel` forces a choice."""
+  if kernel is None:
+    kernel, reason = _choose(q, k, v, mask)
+  elif obstacle := _obstacle(kernel, q, v, mask):
+    raise ValueError(f'attention_kernel={kernel!r} cannot run: {obstacle}.')
+  else:
+    reason = 'as asked'
+  _log.info('Attention kernel: %s (%s).', kernel, reason)
+  return sharding.by_heads(KERNELS[kernel].attend, q, k, v, mask)
 
 
-def _obstacle_to_cudnn(
-  q: Array, v: Array, dropout: Dropout | None, bounds: object
-) -> str | None:
-  device = jax.devices()[0]
-  obstacles = {
-    f'on {device.platform.upper()}': 'NVIDIA' not in device.device_kind,
-    'cuDNN needs bfloat16': q.dtype != jnp.bfloat16,
-    'cuDNN needs an Ampere or newer GPU': not hardware.has_bfloat16(),
-    'cuDNN needs a head size that is a multiple of 8, up to 128': (
-      q.shape[-1] % 8 or q.shape[-1] > 128
-    ),
-    'cuDNN needs values as wide as keys': q.shape[-1] != v.shape[-1],
-    'cuDNN takes no dropout': dropout is not None,
-    'cuDNN takes no padding, packing or chunks': bounds is not None,
-    'one position': q.shape[2] == 1,
-  }
+def _obstacle(kernel: str, *args: Any) -> str | None:
+  obstacles = {} if kernel == 'blockwise' else KERNELS[kernel].obstacles(*args)
   return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _choose(
+  q: Array, k: Array, v: Array, mask: masks.CausalMask
+) -> tuple[str, str]:
+  """A kernel, and the reason for it."""
+  platform = hardware.platform(q)
+  native, reason = _NATIVE.get(platform), f'on a {platform.upper()}'
+  if native is None:
+    return 'blockwise', reason
+  if obstacle := _obstacle(native, q, v, mask):
+    return 'blockwise', obstacle
+  if native == 'cudnn' and jax.default_backend() != platform:
+    return 'blockwise', 'cuDNN cannot be traced without a GPU'
+  if native == 'splash' and q.shape[2] < _SPLASH_LENGTH:
+    return 'blockwise', f'fewer than {_SPLASH_LENGTH} positions'
+  if native == 'splash' or not cudnn_attention.mask_bytes(q, mask):
+    return native, reason
+  if mask.is_prompt:
+    return 'blockwise', 'cuDNN would need a mask for a padded prompt'
+
+  shapes, layout = jax.tree.flatten(sharding.head_shapes(q, k, v, mask))
+  if cudnn_attention.mask_bytes(shapes[0], mask) > _MAX_MASK_BYTES:
+    return 'blockwise', 'a mask for cuDNN would take over 4 GiB'
+  # A new thread is outside the trace, so it can run programs.
+  with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    masked, blockwise = pool.submit(_race, layout, *shapes).result()
+  return 'cudnn' if masked < blockwise else 'blockwise', (
+    f'cuDNN with a mask took {1e3 * masked:.2f} ms, and blockwise '
+    f'{1e3 * blockwise:.2f} ms'
+  )
+
+
+@functools.cache
+def _race(layout: Any, *shapes: jax.ShapeDtypeStruct) -> list[float]:
+  """Host 0's timings, since all hosts must compile the same program."""
+  *qkv, mask = layout.unflatten([jnp.ones(x.shape, x.dtype) for x in shapes])
+  if mask.bounds is not None:  # One whole document is the worst case.
+    plain = masks.CausalMask(mask.window).as_bounds(shapes[0].shape[2])
+    mask = masks.CausalMask(mask.window, mask.dropout, plain, None, mask.stride)
+  own = [_seconds(kernel, qkv, mask) for kernel in ('cudnn', 'blockwise')]
+  return hosts.gather(own)[0]
+
+
+def _seconds(kernel: str, qkv: list[Array], mask: masks.CausalMask) -> float:
+  """The best of some forward and backward passes; endless if they fail."""
+
+  @jax.jit
+  def both(qkv: list[Array], mask: masks.CausalMask) -> Any:
+    y, pull = jax.vjp(lambda *xs: KERNELS[kernel].attend(*xs, mask), *qkv)
+    return pull(y)
+
+  best = math.inf
+  try:
+    for _ in range(4):
+      start = time.perf_counter()
+      jax.block_until_ready(both(qkv, mask))
+      best = min(best, time.perf_counter() - start)
+  except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
+    _log.info('%s could not be timed: %.200s', kernel, error)
+  return best

@@ -9,14 +9,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlm import sharding
 from jaxlm.kernels import dense_attention as dense
+from jaxlm.kernels import hardware
+from jaxlm.kernels.masks import Dropout
 from jaxlm.shapes import Tree
 
 # Scores at a time. A CPU wants them in its cache, and an accelerator wants few
@@ -66,37 +69,13 @@ def attend_in_bands(
   k: Array,
   v: Array,
   bands: Sequence[Band],
-  dropout: dense.Dropout | None = None,
+  dropout: Dropout | None = None,
 ) -> Array:
   """As `attend`. A query that no band gives a key reads its own value."""
   k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-  noise = dropout and _Noise.draw(dropout, q.shape[1:3])
-  y, sees = _attend(q * q.shape[-1] ** -0.5, k, v, tuple(bands), noise)
+  q *= q.shape[-1] ** -0.5
+  y, sees = sharding.by_heads(_attend, q, k, v, tuple(bands), dropout)
   return jnp.where(sees, y, v)
-
-
-class _Noise(NamedTuple):
-  """Dropout that goes by a pair's tokens, from a random odd number for each.
-
-  Going by places would let later tokens, which move those, change the mask.
-  """
-
-  rate: float
-  queries: Array
-  keys: Array
-
-  @classmethod
-  def draw(cls, dropout: dense.Dropout, shape: tuple[int, ...]) -> '_Noise':
-    bits = jax.vmap(lambda rng: jax.random.bits(rng, (2, *shape)))(dropout.rngs)
-    return cls(dropout.rate, *jnp.unstack(bits | 1, axis=1))
-
-  def between(self, queries: Array, keys: Array) -> Callable[[Array], Array]:
-    def drop(product: Array, weights: Array) -> Array:
-      is_dropped = product >> 8 < jnp.uint32(self.rate * 2**24)
-      return jnp.where(is_dropped, 0, weights / (1 - self.rate))
-
-    rows, columns = take(self.queries, queries), take(self.keys, keys)
-    return jax.tree_util.Partial(drop, rows[..., None] * columns[..., None, :])
 
 
 def _blocks(band: Band, q: Array) -> tuple[Array, Array]:
@@ -107,7 +86,7 @@ def _blocks(band: Band, q: Array) -> tuple[Array, Array]:
   length, width = q.shape[2], len(band.offsets)
   n = -(-length // band.block)
   n_scores = math.prod(q.shape[:2]) * n * width * band.block**2
-  limit = _SCORES.get(jax.default_backend(), _MANY_SCORES)
+  limit = _SCORES.get(hardware.platform(q), _MANY_SCORES)
   n_groups = min(-(-n_scores // limit), n)
   size = -(-n // n_groups) * n_groups
 
@@ -132,7 +111,7 @@ def _operands(
   k: Array,
   v: Array,
   bands: Sequence[Band],
-  noise: _Noise | None,
+  dropout: Dropout | None,
   group: tuple[Array, Array],
 ) -> tuple[Any, ...]:
   """What a dense kernel takes, for a group of blocks of the last band."""
@@ -149,16 +128,18 @@ def _operands(
   for band in bands[:-1]:
     visible &= ~holds(band)
   visible = jnp.broadcast_to(visible, q.shape[:2] + visible.shape[2:])
-  dropout = noise and noise.between(queries, keys)
+  dropout = dropout and dropout.part(
+    lambda x: take(x, queries), lambda x: take(x, keys)
+  )
   return take(q, queries), take(k, keys), take(v, keys), visible, dropout
 
 
 def _forward(
-  q: Array, k: Array, v: Array, bands: Sequence[Band], noise: _Noise | None
+  q: Array, k: Array, v: Array, bands: Sequence[Band], dropout: Dropout | None
 ) -> tuple[tuple[Array, Array], Tree]:
   def attend(bands: Sequence[Band]) -> Tree:
     def run(group: tuple[Array, Array]) -> tuple[Array, Array]:
-      return jax.vmap(dense.forward)(*_operands(q, k, v, bands, noise, group))
+      return jax.vmap(dense.forward)(*_operands(q, k, v, bands, dropout, group))
 
     def unsort(x: Array) -> Array:
       x = jax.lax.collapse(jnp.moveaxis(x, 0, 2), 2, 5)
@@ -172,7 +153,7 @@ def _forward(
   total = jnp.where(sees, total, 0)
   shares = [y * jnp.exp(log - total) for y, log in parts]
   y = functools.reduce(jnp.add, shares).astype(v.dtype)
-  return (y, sees), (q, k, v, bands, noise, total, y)
+  return (y, sees), (q, k, v, bands, dropout, total, y)
 
 
 def _add_at(x: Array, tokens: Array, values: Array) -> Array:
@@ -182,7 +163,7 @@ def _add_at(x: Array, tokens: Array, values: Array) -> Array:
 
 
 def _backward(saved: Tree, grads: tuple[Array, Any]) -> Tree:
-  (q, k, v, bands, noise, total, y), dy = jax.lax.optimization_barrier(
+  (q, k, v, bands, dropout, total, y), dy = jax.lax.optimization_barrier(
     (saved, grads[0])
   )
   by_query = total, dense.mean_gradient(y, dy), dy
@@ -192,7 +173,7 @@ def _backward(saved: Tree, grads: tuple[Array, Any]) -> Tree:
   ) -> Tree:
     queries, keys = group
     parts = jax.vmap(dense.backward)(
-      *_operands(q, k, v, bands, noise, group),
+      *_operands(q, k, v, bands, dropout, group),
       *(take(x, queries) for x in by_query),
     )
     return jax.tree.map(_add_at, sums, (queries, keys, keys), parts), None

@@ -1,6 +1,5 @@
 """Attention under any mask, in plain XLA. Its gradient stores no scores."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -10,29 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm import sharding
+from jaxlm.kernels import hardware
+from jaxlm.kernels.masks import Dropout
+
 HIDDEN = -1e30  # Added to the score of a key that a query does not see.
 _MANY_SCORES = 2**19
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Dropout:
-  """Drops attention weights, with a key for each row of the batch."""
-
-  rate: float = dataclasses.field(metadata={'static': True})
-  rngs: Array
-
-  def fold_in(self, n: int) -> 'Dropout':
-    return Dropout(
-      self.rate, jax.vmap(jax.random.fold_in, (0, None))(self.rngs, n)
-    )
-
-  def __call__(self, x: Array) -> Array:
-    draw = functools.partial(
-      jax.random.bernoulli, p=self.rate, shape=x.shape[1:]
-    )
-    return jnp.where(jax.vmap(draw)(self.rngs), 0, x / (1 - self.rate))
 
 
 @jax.jit  # So that like layers are traced once.
@@ -45,7 +28,8 @@ def attend(
   heads, each of which serves a group of neighbouring query heads.
   """
   visible = jnp.expand_dims(visible, range(4 - visible.ndim))
-  return _attend(q * q.shape[-1] ** -0.5, k, v, visible, dropout)
+  q *= q.shape[-1] ** -0.5
+  return sharding.by_heads(_attend, q, k, v, visible, dropout)
 
 
 def _scores(q: Array, k: Array) -> Array:
@@ -111,7 +95,7 @@ def backward(
 def _in_halves(f: Callable[..., Any], q: Array, k: Array, *rest: Any) -> Any:
   """On a CPU, two independent halves of a batch keep more cores busy."""
   n_scores = math.prod(q.shape[:3]) * k.shape[2]
-  if jax.default_backend() != 'cpu' or n_scores < _MANY_SCORES or len(q) == 1:
+  if hardware.platform(q) != 'cpu' or n_scores < _MANY_SCORES or len(q) == 1:
     return f(q, k, *rest)
 
   def half(rows: slice) -> Any:

@@ -1,4 +1,4 @@
-"""What the hardware offers: compute precision and compiler settings."""
+"""What the hardware offers: its kind, its precision and compiler settings."""
 
 import functools
 import pathlib
@@ -8,6 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+
+
+def _device(arrays: Any) -> Any:
+  """What traced arrays are meant for, which need not be here."""
+  meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+  devices = (mesh.abstract_device for mesh in meshes if not mesh.empty)
+  return next(filter(None, devices), None) or jax.devices()[0]
+
+
+def platform(arrays: Any) -> str:
+  """'cpu', 'gpu' or 'tpu'."""
+  return _device(arrays).platform
+
+
+def device_kind(arrays: Any) -> str:
+  return _device(arrays).device_kind
 
 
 @functools.cache
@@ -51,7 +67,7 @@ def in_one_piece(f: Callable[..., Any], *args: Any) -> Any:
 
   Its temporary arrays are then gone before the next piece makes its own.
   """
-  if jax.default_backend() != 'cpu':
+  if platform(args) != 'cpu':
     return jax.lax.optimization_barrier(f(*jax.lax.optimization_barrier(args)))
   # The CPU's scheduler looks through barriers, but not into a branch.
   f = jax.jit(functools.partial(f))

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm import sharding
+
 
 class KVCache(NamedTuple):
   """A ring in which position p has slot p % capacity.
@@ -35,19 +37,19 @@ class KVCache(NamedTuple):
   @jax.jit
   def write(self, k: Array, v: Array, positions: Array) -> 'KVCache':
     """Stores a chunk at `positions`, [batch, length]; -1 marks padding."""
-    batch, n_heads, capacity, _ = self.keys.shape
+    capacity = self.keys.shape[2]
     last = jnp.maximum(self.last, positions.max(1, keepdims=True))
     kept = (positions >= 0) & (positions > last - capacity)
     slots = jnp.where(kept, positions % capacity, capacity)
-    # With a slice in place of the head index, XLA's CPU backend copies the
-    # whole cache twice a step.
-    where = (
-      jnp.arange(batch)[:, None, None],
-      jnp.arange(n_heads)[:, None],
-      slots[:, None],
+    keys, values = (
+      sharding.by_heads(_store, old, new, slots[:, None])
+      for old, new in ((self.keys, k), (self.values, v))
     )
-    return KVCache(
-      self.keys.at[where].set(k, mode='drop'),
-      self.values.at[where].set(v, mode='drop'),
-      last,
-    )
+    return KVCache(keys, values, last)
+
+
+def _store(old: Array, new: Array, slots: Array) -> Array:
+  # With a slice in place of the head index, XLA's CPU backend copies the whole
+  # cache twice a step.
+  rows, heads, _ = jnp.indices(new.shape[:3], sparse=True)
+  return old.at[rows, heads, slots].set(new, mode='drop')

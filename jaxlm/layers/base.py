@@ -16,7 +16,7 @@ from jaxlm.layers.context import Clock, Context
 from jaxlm.layers.errors import Bound, LayerError, Notes, creation_site
 from jaxlm.layers.initialiser import Initialiser
 from jaxlm.shapes import Tree
-from jaxlm.sharding import Axes
+from jaxlm.sharding import Axes, MeshLike, make_mesh
 
 EMPTY_WEIGHTS = EMPTY_STATE = ()
 GET_WEIGHTS_FROM_CACHE = GET_STATE_FROM_CACHE = tree.Shared()
@@ -53,6 +53,8 @@ class Layer:
   # Whether `init_weights_and_state` sets nothing but `self.weights`, so that
   # loading a checkpoint can skip the drawing.
   pure_init = False
+  # Whether it can run under `jit`, as that kind can, and so draw on a mesh.
+  traceable_init = False
   # Whether `backward` replaces automatic differentiation.
   has_backward = False
   # Whether zeros after a source change nothing, so that samplers may add some.
@@ -288,6 +290,7 @@ class Layer:
     input_signature: Tree,
     rng: Array | None = None,
     use_cache: bool = False,
+    mesh: MeshLike = None,
   ) -> tuple[Tree, Tree]:
     """Draws, stores and returns weights and state for such inputs.
 
@@ -295,6 +298,7 @@ class Layer:
       input_signature: A ShapeDtype, or a tuple of them.
       rng: Becomes the layer's key. Each weight's key derives from its path.
       use_cache: Whether sublayers that already have weights keep them.
+      mesh: Sizes such as 'fsdp=8', to draw the weights already split.
     """
     signature = shapes.signature(input_signature)
     call = frame.current()
@@ -302,9 +306,12 @@ class Layer:
       call.run.init.draw_nested(self, signature, call, rng)
     else:
       self._rng = self._rng if rng is None else rng
-      initialiser = Initialiser(self, keep=use_cache)
+      mesh = None if mesh is None else make_mesh(mesh)
+      initialiser = Initialiser(self, keep=use_cache, mesh=mesh)
       initialiser.draw(self, signature, self._rng)
       initialiser.commit()
+      if mesh is not None:
+        tree.place(self, mesh)
     return self.weights, self.state
 
   def output_signature(self, input_signature: Tree) -> Tree:

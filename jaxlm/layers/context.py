@@ -21,6 +21,7 @@ class Context:
     dtype: The dtype of matrix products; None keeps that of their operands.
     capacity: A promise to decode at most so many positions, which lets caches
       be smaller than `max_len`.
+    kernel: For causal attention; by default the platform's.
   """
 
   valid: Array | np.ndarray | None = None
@@ -29,6 +30,12 @@ class Context:
   capacity: int | None = dataclasses.field(
     default=None, metadata={'static': True}
   )
+  kernel: str | None = dataclasses.field(
+    default=None, metadata={'static': True}
+  )
+
+  def for_another_sequence(self) -> 'Context':
+    return Context(dtype=self.dtype, kernel=self.kernel)
 
   @property
   def is_plain(self) -> bool:

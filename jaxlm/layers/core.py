@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlm import sharding
 from jaxlm.config import configurable
 from jaxlm.kernels import matmul
 from jaxlm.layers import initializers as init
@@ -63,7 +64,8 @@ class Dense(Leaf):
     dtype = self.context.dtype
     # The bias is added at its own precision, and so its gradient is summed.
     y = self.run_module(x, dot_general=_product(dtype))
-    return y.astype(dtype or y.dtype)
+    y = y.astype(dtype or y.dtype)
+    return sharding.constrain(y, *self.weight_axes['kernel'][1:])
 
 
 @configurable
@@ -97,8 +99,12 @@ class Embedding(Leaf):
     complaint = f'id {{value}} is outside the vocabulary of {size} ids.'
     self.require_below(size, ids, complaint)
     # Under a caller's own jit, a negative id must give NaN and not wrap round.
-    rows = self.run_module(jnp.where(ids < 0, size, ids.astype(int)))
-    return rows.astype(self._dtype)  # The table may be held narrower.
+    ids, params = jnp.where(ids < 0, size, ids.astype(int)), self.params
+    if ids.shape[1:] != (1,):  # A decode step moves its few rows instead.
+      params = jax.tree.map(sharding.gathered, params, dict(self.weight_axes))
+    rows = self.run_module(ids, params)
+    # The table may be held narrower.
+    return sharding.constrain(rows.astype(self._dtype), 'embed')
 
 
 class Unembedding(Layer):
@@ -113,9 +119,9 @@ class Unembedding(Layer):
     self.sublayers[0].init(ShapeDtype(input_signature.shape[:-1], jnp.int32))
 
   def forward(self, x: Array) -> Array:
-    return matmul.project_onto_rows(
-      x, self.sublayers[0].weights, self.context.dtype
-    )
+    table = self.sublayers[0].weights
+    logits = matmul.project_onto_rows(x, table, self.context.dtype)
+    return sharding.constrain(logits, 'vocab')
 
 
 class Weights(Layer):

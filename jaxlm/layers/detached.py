@@ -17,7 +17,7 @@ class Detached:
   """A layer at its place in a tree: it keeps its paths, and so its keys."""
 
   def __init__(self, layer: Layer, scope: frame.Scope) -> None:
-    self.layer, self._scope = layer, scope.copy()
+    self.layer, self.scope = layer, scope.copy()
     # The walk also takes these names, so that later layers get others.
     self.paths = [path for path, _ in tree.walk(layer, scope)]
 
@@ -34,7 +34,7 @@ class Detached:
     """As `Layer.apply`. It repeats `choices`, and returns all that it made."""
     made = dict(choices or {})
     run = frame.Pass(frame.current_pass(), outputs=outputs, choices=made)
-    with frame.inside(frame.Call(run, key, context, self._scope.copy())):
+    with frame.inside(frame.Call(run, key, context, self.scope.copy())):
       self.layer.weights, self.layer.state = weights, state
       y = self.layer(x)
       run.require_no_cache_outside(tree.unique(self.layer))

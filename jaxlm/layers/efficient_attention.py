@@ -15,6 +15,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm import sharding
 from jaxlm.config import configurable
 from jaxlm.kernels import matmul
 from jaxlm.layers import initializers as init
@@ -136,9 +137,8 @@ class _Projected(Efficient):
   def _output(self, y: Array) -> Array:
     kernel = self._weight('output')
     kernel = kernel.reshape(-1, kernel.shape[-1])
-    return self._drop_output(
-      matmul.project(merge(y), kernel, self.context.dtype)
-    )
+    y = matmul.project(merge(y), kernel, self.context.dtype)
+    return self._drop_output(sharding.constrain(y, 'embed'))
 
 
 class _SelfAttention(_Projected):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm import checkpoints, shapes
+from jaxlm import checkpoints, shapes, sharding
 from jaxlm.layers import frame, tree
 from jaxlm.layers.initialiser import Initialiser
 from jaxlm.shapes import Tree
@@ -22,7 +22,7 @@ Path = str | os.PathLike[str]
 def save(
   layer: 'Layer', path: Path, weights_only: bool, input_signature: Tree
 ) -> None:
-  weights, state, signature = values_of(layer)
+  weights, state, signature, _ = values_of(layer)
   signature = input_signature or signature
   if signature is None and not weights:
     raise ValueError(f'{layer.name} has nothing to save; call init first.')
@@ -100,6 +100,13 @@ def share(layer: 'Layer', source: 'Layer') -> None:
   _share_state(layer, source)
 
 
+def release(layer: 'Layer', source: 'Layer') -> None:
+  """Leaves only shapes in `layer`, so that `source` can free old weights."""
+  common = tree.unique(source)
+  for slot in tree.unique(layer).keys() - common.keys():
+    slot.weights = shapes.abstract(tree.held(slot, 'weights'))
+
+
 def _share_state(layer: 'Layer', source: 'Layer') -> None:
   state, own = tree.named(source, 'state'), tree.named(layer, 'state')
   fits = {
@@ -107,7 +114,7 @@ def _share_state(layer: 'Layer', source: 'Layer') -> None:
     for name in own
     if name in state and np.shape(state[name]) == np.shape(own[name])
   }
-  tree.assign(layer, 'state', fitted(fits, own, 'the other mode'))
+  tree.assign(layer, 'state', placed(fits, shapes.abstract(own)))
 
 
 def fill(
@@ -119,7 +126,7 @@ def fill(
   dtype: Any = None,
 ) -> None:
   """Replaces an initialised layer's values with the saved ones."""
-  wanted = tree.named(layer)
+  wanted = tree.signatures(layer)
   weights = saved.weights
   if isinstance(weights, list):
     weights = _by_position(weights, list(wanted), path, 'weights')
@@ -128,11 +135,14 @@ def fill(
   if dtype is not None:
     matrices = (name for name, w in wanted.items() if len(np.shape(w)) > 1)
     wanted |= {n: shapes.ShapeDtype(wanted[n].shape, dtype) for n in matrices}
-  places = None if mesh is None else tree.shardings(layer, mesh)
-  weights = fitted(weights, wanted, path, places)
+  wanted = at_places(wanted, mesh and tree.shardings(layer, mesh))
+  weights, state = checked(weights, wanted, path), saved.state
+  if saved.fetch is not None:
+    weights, state = saved.fetch(wanted)
+  weights = placed(weights, wanted)
 
-  fresh = tree.named(layer, 'state')
-  state = {} if weights_only or not fresh else saved.state
+  fresh = tree.signatures(layer, 'state')
+  state = {} if weights_only or not fresh else state
   if isinstance(state, list):
     names = [
       name
@@ -142,7 +152,7 @@ def fill(
       if f'{name}.'.startswith(f'{prefix}.') and not leaf.sublayers
     ]
     state = _by_position(state, names, path, 'state (try weights_only=True)')
-  tree.assign(layer, 'state', fitted(state, fresh, path))
+  tree.assign(layer, 'state', placed(checked(state, fresh, path), fresh))
   tree.assign(layer, 'weights', weights)
 
 
@@ -170,18 +180,28 @@ def require_names(
   arrays: Collection[str], wanted: Collection[str], path: Path
 ) -> None:
   if missing := [name for name in wanted if name not in arrays]:
-    raise ValueError(f'These are missing from {path}: {some(missing)}.')
+    raise ValueError(f'These are missing from {path}: {tree.some(missing)}.')
   if extra := [name for name in arrays if name not in wanted]:
-    raise ValueError(f'This model has no place for {some(extra)}, in {path}.')
+    raise ValueError(
+      f'This model has no place for {tree.some(extra)}, in {path}.'
+    )
 
 
-def fitted(
-  arrays: Mapping[str, Any],
-  wanted: Mapping[str, Any],
-  path: Path,
-  shardings: Mapping[str, Any] | None = None,
-) -> dict[str, jax.Array]:
-  """The arrays that are wanted, on the device, with their shapes checked."""
+def at_places(wanted: Tree, places: Tree) -> Tree:
+  """Shapes that also say where their arrays belong, unless `places` is None."""
+  if places is None:
+    return shapes.abstract(wanted)
+  return jax.tree.map(
+    lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
+    shapes.abstract(wanted),
+    places,
+  )
+
+
+def checked(
+  arrays: Mapping[str, Any], wanted: Mapping[str, Any], path: Path
+) -> dict[str, Any]:
+  """The arrays that are wanted, which must have those shapes."""
   found = {}
   for name in filter(arrays.__contains__, wanted):
     array, like = arrays[name], wanted[name]
@@ -193,18 +213,16 @@ def fitted(
         'this model.'
       )
     found[name] = array
-
-  # The largest go first, while there is most room for a copy on the way.
-  for name in sorted(found, key=lambda name: -found[name].size):
-    array, dtype = found[name], shapes.abstract(wanted[name]).dtype
-    place = shardings and shardings[name]
-    if isinstance(array, checkpoints.Stored):
-      found[name] = jax.device_put(array.read(dtype), place).block_until_ready()
-    else:
-      found[name] = jax.device_put(array.astype(dtype, copy=False), place)
   return found
 
 
-def some(names: list[str]) -> str:
-  more = f' and {len(names) - 3} more' if len(names) > 3 else ''
-  return ', '.join(names[:3]) + more
+def placed(found: dict[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+  """Replaces each array with one of the dtype and sharding that are wanted."""
+  # The largest go first, while there is most room for a copy on the way.
+  for name in sorted(found, key=lambda name: -found[name].size):
+    array, dtype, place = found[name], wanted[name].dtype, wanted[name].sharding
+    if isinstance(array, checkpoints.Stored):
+      found[name] = sharding.put(array.read(dtype), place).block_until_ready()
+    else:
+      found[name] = sharding.put(array.astype(dtype, copy=False), place)
+  return found

@@ -29,6 +29,8 @@ class Flax(Layer):
     **call_kwargs: Passed to each call, such as `deterministic=False`.
   """
 
+  traceable_init = True
+
   def __init__(
     self,
     module: nn.Module,
@@ -95,8 +97,10 @@ class Leaf(Weighted):
   def forward(self, inputs: Tree) -> Tree:
     return self.run_module(inputs, dtype=self.context.dtype)
 
-  def run_module(self, x: Tree, **settings: Any) -> Tree:
-    return _apply(self.module, tuple(settings.items()), self.params, x)
+  def run_module(self, x: Tree, params: Tree = None, **settings: Any) -> Tree:
+    return _apply(
+      self.module, tuple(settings.items()), params or self.params, x
+    )
 
 
 # Compiled so that like layers are traced once, which is most of start-up.

@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -36,14 +36,27 @@ class Slot:
 class Scope:
   """Hands out unique dotted paths under one prefix."""
 
-  def __init__(self, prefix: str = '') -> None:
-    self._prefix = prefix
+  def __init__(self, prefix: str = '', loop: Any = None) -> None:
+    self._prefix, self._loop = prefix, loop
     self._taken: set[str] = set()
 
+  @classmethod
+  def of(cls, paths: Sequence[str], turn: Array) -> 'Scope':
+    """For the block at `paths[0]`, while it stands in for `paths[turn]`."""
+    return cls(''.join(paths[0].rpartition('.')[:2]), (paths, turn))
+
   def copy(self) -> 'Scope':
-    twin = Scope(self._prefix)
+    twin = Scope(self._prefix, self._loop)
     twin._taken = set(self._taken)
     return twin
+
+  def number(self, path: str) -> Any:
+    """What a layer's key derives from."""
+    if self._loop is None:
+      return zlib.crc32(path.encode()) >> 1
+    paths, turn = self._loop
+    inner = path.removeprefix(paths[0])
+    return jax.numpy.array([Scope().number(p + inner) for p in paths])[turn]
 
   def enter(self, key: str, transparent: bool) -> tuple[str, 'Scope']:
     """Returns a layer's path, and the scope of its sublayers."""
@@ -53,7 +66,7 @@ class Scope:
       name = f'{key}_{n}'
     self._taken.add(name)
     path = self._prefix + name
-    return path, self if transparent else Scope(f'{path}.')
+    return path, self if transparent else Scope(f'{path}.', self._loop)
 
 
 @dataclasses.dataclass
@@ -126,7 +139,7 @@ class Call:
     )
 
   def with_path(self, key: Array) -> Array:
-    return jax.random.fold_in(key, zlib.crc32(self.path.encode()) >> 1)
+    return jax.random.fold_in(key, self.scope.number(self.path))
 
 
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar(

@@ -1,16 +1,34 @@
 """What every attention layer shares: heads, dropout, a clock and a cache."""
 
+import contextlib
+import contextvars
+import math
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.kernels.dense_attention import Dropout, attend
+from jaxlm.kernels.dense_attention import attend
+from jaxlm.kernels.masks import Dropout
 from jaxlm.layers import frame, tree
 from jaxlm.layers.base import Layer
 from jaxlm.layers.core import dropout_rate
 from jaxlm.layers.patterns import Pattern, Scene
 
 BARE_MAX_LEN = 2048  # Of a layer that no model has told otherwise.
+_tally = contextvars.ContextVar[list[int] | None]('tally', default=None)
+
+
+@contextlib.contextmanager
+def tallying() -> Iterator[list[int]]:
+  """Attention only lists the multiplications that it needs, and gives zeros."""
+  tally: list[int] = []
+  token = _tally.set(tally)
+  try:
+    yield tally
+  finally:
+    _tally.reset(token)
 
 
 class Heads(Layer):
@@ -45,11 +63,15 @@ class Heads(Layer):
     ]
 
   def attend(self, pattern: Pattern, q: Array, k: Array, v: Array) -> Array:
+    if (tally := _tally.get()) is not None:
+      n_pairs = int(pattern.n_seen(q.shape[2]).sum())
+      tally.append(math.prod(q.shape[:2]) * n_pairs * (q.shape[3] + v.shape[3]))
+      return jnp.zeros((*q.shape[:3], v.shape[3]), v.dtype)
     capacity, promised = self._capacity, self.context.capacity
     scene = Scene(
       self.context,
       self.positions(q.swapaxes(1, 2)),
-      self._dropout(q),
+      self._dropout(q, k),
       self._model_len,
       capacity and min(capacity, promised or capacity),
       self.cache,
@@ -62,14 +84,12 @@ class Heads(Layer):
     """Under a mask that broadcasts to [batch, heads, queries, keys]."""
     if self.context.segments is not None:
       raise ValueError('Masked and cross attention do not take packed rows.')
-    y = attend(q, k, v, visible, self._dropout(q))
+    y = attend(q, k, v, visible, self._dropout(q, k))
     # A query that sees nothing must not read the padding instead.
     return y * visible.any(-1, keepdims=True)
 
-  def _dropout(self, q: Array) -> Dropout | None:
-    if not self._rate:
-      return None
-    return Dropout(self._rate, jax.random.split(self.rng, len(q)))
+  def _dropout(self, q: Array, k: Array) -> Dropout | None:
+    return Dropout.draw(self._rate, self.rng, q, k) if self._rate else None
 
   def _hash_key(self, seed: int) -> Array:
     """New at each step of training, and else fixed by the layer's path."""

@@ -1,14 +1,15 @@
 """Initialisation: one abstract pass, in which each layer learns its shapes."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from jaxlm import shapes
+from jaxlm import shapes, sharding
 from jaxlm.layers import frame, tree
 from jaxlm.shapes import Tree
 
@@ -23,14 +24,21 @@ class Initialiser:
     root: The tree.
     keep: Whether layers keep the values that they already have.
     shapes_only: Whether layers marked `pure_init` get shapes for weights.
+    mesh: If given, each device draws only its own part of a weight.
   """
 
   def __init__(
-    self, root: 'Layer', keep: bool = False, shapes_only: bool = False
+    self,
+    root: 'Layer',
+    keep: bool = False,
+    shapes_only: bool = False,
+    mesh: Any = None,
   ) -> None:
     self._drawn = frame.Pass(parent=frame.current_pass(), init=self)
     self._layers = tree.unique(root)
     self._keep, self._shapes_only = keep, shapes_only
+    self._mesh = mesh if mesh is not None and mesh.size > 1 else None
+    self._programs: dict[Any, Any] = {}
     self._done: set[frame.Slot] = set()
     with core.take_current_trace() as trace:
       self._trace = trace
@@ -101,9 +109,10 @@ class Initialiser:
     adopted = slot.weights if keep else ()
     slot.weights, slot.state, slot.cache = (), (), {}
 
-    def draw() -> Tree:
+    def draw(key: Array | None = None) -> Tree:
+      call.own_key = call.own_key if key is None else key
       layer.init_weights_and_state(signature)
-      return slot.weights
+      return slot.weights, slot.state
 
     path, _ = self._layers.get(layer.slot, (call.path, layer))
     call = dataclasses.replace(
@@ -115,11 +124,36 @@ class Initialiser:
       core.set_current_trace(self._trace),
       frame.inside(call),
     ):
-      lazy = self._shapes_only and layer.pure_init
-      weights = jax.eval_shape(draw) if lazy else draw()
+      if self._shapes_only and layer.pure_init:
+        weights, _ = jax.eval_shape(draw)
+      elif self._mesh and (layer.pure_init or layer.traceable_init):
+        weights, slot.state = self._in_parts(layer, draw, call.rng)
+      else:
+        weights, _ = draw()
     slot.weights = adopted if jax.tree.leaves(adopted) else weights
     slot.initialised = True
     return True
+
+  def _in_parts(
+    self, layer: 'Layer', draw: Callable[[Array], Tree], key: Array
+  ) -> Tree:
+    """`draw(key)`, compiled to leave its results on the mesh."""
+    closed, found = jax.make_jaxpr(draw, return_shape=True)(key)
+    axes = [*layer.weight_axes.values()][: len(jax.tree.leaves(found[0]))]
+    axes += [()] * (len(closed.out_avals) - len(axes))
+    places = tuple(
+      sharding.weight_sharding(self._mesh, x.shape, own)
+      for x, own in zip(closed.out_avals, axes, strict=True)
+    )
+    # Like layers have like programs, and one compilation serves them all.
+    name = str(closed.jaxpr), places
+    if name not in self._programs:
+      self._programs[name] = jax.jit(
+        lambda *args: tuple(jax.core.eval_jaxpr(closed.jaxpr, *args)),
+        out_shardings=places,
+      )
+    arrays = self._programs[name](closed.consts, key)
+    return jax.tree.unflatten(jax.tree.structure(found), arrays)
 
 
 def _stand_in(weight: Tree) -> Array:

@@ -7,15 +7,17 @@ output and its new cache. It has no weights.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxlm.kernels import attention, bands, bucket_table
+from jaxlm import sharding
+from jaxlm.kernels import attention, bands, bucket_table, masks
 from jaxlm.kernels.banded_attention import attend_in_bands, take
-from jaxlm.kernels.dense_attention import Dropout, attend
+from jaxlm.kernels.dense_attention import attend
 from jaxlm.kernels.kv_cache import KVCache
 from jaxlm.layers.choices import choose
 from jaxlm.layers.context import Context
@@ -27,7 +29,7 @@ class Scene(NamedTuple):
 
   context: Context
   positions: Array
-  dropout: Dropout | None
+  dropout: masks.Dropout | None
   max_len: int  # The model's.
   capacity: int | None  # How many positions a cache may get; None for no cache.
   cache: Tree
@@ -44,7 +46,13 @@ class Scene(NamedTuple):
     return self.context.mask(self.positions, -1)
 
 
-Pattern = Callable[[Array, Array, Array, Scene], tuple[Array, Tree]]
+class Pattern(Protocol):
+  def __call__(
+    self, q: Array, k: Array, v: Array, scene: Scene
+  ) -> tuple[Array, Tree]: ...
+
+  def n_seen(self, length: int) -> np.ndarray:
+    """The most keys that each position of a row can see."""
 
 
 def unit(x: Array) -> Array:
@@ -67,6 +75,13 @@ class Causal:
   stride: int = 1
   skips_self: bool = False
 
+  def n_seen(self, length: int) -> np.ndarray:
+    t = np.arange(length)
+    reach = np.minimum(
+      t, (self.window or length) - self.stride + t % self.stride
+    )
+    return np.maximum(reach + 1 - self.skips_self, 1)
+
   def __call__(
     self, q: Array, k: Array, v: Array, scene: Scene
   ) -> tuple[Array, Tree]:
@@ -83,13 +98,8 @@ class Causal:
       cache = (past or KVCache.empty(k, v, size)).write(k, v, numbers)
 
     if cache is None or past is None:
-      is_plain = context.is_plain and stride == 1 and not self.skips_self
-      bounds = None if is_plain else (first, last, numbers)
-      stride = stride if context.segments is None else 1
-      y = attention.attend_causally(
-        q, k, v, window, scene.dropout, bounds, stride
-      )
-      return y, cache
+      mask = self._mask(scene, (first, last, numbers))
+      return attention.attend_causally(q, k, v, mask, context.kernel), cache
 
     if window is None or q.shape[2] == 1:
       k, v, keys = cache.keys, cache.values, cache.positions()
@@ -97,7 +107,24 @@ class Causal:
       k = jnp.concatenate([past.keys, k], axis=2)
       v = jnp.concatenate([past.values, v], axis=2)
       keys = jnp.concatenate([past.positions(), numbers], axis=1)
-    return attend(q, k, v, attention.band(first, last, keys)), cache
+    return attend(q, k, v, masks.band(first, last, keys)[:, None]), cache
+
+  def _mask(self, scene: Scene, bounds: masks.Bounds) -> masks.CausalMask:
+    context, is_prompt = scene.context, scene.capacity is not None
+    is_simple = self.stride == 1 and not self.skips_self
+    if is_simple and context.is_plain:
+      return masks.CausalMask(self.window, scene.dropout)
+    # Padding takes places in a row, but none in a window.
+    is_simple &= self.window is None or context.valid is None
+    starts = context.mask(bounds[2] - scene.positions, -1)
+    return masks.CausalMask(
+      self.window,
+      scene.dropout,
+      jax.tree.map(lambda x: x[:, None], bounds),
+      starts[:, None] if is_simple else None,
+      self.stride if context.segments is None else 1,
+      is_prompt,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,6 +194,10 @@ class CausalHashed:
   hashing: Hashing
   n_local: int
 
+  def n_seen(self, length: int) -> np.ndarray:
+    n_hashed = self.hashing.n_hashes * self.hashing.chunk_len
+    return np.arange(length).clip(1, self.n_local + n_hashed)
+
   def __call__(
     self, q: Array, k: Array, v: Array, scene: Scene
   ) -> tuple[Array, Tree]:
@@ -187,7 +218,7 @@ class CausalHashed:
       query, buckets, position = token
       table, mates = bucket_table.push(table, buckets, position)
       keys = self._keys(mates, position[:, None, None])
-      k, v = take(memory.keys, keys), take(memory.values, keys)
+      k, v = (sharding.by_heads(take, x, keys) for x in memory[:2])
       return table, attend(query[:, :, None], k, v, keys[:, :, None] >= 0)
 
     tokens = jnp.moveaxis(q, 2, 0), jnp.moveaxis(buckets, 3, 0), scene.numbers.T
@@ -238,6 +269,11 @@ class BothWays:
   skips_self: bool = False
   hashing: Hashing | None = None
 
+  def n_seen(self, length: int) -> np.ndarray:
+    n_rounds = self.hashing.n_hashes if self.hashing else 1
+    n_near = (self.chunk_len or length) * len(self.offsets) * n_rounds
+    return np.full(length, min(n_near, length))
+
   def __call__(
     self, q: Array, k: Array, v: Array, scene: Scene
   ) -> tuple[Array, Tree]:
@@ -271,18 +307,28 @@ class Mixed:
   std_length: int
   hashed: CausalHashed | BothWays
 
+  @property
+  def _plain(self) -> Causal | BothWays:
+    is_causal = isinstance(self.hashed, CausalHashed)
+    return (Causal if is_causal else BothWays)(self.std_length)
+
+  def n_seen(self, length: int) -> np.ndarray:
+    last = np.arange(length) if isinstance(self._plain, Causal) else length - 1
+    early, late = self._plain.n_seen(length), self.hashed.n_seen(length)
+    return np.where(last < self.std_length, early, late)
+
   def __call__(
     self, q: Array, k: Array, v: Array, scene: Scene
   ) -> tuple[Array, Tree]:
-    n, length = self.std_length, q.shape[2]
-    is_causal = isinstance(self.hashed, CausalHashed)
-    plain = Causal(n) if is_causal else BothWays(n)
+    n, length, plain = self.std_length, q.shape[2], self._plain
+    is_causal = isinstance(plain, Causal)
     if scene.capacity is None and length <= n:
       return plain(q, k, v, scene)
     near, far = (scene._replace(cache=c) for c in scene.cache or (None, None))
     # Without padding or documents, the rest cannot be among the first n.
     end = n if scene.context.is_plain and scene.capacity is None else length
-    near = near._replace(positions=scene.positions[:, :end])
+    dropout = scene.dropout and scene.dropout.cut(slice(end), slice(end))
+    near = near._replace(positions=scene.positions[:, :end], dropout=dropout)
     early, first = plain(q[:, :, :end], k[:, :, :end], v[:, :, :end], near)
     early = jnp.pad(early, [(0, 0), (0, 0), (0, length - end), (0, 0)])
     late, second = self.hashed(q, k, v, far)

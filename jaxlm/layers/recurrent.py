@@ -72,7 +72,7 @@ class Scan(Combinator):
     [layer], axis, stack = self.sublayers, self._axis, as_stack(inputs)
     n_xs, n_ys = self.n_in - self._n_carry, self.n_out - self._n_carry
     xs = tuple(jnp.moveaxis(x, axis, 0) for x in stack[:n_xs])
-    first, inner = stack[n_xs:], Context(dtype=self.context.dtype)
+    first, inner = stack[n_xs:], self.context.for_another_sequence()
     context = self.context if axis == 1 else inner
     if frame.initialising():
       y = as_stack(layer(bare([*(x[0] for x in xs), *first]), context=inner))

@@ -148,7 +148,8 @@ def _undo(
 
   layer = step.layer
   assert isinstance(layer, ReversibleLayer)
-  call = frame.Call(frame.Pass(), key, context, path=step.paths[0])
+  run = frame.Pass(choices=record.choices)
+  call = frame.Call(run, key, context, step.scope.copy(), step.paths[0])
   call.slot, values = layer.slot, (weights, record.state, record.new_state)
   with layer.blamed('reverse', call.path, y), frame.inside(call):
     layer.weights, layer.state = weights, record.state

@@ -192,9 +192,9 @@ class ReversibleSerial(_Composite, Serial):
     return [
       step
       for layer in self.sublayers
-      for step in detached.unroll(layer, scope, _is_stack)
+      for step in detached.unroll(layer, scope, is_stack)
     ]
 
 
-def _is_stack(layer: Layer) -> bool:
+def is_stack(layer: Layer) -> bool:
   return isinstance(layer, ReversibleSerial)

@@ -1,13 +1,16 @@
 """A tree of layers seen as nested tuples, as Trax has it, or as flat names."""
 
-from collections.abc import Iterator, Mapping
+import collections
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
-from jaxlm import sharding
+from jaxlm import shapes, sharding
 from jaxlm.layers import frame
 from jaxlm.layers.context import Clock
 from jaxlm.shapes import Tree
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar('T')
 Kind = Literal['weights', 'state']
 KINDS: tuple[Kind, Kind] = ('weights', 'state')
+_log = logging.getLogger('jaxlm')
 
 
 class Shared(NamedTuple):
@@ -29,6 +33,31 @@ class WithCache(NamedTuple):
 
   state: Tree
   cache: dict[str, Tree]
+
+
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+  """An array that is made whenever it is asked for."""
+
+  shape: tuple[int, ...]
+  dtype: Any
+  read: Callable[[], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lent:
+  """In a slot, for a tree of Deferred arrays that another layer keeps."""
+
+  values: Tree
+
+
+def held(slot: frame.Slot, kind: Kind) -> Tree:
+  values = getattr(slot, kind)
+  return values.values if isinstance(values, Lent) else values
+
+
+def _read(value: Any) -> Any:
+  return value.read() if isinstance(value, Deferred) else value
 
 
 def walk(
@@ -68,6 +97,8 @@ def gather(layer: 'Layer', kind: Kind, seen: set[frame.Slot]) -> Tree:
     values = tuple(gather(sub, kind, seen) for sub in layer.sublayers)
   else:
     values = getattr(slot, kind)
+    if isinstance(values, Lent):
+      values = jax.tree.map(_read, values.values)
   if kind == 'state' and slot.cache:
     return WithCache(values, slot.cache)
   return values
@@ -107,38 +138,49 @@ def scatter(
 
 
 def _entries(
-  layer: 'Layer', kind: Kind
+  layer: 'Layer', kind: Kind, exposes: bool = False
 ) -> Iterator[tuple[str, Any, sharding.Axes]]:
   for own, (path, leaf) in unique(layer).items():
     slot = frame.resolve(own)
-    slot.exposed = True
+    slot.exposed |= exposes
     declared = iter(leaf.weight_axes.items() if kind == 'weights' else ())
-    for keys, value in jax.tree.leaves_with_path(getattr(slot, kind)):
+    for keys, value in jax.tree.leaves_with_path(held(slot, kind)):
       default = jax.tree_util.keystr(keys, simple=True, separator='.')
       name, axes = next(declared, (default, ()))
       yield f'{path}.{name}' if name else path, value, axes
 
 
-def named(layer: 'Layer', kind: Kind = 'weights') -> dict[str, Any]:
+def named(
+  layer: 'Layer', kind: Kind = 'weights', but: Container[str] = ()
+) -> dict[str, Any]:
   """Each array by its name, such as 'block_0.FeedForward.up.kernel'.
 
   The order is Trax's, and the names are the same in every mode. The decode
   cache is not included.
   """
-  return {name: value for name, value, _ in _entries(layer, kind)}
+  entries = _entries(layer, kind, exposes=True)
+  return {name: _read(value) for name, value, _ in entries if name not in but}
+
+
+def signatures(layer: 'Layer', kind: Kind = 'weights') -> dict[str, Any]:
+  """The shapes of `named`, which take no memory."""
+  return {name: shapes.abstract(x) for name, x, _ in _entries(layer, kind)}
+
+
+def weight_axes(layer: 'Layer') -> list[sharding.Axes]:
+  return [axes for _, _, axes in _entries(layer, 'weights')]
 
 
 def assign(layer: 'Layer', kind: Kind, values: Mapping[str, Any]) -> None:
   """The inverse of `named`. Arrays that `values` lacks stay as they are."""
-  arrays = iter([values.get(n, old) for n, old in named(layer, kind).items()])
+  entries = _entries(layer, kind, exposes=True)
+  arrays = iter([values[n] if n in values else _read(x) for n, x, _ in entries])
   for own in unique(layer):
     slot = frame.resolve(own)
-    setattr(
-      slot, kind, jax.tree.map(lambda _: next(arrays), getattr(slot, kind))
-    )
+    setattr(slot, kind, jax.tree.map(lambda _: next(arrays), held(slot, kind)))
 
 
-def shardings(layer: 'Layer', mesh: Mesh) -> dict[str, NamedSharding]:
+def shardings(layer: 'Layer', mesh: Any) -> dict[str, NamedSharding]:
   """Where each named weight belongs on `mesh`."""
   return {
     name: sharding.weight_sharding(mesh, value.shape, axes)
@@ -146,11 +188,27 @@ def shardings(layer: 'Layer', mesh: Mesh) -> dict[str, NamedSharding]:
   }
 
 
+def log_replicated(layer: 'Layer', mesh: Any) -> None:
+  """Names the weights that are split less than their rules ask."""
+  names = collections.defaultdict(list)
+  for name, value, axes in _entries(layer, 'weights'):
+    for cause in sharding.undivided(mesh, value.shape, axes):
+      names[cause].append(name)
+  for cause, found in names.items() if jax.process_index() == 0 else ():
+    _log.warning('%s, so that is replicated in %s.', cause, some(found))
+
+
+def some(names: list[str]) -> str:
+  more = f' and {len(names) - 3} more' if len(names) > 3 else ''
+  return ', '.join(names[:3]) + more
+
+
 def place(layer: 'Layer', mesh: sharding.MeshLike) -> None:
   """Moves a layer's weights and state onto a mesh."""
   mesh = sharding.make_mesh(mesh)
-  assign(layer, 'weights', jax.device_put(named(layer), shardings(layer, mesh)))
-  layer.state = jax.device_put(layer.state, sharding.replicated(mesh))
+  log_replicated(layer, mesh)
+  assign(layer, 'weights', sharding.put(named(layer), shardings(layer, mesh)))
+  layer.state = sharding.put(layer.state, sharding.replicated(mesh))
 
 
 def _host() -> Any:
@@ -172,7 +230,7 @@ def on_accelerator(values: Tree) -> Tree:
 
 
 def n_weights(layer: 'Layer') -> int:
-  return sum(np.size(weight) for weight in named(layer).values())
+  return sum(math.prod(x.shape) for x in signatures(layer).values())
 
 
 def modes(layer: 'Layer') -> set[str]:

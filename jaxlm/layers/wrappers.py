@@ -40,7 +40,7 @@ class Cache(Wrapper):
     outputs = self.cache
     if outputs is None:
       # The target's padding says nothing about this sequence.
-      context = Context(dtype=self.context.dtype)
+      context = self.context.for_another_sequence()
       outputs = self.cache = self.sublayer(inputs, context=context)
     return outputs
 

@@ -141,12 +141,14 @@ def DecoderLM(
     )
   )
   bias = tl.Weights(tl.ConstantInitializer(), (vocab_size,)).named('head_bias')
+  add = tl.Add()
+  bias.pointwise = add.pointwise = True
   model = tl.Serial(
     [tl.ShiftRight(mode=mode), trunk]
     if start_token
     else tl.Shifted(trunk, mode),
     head,
-    [bias, tl.Add()] if head_bias else None,
+    [bias, add] if head_bias else None,
   )
   vars(model)['decoder_arguments'] = arguments  # For export to transformers.
   return model

@@ -40,31 +40,62 @@ def _flatten(layer: tl.Layer) -> Iterator[tl.Layer]:
     yield layer
 
 
+def split_head(model: tl.Layer) -> tuple[tl.Layer, list[tl.Layer]]:
+  """A Serial without the layers at its end that treat each position alone."""
+  rest, head = list(model.sublayers), list[tl.Layer]()
+  while rest and rest[-1].pointwise:
+    head.insert(0, rest.pop())
+  if not _has_weights(head) and rest and _is_serial(rest[-1]):
+    rest[-1], inner = split_head(rest[-1])
+    head = inner + head
+  name = None if model.transparent else model.path_name
+  return tl.Serial(rest, name=name), head
+
+
+def _has_weights(layers: Layers) -> bool:
+  return any(layer.weight_axes for _, layer in tree.walk(tl.Serial(layers)))
+
+
+def _passes_top(layer: tl.Layer) -> bool:
+  """Whether it only changes the targets or their weights."""
+  if not isinstance(layer, tl.Parallel):
+    return False
+  return _is_serial(layer.sublayers[0]) and not layer.sublayers[0].sublayers
+
+
+def in_chunks(head: Layers, loss: tl.Layer, n_tokens: int) -> tl.Layer | None:
+  """An output layer and then a metric; None if they cannot run in chunks."""
+  first, rest = [], list(_flatten(tl.Serial(loss)))
+  if rest and _passes_top(rest[0]):
+    first.append(rest.pop(0))
+  end = tl.Serial(head, rest)
+  if (
+    end.pointwise and _has_weights(end) and len(tree.find(end, tl.Metric)) == 1
+  ):
+    return tl.Serial(first, tl.ChunkPositions(end, n_tokens))
+  return None
+
+
 def chunk_loss(layers: Layers, loss_chunk_size: int) -> tl.Layer:
   """The layers in a Serial, whose output layer and loss run in chunks."""
-
-  def rebuild(serial: tl.Layer, tail: list[tl.Layer]) -> tl.Layer:
-    rest = list(serial.sublayers)
-    while rest and rest[-1].pointwise:
-      tail = [rest.pop(), *tail]
-    end = tl.Serial(tail)
-    has_head = any(layer.weight_axes for _, layer in tree.walk(end))
-    if has_head and len(tree.find(end, tl.Metric)) == 1:
-      rest.append(tl.ChunkPositions(end, loss_chunk_size))
-    elif rest and _is_serial(rest[-1]):
-      rest[-1] = rebuild(rest[-1], tail)
-    else:
-      raise ValueError(
-        'loss_chunk_size needs an output layer and one loss that treat each '
-        'position alone, with nothing between but LogSoftmax'
-        + (f'; this model has {rest[-1].name} there.' if rest else '.')
-      )
-    return tl.Serial(
-      rest, name=None if serial.transparent else serial.path_name
+  whole = tl.Serial(layers)
+  if not loss_chunk_size:
+    return whole
+  *model, loss = whole.sublayers
+  if any(
+    not x.pointwise and not _passes_top(x) for x in _flatten(tl.Serial(loss))
+  ):
+    model, loss = list(whole.sublayers), tl.Serial()  # The loss ends a model.
+  trunk, head = split_head(tl.Serial(model))
+  if (end := in_chunks(head, loss, loss_chunk_size)) is None:
+    while _is_serial(trunk) and trunk.sublayers:
+      trunk = trunk.sublayers[-1]
+    raise ValueError(
+      'loss_chunk_size needs an output layer and one loss that treat each '
+      'position alone, with nothing between but LogSoftmax; this model has '
+      f'{trunk.name} there.'
     )
-
-  model = tl.Serial(layers)
-  return rebuild(model, []) if loss_chunk_size else model
+  return tl.Serial(trunk, end)
 
 
 def extract_reversible_blocks(

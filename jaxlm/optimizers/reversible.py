@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlm import hosts, sharding
 from jaxlm import layers as tl
-from jaxlm import sharding
 from jaxlm.data import Packed
 from jaxlm.kernels import hardware
 from jaxlm.layers import detached, frame, reversal, tree
@@ -125,6 +125,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     adasum: Refused.
     mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
     compute_dtype: 'float32', 'bfloat16' or 'auto'.
+    attention_kernel: As for Trainer.
   """
 
   def __init__(
@@ -138,11 +139,24 @@ class ReversibleSerialTrainer(BaseTrainer):
     adasum: bool = False,
     mesh: sharding.MeshLike = None,
     compute_dtype: Any = 'float32',
+    attention_kernel: str | None = None,
   ) -> None:
+    if hosts.are_several():
+      raise ValueError(
+        'The memory-efficient trainer runs on one host. On several, split the '
+        "weights with a mesh such as 'fsdp=-1'."
+      )
     model = cutting.join(blocks, loss_layer)
     super().__init__(
-      model, optimizer_fn(), n_devices, adasum, mesh, compute_dtype
+      model,
+      optimizer_fn(),
+      n_devices,
+      adasum,
+      mesh,
+      compute_dtype,
+      attention_kernel,
     )
+    tree.log_replicated(model, self.mesh)
     self._places = tree.shardings(model, self.mesh)
     self._stages = list(self._plan(optimizer_fn))
     weights = tl.on_cpu(tl.named(model))

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxlm import layers as tl
-from jaxlm import sharding
+from jaxlm import shapes, sharding
 from jaxlm.data import Packed
-from jaxlm.kernels import hardware
+from jaxlm.kernels import attention, hardware
 from jaxlm.layers import tree
 from jaxlm.layers.errors import Notes
 from jaxlm.optimizers.base import Params, as_optimizer
@@ -50,6 +50,15 @@ def loss_of(outputs: Tree) -> Array:
   return loss.astype(jnp.float32)
 
 
+def make_context(compute_dtype: Any, kernel: str | None) -> tl.Context:
+  if kernel not in (None, *attention.KERNELS):
+    raise ValueError(
+      f'attention_kernel is None or one of {", ".join(attention.KERNELS)}, not '
+      f'{kernel!r}.'
+    )
+  return tl.Context(dtype=hardware.compute_dtype(compute_dtype), kernel=kernel)
+
+
 def unpack(batch: Tree, context: tl.Context) -> tuple[Tree, tl.Context]:
   """Moves a packed batch's segments off the stack, and into the context."""
   if isinstance(batch, Packed):
@@ -79,19 +88,36 @@ class BaseTrainer:
     adasum: bool,
     mesh: sharding.MeshLike,
     compute_dtype: Any,
+    attention_kernel: str | None,
   ) -> None:
     if adasum:
       raise ValueError('adasum is not implemented.')
     if 'predict' in tree.modes(model_with_loss):
       raise ValueError("A model to train is built with mode='train'.")
-    if not tl.named(model_with_loss):
+    if not tree.signatures(model_with_loss):
       raise ValueError(
         'The model has no weights to train; call its init first.'
       )
     self.model_with_loss = model_with_loss
     self.optimizer = as_optimizer(optimizer)
     self.mesh = sharding.make_mesh(mesh, n_devices)
-    self._context = tl.Context(dtype=hardware.compute_dtype(compute_dtype))
+    self._context = make_context(compute_dtype, attention_kernel)
+
+  def describe(self) -> str:
+    """Any news of how it runs the model."""
+    return ''
+
+  def slot_shapes(self) -> Tree:
+    """Those of `slots`, with their shardings, if they lie on the mesh."""
+    return shapes.abstract(self.slots)
+
+  def peek_slots(self) -> Tree:
+    """`slots`, for a caller that is done with them before the next step."""
+    return self.slots
+
+  def give_slots(self, slots: Tree) -> None:
+    """Sets `slots`, for a caller that has no more use for them."""
+    self.slots = slots
 
   def one_step(
     self,
@@ -133,16 +159,19 @@ class BaseTrainer:
     return {name: np.float32(value) for name, value in params.items()}
 
   def _split(self, batch: Tree) -> Tree:
-    n_shards, n_parts = sharding.n_batch_shards(self.mesh), self._n_microbatches
     batch = tuple(batch) if isinstance(batch, list) else batch
-    rows = len(jax.tree.leaves(batch)[0])
+    self._require_divisible(batch)
+    return sharding.shard_batch(batch, self.mesh)
+
+  def _require_divisible(self, batch: Tree) -> None:
+    n_shards, n_parts = sharding.n_batch_shards(self.mesh), self._n_microbatches
+    rows = jax.tree.leaves(batch)[0].shape[0]
     if rows % (n_shards * n_parts):
       raise ValueError(
         f'A batch of {rows} rows does not divide among {n_shards} devices and '
         f'{n_parts} microbatches. Make it a multiple of {n_shards * n_parts}, '
         'or use fewer.'
       )
-    return sharding.shard_batch(batch, self.mesh)
 
   def _slot_places(
     self, slots: Tree, weights: Mapping[str, Array], places: Mapping[str, Any]

@@ -13,10 +13,12 @@ import optax
 from jax import Array
 
 from jaxlm import layers as tl
-from jaxlm import sharding
+from jaxlm import shapes, sharding
 from jaxlm.kernels import hardware
-from jaxlm.layers import tree
+from jaxlm.layers import files, frame, repeating, tree
 from jaxlm.layers.errors import Notes
+from jaxlm.layers.scanned import Scanned
+from jaxlm.optimizers import stacked
 from jaxlm.optimizers.base import Params
 from jaxlm.optimizers.blocks import (  # noqa: F401
   extract_reversible_blocks,
@@ -46,6 +48,12 @@ class Trainer(BaseTrainer):
     compute_dtype: 'float32', 'bfloat16', or 'auto' for bfloat16 where the
       hardware has it. Weights and slots keep their own precision.
     n_microbatches: Runs a batch in this many parts, with the same result.
+    scan: Whether like blocks run as one loop, which compiles once.
+    remat: What the gradient keeps of a block, and so does not recompute: its
+      input for 'full', and its projections too for 'matmuls'. Any of
+      `jax.checkpoint_policies` works. Reversible blocks keep nothing anyway.
+    attention_kernel: 'splash', 'cudnn' or 'blockwise', in place of the
+      platform's choice for causal attention.
   """
 
   def __init__(
@@ -57,43 +65,125 @@ class Trainer(BaseTrainer):
     mesh: sharding.MeshLike = None,
     compute_dtype: Any = 'float32',
     n_microbatches: int = 1,
+    scan: bool = False,
+    remat: repeating.Policy = None,
+    attention_kernel: str | None = None,
   ) -> None:
-    model = model_with_loss
-    super().__init__(model, optimizer, n_devices, adasum, mesh, compute_dtype)
+    options = n_devices, adasum, mesh, compute_dtype, attention_kernel
+    super().__init__(model_with_loss, optimizer, *options)
     if n_microbatches < 1:
       raise ValueError(f'n_microbatches must be positive: {n_microbatches}.')
     self._n_microbatches = n_microbatches
-    self._holders = list(tree.unique(model))
+    self._is_rewritten = scan or remat
+    self.stepped = model = repeating.rewrite(model_with_loss, scan, remat)
+    self._holders, self._loops = (
+      list(tree.unique(model)),
+      tree.find(model, Scanned),
+    )
+
+    # A stack of weights goes by the name of its first.
+    rows, self._names = self._stacked_names()
+    self._layout = jax.tree.structure(model.weights)
+    weights, places = (
+      dict(zip(self._names, named.values(), strict=True))
+      for named in (tree.signatures(model), tree.shardings(model, self.mesh))
+    )
+    plain = tree.signatures(model_with_loss)
+    plain_places = tree.shardings(model_with_loss, self.mesh)
+    slots = jax.eval_shape(self.optimizer.new_slots, plain)
+    self._slot_shapes = files.at_places(
+      slots, self._slot_places(slots, plain, plain_places)
+    )
+    self._rule = stacked.adapt(self.optimizer, rows, weights, slots)
+    if isinstance(self._rule, stacked.Mapped):
+      slots = jax.eval_shape(self._rule.new_slots, weights)
+      plain, plain_places = weights, places
 
     everywhere = sharding.replicated(self.mesh)
-    places, weights = tree.shardings(model, self.mesh), tl.named(model)
-    self._names, self._layout = list(weights), jax.tree.structure(model.weights)
-
-    slots = jax.eval_shape(self.optimizer.new_slots, weights)
+    self._weight_places = places
     self._places = (
       self._nested(places),
-      everywhere,
-      self._slot_places(slots, weights, places),
+      jax.tree.map(lambda _: everywhere, model.state),
+      self._slot_places(slots, plain, plain_places),
     )
-    self.slots = jax.jit(
-      self.optimizer.new_slots, out_shardings=self._places[2]
-    )(jax.device_put(weights, places))
-    self._true = jax.device_put(np.True_, everywhere)
+    self._shapes = files.at_places(
+      (self._nested(weights), model.state, slots), self._places
+    )
+    # They are made when they are first needed, since a restore may come first.
+    self._slots: Tree = None
+    self._slots_exposed = False
     self._step = hardware.jit(
       self._pure_step,
       donate_argnums=0,
       out_shardings=(self._places, everywhere),
     )
 
+  def _stacked_names(self) -> tuple[stacked.Rows, list[str]]:
+    """The weights in each stack, and the names of what a step takes."""
+    model, rows = self.model_with_loss, dict[str, Any]()
+    with frame.scratch():
+      tree.assign(model, 'weights', {x: x for x in tree.signatures(model)})
+      for loop in self._loops:
+        turns = loop.arrays('weights')
+        rows.update(zip(turns[0], zip(*turns, strict=True), strict=True))
+        loop.weights = tuple(turns[0])
+      return rows, jax.tree.leaves(self.stepped.weights)
+
   @property
   def slots(self) -> Tree:
     """The optimizer's state."""
     self._slots_exposed = True
-    return self._slots
+    return self.peek_slots()
 
   @slots.setter
   def slots(self, slots: Tree) -> None:
-    self._slots, self._slots_exposed = slots, True
+    self._slots, self._slots_exposed = self._rule.collect(slots), True
+
+  def describe(self) -> str:
+    return repeating.describe(self.stepped) if self._is_rewritten else ''
+
+  def slot_shapes(self) -> Tree:
+    return self._slot_shapes
+
+  def peek_slots(self) -> Tree:
+    return self._rule.spread(
+      self._values()[2] if self._slots is None else self._slots
+    )
+
+  def give_slots(self, slots: Tree) -> None:
+    self._slots = sharding.put(self._rule.collect(slots), self._places[2])
+    self._slots_exposed = False
+
+  def _values(self) -> Tree:
+    """The weights, state and slots, in their places and ours to donate."""
+    for loop in self._loops:
+      loop.take_over()
+    model = self.stepped
+    if any(holder.exposed for holder in self._holders):
+      values = sharding.put((model.weights, model.state), self._places[:2])
+      model.weights, model.state = _copy(values)
+    if self._slots is None:
+      new = jax.jit(self._rule.new_slots, out_shardings=self._places[2])
+      self._slots = new(self._named(model.weights))
+    return model.weights, model.state, self._slots
+
+  @functools.cached_property
+  def _true(self) -> Array:
+    return sharding.put(np.True_, sharding.replicated(self.mesh))
+
+  def arguments(self, batch: Tree) -> Tree:
+    """Shapes and shardings: (weights, state, slots), the batch, the rest."""
+    self._require_divisible(batch)
+    batch, mesh = shapes.abstract(batch), self.mesh
+    places = jax.tree.map(
+      lambda x: sharding.batch_sharding(mesh, x.shape), batch
+    )
+    rest = np.zeros(2, np.uint32), np.int32(0), self._params(None), np.True_
+    return self._shapes, files.at_places(batch, places), *shapes.abstract(rest)
+
+  def trace(self, batch: Tree) -> Any:
+    """The step for batches of such shapes, to inspect, lower or compile."""
+    return self._step.trace(*self.arguments(batch))
 
   def start_step(
     self,
@@ -104,15 +194,11 @@ class Trainer(BaseTrainer):
     after: Outcome | None = None,
   ) -> Outcome:
     params, batch = self._params(learning_rate), self._split(batch)
-
-    model = self.model_with_loss
-    exposed = any(holder.exposed for holder in self._holders)
-    values = [model.weights, model.state, self._slots]
-    for i, copy in enumerate((exposed, exposed, self._slots_exposed)):
-      if copy:
-        values[i] = _copy(jax.device_put(values[i], self._places[i]))
+    model, (*values, _) = self.stepped, self._values()
+    if self._slots_exposed:
+      self._slots = _copy(sharding.put(self._slots, self._places[2]))
     (model.weights, model.state, self._slots), outcome = self._step(
-      tuple(values),
+      (*values, self._slots),
       batch,
       rng,
       np.int32(step),
@@ -123,6 +209,9 @@ class Trainer(BaseTrainer):
     for holder in self._holders:
       holder.exposed = False
     return outcome
+
+  def _named(self, nested: Tree) -> dict[str, Any]:
+    return dict(zip(self._names, jax.tree.leaves(nested), strict=True))
 
   def _nested(self, named: dict[str, Any]) -> Tree:
     return jax.tree.unflatten(self._layout, [named[n] for n in self._names])
@@ -137,13 +226,12 @@ class Trainer(BaseTrainer):
     is_sound: Array,
   ) -> tuple[Tree, Outcome]:
     weights, state, slots = old
-    weights = dict(zip(self._names, jax.tree.leaves(weights), strict=True))
-    whole = self._n_microbatches == 1
+    weights, whole = self._named(weights), self._n_microbatches == 1
     (loss, (state, notes)), grads = (
       self._gradient if whole else self._accumulate
     )(weights, state, batch, jax.random.fold_in(rng, step))
-    weights, slots, stats = self.optimizer.tree_update(
-      step, grads, weights, slots, params, store_slots=False
+    weights, slots, stats = self._rule.tree_update(
+      step, grads, weights, slots, params, False
     )
     is_sound &= jnp.isfinite(loss + stats['gradients_l2']) & notes.hold()
     new = self._nested(weights), state, slots
@@ -158,12 +246,13 @@ class Trainer(BaseTrainer):
 
     @functools.partial(jax.value_and_grad, has_aux=True)
     def gradient(weights: Tree) -> Tree:
-      outputs, *rest = self.model_with_loss.apply(
+      outputs, *rest = self.stepped.apply(
         stack, self._nested(weights), state, rng, context
       )
       return loss_of(outputs), tuple(rest)
 
-    return gradient(weights)
+    results, grads = gradient(weights)
+    return results, jax.lax.with_sharding_constraint(grads, self._weight_places)
 
   def _accumulate(
     self, weights: Tree, state: Tree, batch: Tree, rng: Array

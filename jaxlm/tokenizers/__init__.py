@@ -7,6 +7,7 @@ import pathlib
 from typing import Any
 
 from jaxlm import hub
+from jaxlm.checkpoints import location
 from jaxlm.tokenizers.base import Detokenizer, Tokenizer
 from jaxlm.tokenizers.bytes import ByteTokenizer
 from jaxlm.tokenizers.characters import CharTokenizer
@@ -43,7 +44,7 @@ def load(source: Source) -> Tokenizer:
     raise ValueError(f'Only text_inputs.tokenizer can be {source!r}.')
   if str(source).startswith('tiktoken:'):
     return TiktokenTokenizer.named(str(source).partition(':')[2])
-  path = pathlib.Path(source).expanduser()
+  path = location(source)
   if not path.exists():
     # Hugging Face still knows its oldest models by one word, such as 'gpt2'.
     if path.suffix in _SUFFIXES or not hub.is_id(source, bare=True):

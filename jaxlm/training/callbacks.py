@@ -63,6 +63,7 @@ class Samples(TrainingStepCallback):
       [self._prompt], self._n_tokens, decoding.Sampling(temperature=0.8)
     )
     self._loop.log_sample(self._prompt + ''.join(p.output for _, p in pieces))
+    files.release(self._model, self._loop.model)
 
 
 class Histograms(TrainingStepCallback):

@@ -9,43 +9,76 @@ from jax.sharding import Mesh
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.kernels import hardware
+from jaxlm.layers import frame, repeating, tree
+from jaxlm.layers.scanned import Scanned
+from jaxlm.optimizers import blocks
 from jaxlm.optimizers.steps import unpack
 from jaxlm.shapes import Tree
 from jaxlm.training.tasks import EvalTask
 
 
 class Evaluator:
-  """Runs `model` once on each batch, and every metric on the result."""
+  """Runs `model` once on each batch, and every metric on the result.
+
+  With a `loss_chunk_size`, the output layer runs in chunks for each metric that
+  allows it.
+  """
 
   def __init__(
-    self, model: tl.Layer, task: EvalTask, mesh: Mesh, compute_dtype: Any
+    self,
+    model: tl.Layer,
+    task: EvalTask,
+    mesh: Mesh,
+    context: tl.Context,
+    scan: bool = False,
+    loss_chunk_size: int = 0,
   ) -> None:
-    self._task, self._mesh = task, mesh
-    self._context = tl.Context(dtype=hardware.compute_dtype(compute_dtype))
+    self._task, self._mesh, self._context = task, mesh, context
     # A Serial passes on the part of the stack that its layer does not take.
-    self._layers = [tl.Serial(layer) for layer in (model, *task.metrics)]
-    stack = self._layers[0].output_signature(
+    self._holders: list[tl.Layer] = [*map(tl.Serial, (model, *task.metrics))]
+    stack = self._holders[0].output_signature(
       shapes.signature(task.sample_batch)
     )
-    for metric in self._layers[1:]:
+    for metric in self._holders[1:]:
       metric.init(stack, use_cache=True)
-    self._run = hardware.jit(self._measure)
+    trunk, *self._metrics = self._holders
+    if loss_chunk_size:
+      trunk, head = blocks.split_head(trunk)
+      self._metrics = [
+        blocks.in_chunks(head, metric, loss_chunk_size)
+        or tl.Serial(head, metric)
+        for metric in self._metrics
+      ]
+    self._trunk = repeating.rewrite(trunk, scan)
+    self._run = hardware.jit(
+      self._measure, out_shardings=sharding.replicated(mesh)
+    )
+
+  def values(self) -> Tree:
+    """What the model and the metrics hold now."""
+    return [(layer.weights, layer.state) for layer in self._holders]
 
   def _measure(self, values: Tree, batch: Tree, rng: jax.Array) -> Tree:
-    model, *metrics = self._layers
-    (weights, state), *rest = values
     batch, context = unpack(batch, self._context)
-    stack, _, notes = model.apply(batch, weights, state, rng, context)
-    readings = []
-    for metric, (weights, state) in zip(metrics, rest, strict=True):
-      outputs, _, more = metric.apply(stack, weights, state, rng, context)
-      total = more.totals[0] if len(more.totals) == 1 else 1.0
-      readings.append((jax.tree.leaves(outputs)[0].mean(), total))
-      notes.absorb(more)
+
+    def apply(layer: tl.Layer, x: Tree) -> Any:
+      return layer.apply(x, layer.weights, layer.state, rng, context)
+
+    with frame.scratch():
+      for layer, own in zip(self._holders, values, strict=True):
+        layer.weights, layer.state = own
+      for loop in tree.find(self._trunk, Scanned):
+        loop.collect()
+      stack, _, notes = apply(self._trunk, batch)
+      readings = []
+      for metric in self._metrics:
+        outputs, _, more = apply(metric, stack)
+        total = more.totals[0] if len(more.totals) == 1 else 1.0
+        readings.append((jax.tree.leaves(outputs)[0].mean(), total))
+        notes.absorb(more)
     return jax.numpy.array(readings), notes
 
-  def __call__(self, rng: jax.Array) -> list[tuple[str, float]]:
-    values = [(layer.weights, layer.state) for layer in self._layers]
+  def __call__(self, values: Tree, rng: jax.Array) -> list[tuple[str, float]]:
     values = sharding.onto(values, self._mesh)
     results = [
       self._run(values, sharding.shard_batch(batch, self._mesh), rng)

@@ -28,6 +28,10 @@ _FREE_ARGUMENTS = {
     'n_microbatches',
     'loss_chunk_size',
     'use_memory_efficient_trainer',
+    'scan',
+    'remat',
+    'attention_kernel',
+    'peak_flops',
   },
   # What these name is compared itself.
   'text_inputs': {'path'},

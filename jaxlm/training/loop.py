@@ -10,13 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlm import costs, hosts, optimizers, shapes, sharding
 from jaxlm import layers as tl
-from jaxlm import optimizers, shapes, sharding
 from jaxlm.checkpoints.runs import Run
-from jaxlm.kernels import hardware
-from jaxlm.layers import files, tree
+from jaxlm.layers import files, frame, repeating, tree
 from jaxlm.optimizers import blocks
-from jaxlm.optimizers.steps import BaseTrainer, Outcome
+from jaxlm.optimizers.steps import BaseTrainer, Outcome, make_context
 from jaxlm.shapes import Tree
 from jaxlm.training import interrupts, resuming
 from jaxlm.training.callbacks import TrainingStepCallback
@@ -28,13 +27,18 @@ from jaxlm.training.reporter import Reporter, say
 from jaxlm.training.tasks import EvalTask, TrainTask
 
 Predicate = Callable[[int], bool]
+_UNSHARED = (
+  'The hosts do not share {}. Put the run on a file system that all of them '
+  'mount, or in a bucket.'
+)
 
 
 class Loop:
   """Trains a model on some tasks, evaluates it, and saves and resumes it.
 
   Steps count from 1. By default it evaluates and saves at step 1 and at each
-  multiple of the first task's `n_steps_per_checkpoint`.
+  multiple of the first task's `n_steps_per_checkpoint`. Among hosts, each makes
+  the same calls with the same whole batches, and uses its own rows of them.
 
   Args:
     model: Layers that already have weights keep them; the rest are drawn.
@@ -60,6 +64,10 @@ class Loop:
     mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
     compute_dtype: 'float32', 'bfloat16' or 'auto'.
     experiment: What to record in the run folder besides gin's bindings.
+    scan: Whether like blocks run as one loop. See Trainer for these three.
+    remat: None, 'full', 'matmuls' or a policy of JAX's.
+    attention_kernel: In place of the platform's choice.
+    peak_flops: Of one device, for the MFU; by default its data sheet's.
   """
 
   def __init__(
@@ -84,6 +92,10 @@ class Loop:
     mesh: sharding.MeshLike = None,
     compute_dtype: Any = 'float32',
     experiment: Experiment | None = None,
+    scan: bool = False,
+    remat: repeating.Policy = None,
+    attention_kernel: str | None = None,
+    peak_flops: float | None = None,
   ) -> None:
     self.model, self.eval_model = model, eval_model or model
     self.tasks = list(tasks) if isinstance(tasks, Sequence) else [tasks]
@@ -114,9 +126,11 @@ class Loop:
     self._reporter = Reporter(self._run)
     self._latest: str | None = None  # The checkpoint that this state follows.
     self._is_open = self._has_written = False
-    self._meter = Meter()
-    # The step, task and outcome of the step that has not been checked yet.
-    self._running: tuple[int, int, Outcome] | None = None
+    kind = self.mesh.devices.flat[0].device_kind
+    self._peak = peak_flops or costs.peak_flops(kind)
+    self._meter = Meter(self._peak and self._peak * self.mesh.size)
+    # The number, task, outcome and FLOPs of a step that is yet to be checked.
+    self._running: tuple[int, int, Outcome, int] | None = None
 
     seed = jax.random.PRNGKey(random_seed or 0)
     init_key, self._key, self._spare_key = jax.random.split(seed, 3)
@@ -125,30 +139,41 @@ class Loop:
       random.seed(random_seed)
       np.random.seed(random_seed)
     self._holding = holding_weights(use_memory_efficient_trainer)
+    self._home = None if use_memory_efficient_trainer else self.mesh
     options: Any = {
       'adasum': adasum,
       'mesh': self.mesh,
       'compute_dtype': compute_dtype,
+      'attention_kernel': attention_kernel,
+      'scan': scan,
+      'remat': remat,
     }
     self._trainers = []
     for task in self.tasks:
       with_loss = blocks.chunk_loss([model, task.loss_layer], loss_chunk_size)
       with self._holding():
         tl.Serial(model, task.loss_layer).init(
-          shapes.signature(task.sample_batch), init_key, use_cache=True
+          shapes.signature(task.sample_batch), init_key, True, self._home
         )
       self._trainers.append(
         _trainer(with_loss, task, use_memory_efficient_trainer, options)
       )
     if self.eval_model is not model:
       files.adopt(self.eval_model, model)
+    self._context = make_context(compute_dtype, attention_kernel)
     self._evaluators = [
-      Evaluator(self.eval_model, task, self.mesh, compute_dtype)
+      Evaluator(
+        self.eval_model, task, self.mesh, self._context, scan, loss_chunk_size
+      )
       for task in self.eval_tasks
     ]
-    self._precision = (
-      'bfloat16' if hardware.compute_dtype(compute_dtype) else 'float32'
-    )
+    if not hosts.agree(
+      [t.fingerprint() for t in (*self.tasks, *self.eval_tasks)]
+    ):
+      raise ValueError(
+        'The hosts have different batches. Each must give the same whole '
+        'batches, and takes its own rows: seed them alike, and bind no host_id.'
+      )
     self.load_checkpoint()
     self._callbacks = [make(self) for make in callbacks or ()]
 
@@ -171,7 +196,7 @@ class Loop:
 
   @property
   def is_chief(self) -> bool:
-    return jax.process_index() == 0
+    return hosts.is_chief()
 
   def new_rng(self) -> jax.Array:
     """A fresh key for a callback; the steps' own keys are not affected."""
@@ -185,25 +210,42 @@ class Loop:
     and the end of the training data save a checkpoint first.
     """
     last = self.step + n_steps
-    with self._opened(last), interrupts.deferred() as signals:
-      self._meter.restart_clock()
-      try:
-        while self.step < last and not signals:
-          self._train_one_step()
-          self._after_step(conclude and self.step == last)
-      except EOFError:
-        self.save_checkpoint()
+    try:
+      with interrupts.deferred() as signals, self._opened(last):
+        self._train_until(last, conclude, signals)
+    except jax.errors.JaxRuntimeError as error:
+      if not hosts.are_several():
         raise
-      finally:
-        for callback in self._callbacks:
-          if isinstance(callback, TrainingStepCallback):
-            callback.close()
-        self._settle()
-      if signals and self._run:
-        self.save_checkpoint()
-        self._run.wait()
-        say(f'Stopped and saved at step {self.step}.')
-    self._share_weights()
+      raise OSError(
+        f'Step {self.step} failed. If another host has stopped, its log says '
+        'why, and the same command on all hosts resumes from the last '
+        f'checkpoint. {str(error)[:400]}'
+      ) from error
+    finally:
+      self._share_weights()
+
+  def _train_until(
+    self, last: int, conclude: bool, signals: interrupts.Signals
+  ) -> None:
+    if not self._callbacks:  # Nothing can look, and they would take memory.
+      files.release(self.eval_model, self.model)
+    self._meter.restart_clock()
+    try:
+      while self.step < last and not signals.poll():
+        self._train_one_step()
+        self._after_step(conclude and self.step == last)
+    except EOFError:
+      self.save_checkpoint()
+      raise
+    finally:
+      for callback in self._callbacks:
+        if isinstance(callback, TrainingStepCallback):
+          callback.close()
+      self._settle()
+    if signals.agree() and self._run:
+      self.save_checkpoint()
+      self._run.wait()
+      say(f'Stopped and saved at step {self.step}.')
 
   def _train_one_step(self) -> None:
     step = self.step = self.step + 1
@@ -214,15 +256,15 @@ class Loop:
       callback.on_step_begin(step)
     after = self._running[2] if self._running else None
     try:
-      outcome = trainer.start_step(
-        task.next_batch(), self._key, step, task.learning_rate(step), after
-      )
+      batch, rate = task.next_batch(), task.learning_rate(step)
+      flops = self._meter.flops(trainer.model_with_loss, batch)
+      outcome = trainer.start_step(batch, self._key, step, rate, after)
     except Exception:
       self.step -= 1
       raise
     # The last step is checked while this one runs, so the device never waits.
     self._settle()
-    self._running = step, index, outcome
+    self._running = step, index, outcome, flops
     if callbacks:
       self._settle()
       for callback in callbacks:
@@ -233,17 +275,19 @@ class Loop:
     """Waits for the running step, and adds up what it measured."""
     if self._running is None:
       return
-    (step, index, outcome), self._running = self._running, None
+    (step, index, outcome, flops), self._running = self._running, None
     try:
       outcome = outcome.checked()
     except (FloatingPointError, tl.LayerError) as error:
       self.step = step - 1
       kept = f' Checkpoint {self._latest} is kept.' if self._latest else ''
       raise type(error)(f'Step {step}: {error}{kept}') from None
-    self._meter.add(index, outcome)
+    self._meter.add(index, outcome, flops)
     self._reporter.advance(step, float(outcome.loss))
 
   def _after_step(self, is_last: bool) -> None:
+    if self._run is not None:
+      self._run.poll()
     labels = [f'model_{self.step}'] if self._permanent_at(self.step) else []
     evaluates = self._eval_at(self.step) or is_last
     if evaluates:
@@ -273,12 +317,17 @@ class Loop:
   def run_evals(self, summary_writers: None = None) -> dict[str, float]:
     """Evaluates and logs. Of metrics with one name, it returns the first."""
     metrics: dict[str, float] = {}
+    is_idle = not self._is_open
     with self._opened(self.step):
-      self._share_weights()
-      for task, evaluator in zip(
-        self.eval_tasks, self._evaluators, strict=True
+      # What is read in a scratch pass needs no copy before the next step.
+      is_seen = is_idle or self._callbacks
+      with contextlib.nullcontext() if is_seen else frame.scratch():
+        self._share_weights()
+        held = [evaluator.values() for evaluator in self._evaluators]
+      for task, evaluator, own in zip(
+        self.eval_tasks, self._evaluators, held, strict=True
       ):
-        if values := evaluator(self._key):
+        if values := evaluator(own, self._key):
           label = _label(task, self.eval_tasks)
           self._reporter.scalars(self.step, 'eval', label, values)
           metrics = dict(reversed(values)) | metrics
@@ -329,6 +378,8 @@ class Loop:
   ) -> None:
     """Resumes from a checkpoint; by default, from the run's latest if any."""
     own = self._run
+    if own and not hosts.agree(own.latest()):
+      raise ValueError(_UNSHARED.format(own.path))
     if (
       directory is None
       and filename == 'model'
@@ -349,7 +400,7 @@ class Loop:
       )
     with self._holding():
       progress = resuming.restore(
-        run, name, self.model, self._trainers, self._streams()
+        run, name, self.model, self._trainers, self._streams(), self._home
       )
     self.step, self._key = (
       progress['step'],
@@ -373,18 +424,26 @@ class Loop:
         self._is_open = True
         stack.callback(setattr, self, '_is_open', False)
         if run := self._run:
-          stack.enter_context(run.locked())
-          if run.latest() != self._latest:
-            raise ValueError(
-              f'Another run has saved to {run.path} since this Loop read it. '
-              'Build a new Loop to resume from there.'
-            )
-          if not self._has_written:
-            self._experiment.write(run)
-            self._has_written = True
+          self._claim(run, stack)
           stack.callback(self._finish_saving, run)
         stack.enter_context(self._reporter.session(self.step, last_step))
       yield
+
+  def _claim(self, run: Run, stack: contextlib.ExitStack) -> None:
+    hosts.gather()  # The others may still be reading it.
+    with hosts.together():
+      if hosts.is_chief():
+        stack.enter_context(run.locked())
+        if run.latest() != self._latest:
+          raise ValueError(
+            f'Another run has saved to {run.path} since this Loop read it. '
+            'Build a new Loop to resume from there.'
+          )
+        if not self._has_written:
+          self._experiment.write(run)
+          self._has_written = True
+    if not all(hosts.gather(bool(run.manifest()))):
+      raise ValueError(_UNSHARED.format(run.path))
 
   def _finish_saving(self, run: Run) -> None:
     try:
@@ -393,15 +452,20 @@ class Loop:
       self._latest = run.latest()
 
   def describe(self) -> str:
-    """A line on the model, the hardware and where the run stands."""
-    kind = self.mesh.devices.flat[0].device_kind
-    split = ', '.join(f'{a}={n}' for a, n in self.mesh.shape.items() if n > 1)
-    return (
-      f'{tl.n_weights(self.model):,} weights, {self._precision} on '
-      f'{self.n_devices} x {kind}'
-      + (f' ({split})' if split else '')
-      + (f', resumed at step {self.step}.' if self._latest else '.')
-    )
+    """Some lines on the model, the hardware and where the run stands."""
+    precision = 'bfloat16' if self._context.dtype else 'float32'
+    n_hosts = jax.process_count()
+    lines = [
+      f'{tl.n_weights(self.model):,} weights, {precision} on '
+      + sharding.describe(self.mesh)
+      + (f' of {n_hosts} hosts' if n_hosts > 1 else '')
+      + (f', resumed at step {self.step}.' if self._latest else '.'),
+      self._trainers[0].describe(),
+      f'MFU is of {self._peak / 1e12:g} TFLOP/s a device: {costs.CONVENTION}.'
+      if self._peak
+      else '',
+    ]
+    return '\n'.join(filter(None, lines))
 
 
 def holding_weights(on_host: bool) -> Callable[[], Any]:
@@ -415,8 +479,11 @@ def _trainer(
   n, optimizer = task.n_microbatches, task.optimizer
   if not in_layers:
     return optimizers.Trainer(with_loss, optimizer, n_microbatches=n, **options)
-  if n != 1:
-    raise ValueError('use_memory_efficient_trainer takes no n_microbatches.')
+  options = dict(options)
+  if n != 1 or options.pop('scan') or options.pop('remat'):
+    raise ValueError(
+      'use_memory_efficient_trainer takes no n_microbatches, scan or remat.'
+    )
   return optimizers.ReversibleSerialTrainer(
     [], with_loss, lambda: optimizer, **options
   )

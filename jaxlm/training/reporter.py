@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from rich import console, progress
 
+from jaxlm import hosts
 from jaxlm.checkpoints.runs import Run
 from jaxlm.training.history import History
 
@@ -18,7 +19,11 @@ _FILE = 'metrics.jsonl'
 _console = console.Console(
   stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
 )
-say = _console.print
+
+
+def say(text: str) -> None:
+  if hosts.is_chief():
+    _console.print(text)
 
 
 class _SayOnce(logging.Handler):
@@ -35,7 +40,7 @@ class _SayOnce(logging.Handler):
 
 
 class Reporter:
-  """Keeps a run's History, and writes it out if there is a run folder."""
+  """Keeps a run's History. Host 0 writes it out, if there is a run folder."""
 
   def __init__(self, run: Run | None) -> None:
     self.history = History()
@@ -72,7 +77,7 @@ class Reporter:
       transient=True,
       refresh_per_second=4,
       redirect_stdout=False,
-      disable=not _console.is_terminal,
+      disable=not (_console.is_terminal and hosts.is_chief()),
     )
     self._bar.add_task('compiling', total=last, completed=first)
     with contextlib.ExitStack() as stack:
@@ -112,6 +117,8 @@ class Reporter:
     ]
     if rate := named.get('training/tokens per second'):
       shown.append(f'{rate:,.0f} tokens/s')
+    if use := named.get('training/MFU'):
+      shown.append(f'{use:.1%} MFU')
     say(f'step {step:>6}  {f"{mode} {task}":<6} {"  ".join(shown)}')
     if board := self._write(row):
       for name, value in named.items():
@@ -125,8 +132,9 @@ class Reporter:
 
   def histograms(self, step: int, arrays: Mapping[str, Any]) -> None:
     for name, values in arrays.items() if self._run else ():
-      values = np.asarray(values, np.float32)
-      self._board('train', step).add_histogram(name, values, step, bins=64)
+      values = hosts.fetch(values).astype(np.float32)
+      if hosts.is_chief():
+        self._board('train', step).add_histogram(name, values, step, bins=64)
 
   def _remember(self, row: dict[str, Any]) -> None:
     for name, value in row.items():
@@ -135,13 +143,12 @@ class Reporter:
 
   def _write(self, row: dict[str, Any]) -> Any:
     """Appends to metrics.jsonl, and returns the row's TensorBoard writer."""
-    if self._run is None:
+    if self._run is None or not hosts.is_chief():
       return None
     if self._kept is not None:
       self._run.write_text(_FILE, ''.join(self._kept))
       self._kept = None
-    with (self._run.path / _FILE).open('a') as file:
-      file.write(json.dumps(row) + '\n')
+    self._run.append_text(_FILE, json.dumps(row) + '\n')
     return self._board(
       os.path.join(row.get('task', ''), row['mode']), row['step']
     )

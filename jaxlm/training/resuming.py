@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxlm import layers as tl
+from jaxlm import shapes
 from jaxlm.checkpoints import saved
 from jaxlm.checkpoints.runs import Run
-from jaxlm.layers import files, tree
+from jaxlm.layers import files, frame, tree
 from jaxlm.optimizers.steps import BaseTrainer, flatten
 from jaxlm.shapes import Tree
 from jaxlm.training.tasks import EvalTask, TrainTask
@@ -18,23 +20,31 @@ from jaxlm.training.tasks import EvalTask, TrainTask
 Streams = Mapping[str, Sequence[TrainTask | EvalTask]]
 
 
-def _own_values(model: tl.Layer, trainer: BaseTrainer) -> dict[str, Any]:
-  """A trainer's slots, and any values of its loss layer, such as a head's."""
-  values = {'slots': trainer.slots}
-  for kind in tree.KINDS:
-    models = tl.named(model, kind)
-    every = tl.named(trainer.model_with_loss, kind)
-    values[kind] = {name: every[name] for name in every if name not in models}
-  return values
+def _loss_values(model: tl.Layer, trainer: BaseTrainer) -> dict[str, Any]:
+  """Any values of a trainer's loss layer, such as a head's."""
+  with frame.scratch():
+    return {
+      kind: tl.named(
+        trainer.model_with_loss, kind, tree.signatures(model, kind)
+      )
+      for kind in tree.KINDS
+    }
 
 
 def capture(
   model: tl.Layer, trainers: Sequence[BaseTrainer], streams: Streams
 ) -> tuple[dict[str, Tree], dict[str, Any]]:
-  """Returns the trees of arrays to save, and the JSON to go with them."""
-  weights, state, signature = files.values_of(model)
+  """Returns the trees of arrays to save, and the JSON to go with them.
+
+  The next step may reuse those arrays' memory.
+  """
+  every = [
+    {'slots': t.peek_slots(), **_loss_values(model, t)} for t in trainers
+  ]
+  with frame.scratch():
+    weights, state, signature, _ = files.values_of(model)
   trees = {'model': {'weights': weights, 'state': state}}
-  if own := flatten([_own_values(model, trainer) for trainer in trainers]):
+  if own := flatten(every):
     trees['trainers'] = own
   return trees, {
     'signature': saved.signature_to_json(signature),
@@ -53,33 +63,40 @@ def restore(
   model: tl.Layer,
   trainers: Sequence[BaseTrainer],
   streams: Streams,
+  mesh: Mesh | None,
 ) -> dict[str, Any]:
   """The inverse of `capture`. Returns the checkpoint's JSON."""
   progress = run.progress(name)
   values = run.read_model(name)
-  stored = (
-    run.restore(name, 'trainers') if progress['has_trainer_arrays'] else {}
-  )
-  own = [_own_values(model, trainer) for trainer in trainers]
-  wanted = flatten(own)
+  has_arrays = progress['has_trainer_arrays']
+  stored = run.shapes(name, 'trainers') if has_arrays else {}
+  own = [
+    {'slots': t.slot_shapes(), **shapes.abstract(_loss_values(model, t))}
+    for t in trainers
+  ]
+  wanted, weights = flatten(own), tree.signatures(model)
   optimizers = [type(t.optimizer).__name__ for t in trainers]
   try:
     if optimizers != progress['optimizers']:
       raise ValueError(
         f'It was trained with {", ".join(progress["optimizers"])}.'
       )
-    files.fill(model, values, 'its checkpoint')
+    files.require_names(values.weights, weights, 'its checkpoint')
+    files.checked(dict(values.weights), weights, 'its checkpoint')
     files.require_names(stored, wanted, "its optimizer's state")
-    stored = files.fitted(stored, wanted, "its optimizer's state")
+    files.checked(stored, wanted, "its optimizer's state")
   except ValueError as error:
     raise ValueError(
       f'{run.path} holds a different experiment: {error} Choose another '
       'output folder.'
     ) from None
 
+  files.fill(model, values, 'its checkpoint', mesh=mesh)
+  if has_arrays:
+    stored = files.placed(run.restore(name, 'trainers', wanted), wanted)
   own = jax.tree.unflatten(jax.tree.structure(own), [stored[k] for k in wanted])
   for trainer, entry in zip(trainers, own, strict=True):
-    trainer.slots = entry['slots']
+    trainer.give_slots(entry['slots'])
     for kind in tree.KINDS:
       tree.assign(trainer.model_with_loss, kind, entry[kind])
   for mode, tasks in streams.items():

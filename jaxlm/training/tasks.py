@@ -1,8 +1,12 @@
 """What a Loop trains on and evaluates on."""
 
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import jax
+import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
@@ -37,6 +41,13 @@ class _Task:
       )
     self._n_read += 1
     return tuple(batch) if isinstance(batch, list) else batch
+
+  def fingerprint(self) -> int:
+    """Of the sample batch, to tell whether hosts have the same data."""
+    arrays = map(np.asarray, jax.tree.leaves(self.sample_batch))
+    return zlib.crc32(
+      b''.join(x.tobytes() for x in arrays if x.dtype != object)
+    )
 
   def position(self) -> dict[str, Any]:
     seeks = hasattr(self._batches, 'get_state')

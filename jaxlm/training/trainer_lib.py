@@ -13,7 +13,7 @@ from jaxlm import layers as tl
 from jaxlm.checkpoints import runs
 from jaxlm.config import configurable
 from jaxlm.decoding.generation import has_start_token
-from jaxlm.layers import files, tree
+from jaxlm.layers import files, repeating, tree
 from jaxlm.optimizers.base import as_optimizer
 from jaxlm.shapes import Tree
 from jaxlm.training import fine_tuning, lr_schedules
@@ -74,6 +74,10 @@ def train(
   init_tokenizer: tokenizers.Source | None = None,
   histogram_frequency: int = 0,
   profile_steps: tuple[int, int] | None = None,
+  scan: bool = False,
+  remat: repeating.Policy = None,
+  attention_kernel: str | None = None,
+  peak_flops: float | None = None,
 ) -> Loop:
   """Trains up to step `steps`, resuming if it can, and returns the Loop.
 
@@ -144,11 +148,6 @@ def train(
       files.load(
         train_model, source.read(), str(origin), weights_only=True, mesh=places
       )
-  scored = (
-    (lambda layer: layer)
-    if has_start_token(train_model)
-    else _without_first_token
-  )
 
   if callable(optimizer):
     optimizer = optimizer()
@@ -160,7 +159,7 @@ def train(
     lr_schedule_fn = None
   task = TrainTask(
     inputs.train_stream(n_shards),
-    scored(loss_fn if isinstance(loss_fn, tl.Layer) else loss_fn()),
+    scored(train_model, loss_fn),
     optimizer,
     lr_schedule_fn() if lr_schedule_fn else None,
     eval_frequency,
@@ -170,7 +169,10 @@ def train(
   )
 
   metrics = metrics or _default_metrics(text)
-  layers, names = [scored(metric) for metric in metrics.values()], list(metrics)
+  layers, names = (
+    [scored(train_model, metric) for metric in metrics.values()],
+    list(metrics),
+  )
   streams = [
     NamedStream('', inputs.eval_stream(n_shards)),
     *(additional_eval_streams or ()),
@@ -215,6 +217,10 @@ def train(
     callbacks=callbacks,
     mesh=mesh,
     compute_dtype=compute_dtype,
+    scan=scan,
+    remat=remat,
+    attention_kernel=attention_kernel,
+    peak_flops=peak_flops,
     experiment=Experiment(
       tokenizer=text.tokenizer
       if text
@@ -230,6 +236,7 @@ def train(
       control_codes=text.control_codes if text else (),
     ),
   )
+  inputs.read_only(lambda n_rows: sharding.own_rows(mesh, n_rows))
   if unused := config.unused_bindings():
     say(f'Warning: nothing uses these gin bindings: {", ".join(unused)}.')
   say(loop.describe())
@@ -257,8 +264,11 @@ class _SkipFirst(tl.Layer):
     return weights * (self.context.positions(weights.shape[1]) > 0)
 
 
-def _without_first_token(metric: tl.Layer) -> tl.Layer:
-  """A model with no start token cannot predict a document's first token."""
+def scored(model: tl.Layer, metric: Any) -> tl.Layer:
+  """A metric, or a function for one, on the tokens that a model predicts."""
+  metric = metric if isinstance(metric, tl.Layer) else metric()
+  if has_start_token(model):
+    return metric
   return tl.Serial(tl.Parallel(None, None, _SkipFirst()), metric)
 
 

@@ -1,0 +1,34 @@
+"""Accelerators, by their makers' data sheets."""
+
+from typing import NamedTuple
+
+from jax.sharding import AbstractDevice
+
+GIB = 2**30
+
+
+class Device(NamedTuple):
+  abstract: AbstractDevice  # With the kind that JAX reports.
+  memory: int
+  flops: float  # A second, for dense bfloat16 products.
+
+
+DEVICES = {
+  'tpu-v4': Device(AbstractDevice('TPU v4', 2, 'tpu'), 32 * GIB, 275e12),
+  'tpu-v5e': Device(AbstractDevice('TPU v5 lite', 1, 'tpu'), 16 * GIB, 197e12),
+  'tpu-v5p': Device(AbstractDevice('TPU v5', 2, 'tpu'), 95 * GIB, 459e12),
+  'tpu-v6e': Device(AbstractDevice('TPU v6 lite', 1, 'tpu'), 32 * GIB, 918e12),
+  'a100': Device(
+    AbstractDevice('NVIDIA A100-SXM4-80GB', None, 'gpu'), 80 * GIB, 312e12
+  ),
+  'h100': Device(
+    AbstractDevice('NVIDIA H100 80GB HBM3', None, 'gpu'), 80 * GIB, 989e12
+  ),
+  'h200': Device(AbstractDevice('NVIDIA H200', None, 'gpu'), 140 * GIB, 989e12),
+}
+
+
+def peak_flops(kind: str) -> float | None:
+  """None for a kind of device that is not listed."""
+  peaks = {d.abstract.device_kind: d.flops for d in DEVICES.values()}
+  return (peaks | {'TPU v5p': peaks['TPU v5']}).get(kind)

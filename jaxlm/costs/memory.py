@@ -1,0 +1,246 @@
+"""A device's memory in a traced program, without compiling or running it.
+
+The estimate follows the program in order, and keeps an array from where it is
+made until its last use. Like a compiler, it fuses cheap operations into their
+users, and it splits an array as the nearest one of known sharding is split.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxlm.shapes import Tree
+from jaxlm.sharding.meshes import BATCH_AXES
+
+# Operations by how a compiler treats their results. All others are stored.
+_VIEWS = {
+  *('reshape', 'squeeze', 'copy', 'stop_gradient', 'name', 'mesh_cast'),
+  *('sharding_constraint', 'view', 'optimization_barrier'),
+}
+_CHEAP = {
+  *('add', 'add_any', 'sub', 'mul', 'neg', 'max', 'min', 'abs', 'sign'),
+  *('square', 'integer_pow', 'select_n', 'clamp', 'convert_element_type'),
+  *('eq', 'ne', 'lt', 'le', 'gt', 'ge', 'and', 'or', 'xor', 'not', 'is_finite'),
+  *('shift_left', 'shift_right_logical', 'bitcast_convert_type', 'iota'),
+  *('broadcast_in_dim', 'transpose', 'slice', 'dynamic_slice', 'split', 'pad'),
+  *('concatenate', 'stack', 'unstack', 'rev', 'gather'),
+}
+_COSTLY = {'exp', 'log', 'tanh', 'logistic', 'div', 'rsqrt', 'sqrt', 'erf'}
+_ALLOWANCE = 1.15  # For gaps between buffers, and copies into other layouts.
+_CALLS = {
+  *('jit', 'closed_call', 'custom_jvp_call', 'custom_vjp_call'),
+  *('checkpoint', 'remat2'),
+}
+_IN_PLACE = {'dynamic_update_slice', 'scatter', 'scatter-add'}
+
+
+@dataclasses.dataclass(eq=False)
+class _Array:
+  operation: str
+  aval: Any
+  inputs: Sequence['_Array'] = ()
+  axes: frozenset[str] | None = None  # Of the mesh, that split it.
+  is_weight: bool = False
+  like: Sequence['_Array'] = ()  # Others that are split as it is.
+
+
+def bytes_per_device(shapes: Tree) -> int:
+  """Of arrays or their shapes, which have shardings."""
+  return sum(
+    math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+    for x in jax.tree.leaves(shapes)
+  )
+
+
+def scratch_bytes(jaxpr: Any, inputs: Tree, n_weights: int) -> int:
+  """The most that a program holds besides its inputs.
+
+  `inputs` are shapes with shardings. The first `n_weights` are weights or like
+  them, and the first outputs take their places.
+  """
+  shapes = jax.tree.leaves(inputs)
+  order = [
+    _Array(
+      'input', x, (), _axes(getattr(x.sharding, 'spec', ())), i < n_weights
+    )
+    for i, x in enumerate(shapes)
+  ]
+  outputs = _inline(jaxpr.jaxpr, list(order), order)
+  for new, old in zip(outputs[:n_weights], order, strict=False):
+    order.append(_Array('output', old.aval, [new], old.axes, True))
+  order.append(_Array('end', None, [*order[-n_weights:], *outputs[n_weights:]]))
+  order = _scheduled(order)
+  _spread_shardings(order)
+  return _peak(order, shapes[0].sharding.mesh.shape)
+
+
+def _axes(spec: Any) -> frozenset[str]:
+  return frozenset(jax.tree.leaves(tuple(spec)))
+
+
+def _same_shape(a: Any, b: Any) -> bool:
+  return a.aval.shape == b.aval.shape
+
+
+def _n_operations(jaxpr: Any) -> int:
+  return len(jaxpr.eqns) + sum(map(_n_operations, core.subjaxprs(jaxpr)))
+
+
+def _inline(
+  jaxpr: Any, args: list[_Array], order: list[_Array]
+) -> list[_Array]:
+  """Appends the arrays that a program makes, and gives its outputs."""
+
+  def new(operation: str, var: Any, *inputs: _Array, **facts: Any) -> _Array:
+    order.append(_Array(operation, var.aval, inputs, **facts))
+    return order[-1]
+
+  def read(var: Any) -> _Array:
+    is_known = not isinstance(var, core.Literal) and var in known
+    return known[var] if is_known else new('iota', var)
+
+  known = dict(zip(jaxpr.invars, args, strict=True))
+  for eqn in jaxpr.eqns:
+    name, params, xs = eqn.primitive.name, eqn.params, [*map(read, eqn.invars)]
+    inner = [*core.jaxprs_in_params(params)]
+    if name == 'shard_map':
+      local = [
+        new(
+          'view', var, new('view', outer, x, axes=_axes(spec)), axes=_axes(())
+        )
+        for var, outer, x, spec in zip(
+          inner[0].invars, eqn.invars, xs, params['in_specs'], strict=True
+        )
+      ]
+      start, ys = len(order), _inline(inner[0], local, order)
+      for each in order[start:]:
+        each.axes = _axes(())
+      triples = zip(eqn.outvars, ys, params['out_specs'], strict=True)
+      ys = [new('view', v, y, axes=_axes(spec)) for v, y, spec in triples]
+    elif name in ('scan', 'while', 'cond'):
+      body = max(inner, key=_n_operations)
+      xs = xs[len(xs) - len(body.invars) :]
+      made = [new('loop', var, *xs) for var in eqn.outvars]
+      parts = [
+        x if _same_shape(x, v) else new('dynamic_slice', v, x, like=[x])
+        for v, x in zip(body.invars, xs, strict=True)
+      ]
+      rows = _inline(body, parts, order)
+      for y, row in zip(made, rows, strict=True):
+        y.like = [row]
+      end = new('end', eqn.outvars[0], *xs, *rows)
+      ys = [new('view', y, y, end) for y in made]
+    elif name in _CALLS:
+      if name in ('checkpoint', 'remat2'):
+        xs = [new('optimization_barrier', x, x) for x in xs]
+      ys = _inline(inner[0], xs, order)
+    elif name == 'optimization_barrier':
+      ys = [new(name, x, x) for x in xs]
+    else:
+      if name == 'dot_general' and 0 in params['dimension_numbers'][0][0]:
+        xs[0] = new('transpose', xs[0], xs[0])
+      axes = _axes(params['sharding'].spec) if 'constraint' in name else None
+      ys = [new(name, var, *xs, axes=axes) for var in eqn.outvars]
+    known.update(zip(eqn.outvars, ys, strict=True))
+  return [*map(read, jaxpr.outvars)]
+
+
+def _scheduled(order: list[_Array]) -> list[_Array]:
+  """Without what nothing needs, and with each slice just before its use."""
+  needed = {order[-1]}
+  for array in reversed(order):
+    needed.update(array.inputs if array in needed else ())
+  done: dict[_Array, None] = {}
+
+  def add(array: _Array) -> None:
+    for x in array.inputs:
+      if x not in done:
+        add(x)
+    done[array] = None
+
+  for array in order:
+    if array in needed and array.operation not in {*_VIEWS, 'dynamic_slice'}:
+      add(array)
+  return list(done)
+
+
+def _size(array: _Array) -> int:
+  return 0 if array.operation == 'end' else math.prod(array.aval.shape)
+
+
+def _spread_shardings(order: list[_Array]) -> None:
+  """Through operations that keep an array's size; the rest go by the batch."""
+  neighbours = collections.defaultdict(list)
+  for array in order:
+    mixes = array.operation in ('dot_general', 'loop', 'end')
+    same = [x for x in array.inputs if _size(x) == _size(array) > 1]
+    for other in (*array.like, *([] if mixes else same)):
+      neighbours[array].append(other)
+      neighbours[other].append(array)
+  queue = [array for array in order if array.axes is not None]
+  for array in queue:
+    for other in neighbours[array]:
+      other.is_weight |= array.is_weight
+      if other.axes is None:
+        other.axes = array.axes
+        queue.append(other)
+  for array in order:
+    if array.axes is None:
+      data = [x for x in array.inputs if not x.is_weight and x.axes]
+      array.axes = max(data, key=_size).axes if data else frozenset()
+
+
+def _stored(order: list[_Array]) -> Iterator[tuple[_Array, set[_Array]]]:
+  """Each array that is computed on its own, with the buffers that it reads."""
+  users: Any = collections.defaultdict(list)
+  for array in reversed(order):
+    for x in array.inputs:
+      is_view = array.operation in _VIEWS - {'optimization_barrier'}
+      users[x] += users[array] if is_view else [array.operation]
+  fusing = {*_CHEAP, *_COSTLY, 'output'}
+  buffers: dict[_Array, set[_Array]] = {}
+  for array in order:
+    reads = set().union(*(buffers[x] for x in array.inputs))
+    kind, own = array.operation, users[array]
+    fuses = fusing.issuperset(own)
+    n_large = sum(2 * _size(x) > _size(array) for x in reads)
+    is_cheap = kind in _CHEAP and n_large < 3
+    if kind in _VIEWS | _IN_PLACE:
+      buffers[array] = buffers[array.inputs[0]]
+      yield array, reads
+    elif kind in fusing - {'output'} and fuses and (is_cheap or len(own) < 2):
+      buffers[array] = reads
+    else:
+      buffers[array] = {array}
+      yield array, reads
+
+
+def _peak(order: list[_Array], mesh: Any) -> int:
+  def n_bytes(array: _Array, gathered: Sequence[str] = ()) -> int:
+    axes = (array.axes or frozenset()) - set(gathered)
+    size = _size(array) // math.prod(mesh[axis] for axis in axes)
+    size *= 2 if array.operation == 'random_bits' else 1  # Threefry's pair.
+    room = 1 if array.operation == 'loop' else _ALLOWANCE
+    return size and int(room * size * array.aval.dtype.itemsize)
+
+  spans: dict[Any, list[int]] = {}  # The first and last step, and the bytes.
+  for step, (array, reads) in enumerate(_stored(order)):
+    for buffer in reads & spans.keys():
+      spans[buffer][1] = step
+    if array.operation not in {'input', 'output', *_VIEWS, *_IN_PLACE}:
+      spans[array] = [step, step, n_bytes(array)]
+    # A product needs whole weights, and makes whole gradients.
+    for x in (array, *array.inputs) if array.operation == 'dot_general' else ():
+      if x.is_weight and n_bytes(x, BATCH_AXES) > n_bytes(x):
+        spans.setdefault((x,), [step, step, n_bytes(x, BATCH_AXES)])[1] = step
+  changes = [0] * (len(order) + 1)
+  for first, last, size in spans.values():
+    changes[first] += size
+    changes[last + 1] -= size
+  return max(itertools.accumulate(changes))

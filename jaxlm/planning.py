@@ -1,0 +1,246 @@
+"""What an experiment would cost on some devices, from shapes alone."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import jax
+import numpy as np
+
+from jaxlm import config, costs, data, optimizers, shapes, sharding
+from jaxlm import layers as tl
+from jaxlm.costs.devices import GIB
+from jaxlm.decoding import sampling, steps
+from jaxlm.layers import files, frame, tree
+from jaxlm.optimizers import blocks
+from jaxlm.optimizers.steps import make_context, unpack
+from jaxlm.shapes import Tree
+from jaxlm.training import trainer_lib
+
+_USABLE = 0.9  # Of a device's memory; the runtime and the program need some.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+  """Sizes are bytes on one device.
+
+  Attributes:
+    mesh: Of abstract devices.
+    device: What they are.
+    n_weights: In all.
+    n_tokens: In a batch.
+    flops: Of a step, by `costs.CONVENTION`.
+    weights: With any state.
+    optimizer: Its slots.
+    activations: An estimate, which includes gradients and the batch.
+    saving: The copy that a checkpoint makes of stacked arrays, between steps.
+    cache: To decode a row for each share of the batch, at full length.
+    training: The traced step, to lower or compile.
+    decoding: The traced decode loop; None if the model has no such thing.
+  """
+
+  mesh: Any
+  device: costs.Device
+  n_weights: int
+  n_tokens: int
+  flops: int
+  weights: int
+  optimizer: int
+  activations: int
+  saving: int
+  cache: int
+  training: Any
+  decoding: Any
+
+  @property
+  def total(self) -> int:
+    return self.weights + self.optimizer + max(self.activations, self.saving)
+
+  @property
+  def fits(self) -> bool:
+    return self.total <= _USABLE * self.device.memory
+
+  def __str__(self) -> str:
+    def size(n: int) -> str:
+      return f'{n / GIB:9,.2f} GiB' if n >= GIB else f'{n / 2**20:9,.1f} MiB'
+
+    seconds = self.flops / self.mesh.size / self.device.flops
+    room = f'{_USABLE:.0%} of {self.device.memory // GIB} GiB'
+    lines = {
+      'Devices': sharding.describe(self.mesh),
+      'Weights': f'{self.n_weights:,}',
+      'Tokens a step': f'{self.n_tokens:,}',
+      'FLOPs a token': f'{self.flops // self.n_tokens:,}',
+      'A step at 40% MFU': f'{seconds / 0.4:.3g} s',
+      'Memory per device': '',
+      '  weights': size(self.weights),
+      '  optimizer': size(self.optimizer),
+      '  activations': f'{size(self.activations)}  estimated, with gradients',
+      '  saving': self.saving and f'{size(self.saving)}  between steps',
+      '  training': size(self.total),
+      '  cache': self.cache and f'{size(self.cache)}  to decode one full row',
+      'Fits': f'{"yes, in" if self.fits else "no, over"} {room}',
+    }
+    rows = (f'{k:18} {v}'.rstrip() for k, v in lines.items() if v != 0)
+    return '\n'.join([*rows, f'FLOPs are {costs.CONVENTION}.'])
+
+
+def plan(
+  device: str,
+  mesh: sharding.MeshLike = None,
+  n_devices: int | None = None,
+  vocab_size: int | None = None,
+) -> Plan:
+  """Plans what `train` would do under gin's bindings.
+
+  Args:
+    device: A key of `costs.DEVICES`.
+    mesh: In place of `train.mesh`.
+    n_devices: For a mesh that has a size of -1, or for none.
+    vocab_size: For `@tokenizer_vocab_size()`, if there are no data to ask.
+  """
+  if device not in costs.DEVICES:
+    raise ValueError(
+      f'device is one of {", ".join(costs.DEVICES)}: {device!r}.'
+    )
+  own = _arguments(trainer_lib.train)
+  if own['model'] is None or own['use_memory_efficient_trainer']:
+    raise ValueError(
+      'A plan needs a train.model, and no use_memory_efficient_trainer.'
+    )
+  target = costs.DEVICES[device]
+  mesh = sharding.abstract_mesh(mesh or own['mesh'], target.abstract, n_devices)
+  batch, found = _batch(own['inputs'], sharding.n_batch_shards(mesh))
+  build = config.with_vocab_size(own['model'], vocab_size or found)
+  model = build(mode='train')
+  loss = trainer_lib.scored(model, own['loss_fn'])
+  whole = blocks.chunk_loss([model, loss], own['loss_chunk_size'])
+  stack, _ = unpack(batch, tl.Context())
+  _init_shapes(whole, stack)
+  tree.log_replicated(whole, mesh)
+
+  optimizer, dtype = own['optimizer'], own['compute_dtype']
+  dtype = 'bfloat16' if dtype == 'auto' else dtype
+  kernel = own['attention_kernel']
+  trainer = optimizers.Trainer(
+    whole,
+    optimizer() if callable(optimizer) else optimizer,
+    mesh=mesh,
+    compute_dtype=dtype,
+    # Without a GPU it cannot be traced, and blocks take about as much memory.
+    attention_kernel='blockwise' if kernel == 'cudnn' else kernel,
+    **{name: own[name] for name in ('n_microbatches', 'scan', 'remat')},
+  )
+  step, inputs = trainer.trace(batch), trainer.arguments(batch)
+  (*values, slots), rows, *_ = inputs
+  scratch = costs.scratch_bytes(
+    step.jaxpr, inputs, len(jax.tree.leaves(inputs[0]))
+  )
+
+  decoder, decoding, cache = build(mode='predict'), None, 0
+  if any(
+    isinstance(x, tl.ShiftRight | tl.Shifted) for _, x in tree.walk(decoder)
+  ):
+    n_rows = sharding.n_batch_shards(mesh)
+    decoding, cache = trace_decoding(decoder, mesh, n_rows, dtype)
+  return Plan(
+    mesh,
+    target,
+    tl.n_weights(model),
+    int(np.prod(stack[min(1, len(stack) - 1)].shape[:2])),
+    costs.training_flops(whole, stack),
+    costs.bytes_per_device(values),
+    costs.bytes_per_device(slots),
+    scratch + costs.bytes_per_device(rows),
+    costs.bytes_per_device(inputs[0]) if own['scan'] else 0,
+    cache,
+    step,
+    decoding,
+  )
+
+
+def _arguments(function: Callable[..., Any]) -> dict[str, Any]:
+  parameters = inspect.signature(function).parameters
+  defaults = {name: each.default for name, each in parameters.items()}
+  return defaults | gin.get_bindings(function)
+
+
+def _batch(inputs: Any, n_shards: int) -> tuple[Tree, int | None]:
+  """A batch's shapes, and the size of any tokenizer."""
+  if callable(inputs) and inspect.unwrap(inputs) is inspect.unwrap(
+    data.prepared_inputs
+  ):
+    own = _arguments(data.prepared_inputs)
+    if not own['data']:
+      ids, weights = (
+        shapes.ShapeDtype((own['batch_size'], own['length']), dtype)
+        for dtype in ('int32', 'float32')
+      )
+      packed = data.Packed(ids, ids, weights, ids)
+      return packed if own['isolate'] else packed[:3], None
+  inputs = inputs() if callable(inputs) else inputs
+  batch = shapes.signature(next(iter(inputs.train_stream(n_shards))))
+  has_text = isinstance(inputs, data.TokenInputs)
+  return (
+    tuple(batch) if isinstance(batch, list) else batch,
+    inputs.tokenizer.vocab_size if has_text else None,
+  )
+
+
+def _init_shapes(model: tl.Layer, inputs: Tree) -> None:
+  """Gives a model shapes in place of weights and state."""
+
+  def draw() -> Tree:
+    with frame.scratch():
+      return model.init(inputs)
+
+  model.weights, model.state = jax.eval_shape(draw)
+
+
+def trace_decoding(
+  model: tl.Layer, mesh: Any, n_rows: int, dtype: Any = 'float32'
+) -> tuple[Any, int]:
+  """The loop that a predict-mode model samples in, and its cache's bytes."""
+  shape: Any = jax.ShapeDtypeStruct
+  ids, longest = shape((n_rows, 1), 'int32'), tl.max_len(model) or 1
+  source = shape((n_rows, longest), 'int32') if model.n_in > 1 else None
+  _init_shapes(model, ids if source is None else (source, ids))
+  context = make_context(dtype, None)
+  places = list(tree.shardings(model, mesh).values())
+  weights = files.at_places(
+    model.weights, jax.tree.unflatten(jax.tree.structure(model.weights), places)
+  )
+  logits, state, _ = jax.eval_shape(
+    functools.partial(steps.prefill, model),
+    weights,
+    model.state,
+    ids,
+    source,
+    context,
+  )
+
+  def laid_out(tree: Tree) -> Tree:
+    def place(x: Any) -> Any:
+      split = sharding.head_sharding if x.ndim > 3 else sharding.batch_sharding
+      return split(mesh, x.shape)
+
+    tree = shapes.abstract(tree)
+    return files.at_places(tree, jax.tree.map(place, tree))
+
+  def loop(weights: Tree, start: Tree, source: Any, rules: Tree) -> Tree:
+    feed = steps.feeder(model, weights, source, context)
+    return steps.draw(feed, start, rules, jax.numpy.int32(16), 16)
+
+  vocab = shape(logits.shape[1:], bool)
+  cursor = steps.Cursor(
+    shape((n_rows, 2), 'uint32'),
+    shape(logits.shape, bool),
+    shape((n_rows,), 'int32'),
+  )
+  start = laid_out((state, steps.Drawn(ids), cursor))
+  rules = shapes.abstract(steps.Rules(sampling.Sampling(), vocab, vocab))
+  traced = jax.jit(loop).trace(weights, start, laid_out(source), rules)
+  return traced, costs.bytes_per_device(start[0])

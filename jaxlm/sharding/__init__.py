@@ -1,0 +1,26 @@
+"""Meshes, the rules that map logical axes onto them, and arrays that follow."""
+
+from jaxlm.sharding.meshes import (
+  MeshLike,
+  abstract_mesh,
+  describe,
+  make_mesh,
+  n_batch_shards,
+)
+from jaxlm.sharding.placing import (
+  batch_sharding,
+  mesh_of,
+  onto,
+  own_rows,
+  put,
+  shard_batch,
+)
+from jaxlm.sharding.rules import Axes, replicated, undivided, weight_sharding
+from jaxlm.sharding.traced import (
+  by_heads,
+  constrain,
+  gathered,
+  head_shapes,
+  head_sharding,
+  traced_mesh,
+)

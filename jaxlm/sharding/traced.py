@@ -1,0 +1,99 @@
+"""Sharding within a compiled program.
+
+The type of a traced array says which mesh it came from, so nothing has to pass
+the mesh along, and a caller's own `jit` gets the same layout.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxlm.shapes import Tree, abstract
+from jaxlm.sharding.meshes import MESH_AXES
+from jaxlm.sharding.rules import Axes, weight_sharding
+
+
+def traced_mesh(tree: Tree) -> AbstractMesh | None:
+  """The mesh over which the compiler has yet to split these arrays, if any."""
+  for x in jax.tree.leaves(tree):
+    if isinstance(x, jax.core.Tracer):
+      mesh = jax.typeof(x).sharding.mesh
+      if mesh.auto_axes == MESH_AXES and mesh.size > 1:
+        return mesh
+  return None
+
+
+def constrain(x: Array, last: str | None = None) -> Array:
+  """Lays out [batch, ..., features], whose last axis means `last`.
+
+  Left alone, the compiler may follow the weights, and give up the batch's split
+  in place of gathering them.
+  """
+  if x.ndim < 2 or (mesh := traced_mesh(x)) is None:
+    return x
+  axes = 'batch', *[None] * (x.ndim - 2), last
+  return jax.lax.with_sharding_constraint(
+    x, weight_sharding(mesh, x.shape, axes)
+  )
+
+
+def gathered(weight: Array, axes: Axes) -> Array:
+  """A weight that is no longer split over the axes that split the batch."""
+  if (mesh := traced_mesh(weight)) is None:
+    return weight
+  beside = weight_sharding(mesh, (mesh.size, *weight.shape), ('batch', *axes))
+  spec = PartitionSpec(*beside.spec[1:])
+  return jax.lax.with_sharding_constraint(weight, NamedSharding(mesh, spec))
+
+
+def head_sharding(mesh: Any, shape: Sequence[int]) -> NamedSharding:
+  """For [batch, heads, ...]."""
+  return weight_sharding(mesh, shape, ('batch', 'heads'))
+
+
+def _split_by_heads(mesh: Any, x: Array, *rest: Tree) -> tuple[Tree, Tree]:
+  """The arrays, with grouped heads repeated until they divide; their specs."""
+  place = head_sharding(mesh, x.shape)
+  n_parts = x.shape[1] // place.shard_shape(x.shape)[1]
+
+  def divisible(a: Array) -> Array:
+    n = a.shape[1]
+    is_ready = n == 1 or n % n_parts == 0
+    return a if is_ready else a.repeat(math.lcm(n, n_parts) // n, 1)
+
+  def spec(a: Array) -> PartitionSpec:
+    pairs = zip(place.spec, a.shape, strict=False)
+    return PartitionSpec(*(axes if n > 1 else None for axes, n in pairs))
+
+  arrays = jax.tree.map(divisible, (x, *rest))
+  return arrays, jax.tree.map(spec, arrays)
+
+
+def by_heads(f: Callable[..., Tree], x: Array, *rest: Tree) -> Tree:
+  """`f(x, *rest)` on each device's own rows and heads, with no communication.
+
+  Every array is [batch, heads, ...]. The results have the rows and heads of
+  `x`; the others may have one row, and one head or one for each group.
+  """
+  if (mesh := traced_mesh((x, rest))) is None:
+    return f(x, *rest)
+  arrays, specs = _split_by_heads(mesh, x, *rest)
+  return jax.shard_map(
+    f, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+  )(*arrays)
+
+
+def head_shapes(*arrays: Tree) -> Tree:
+  """What `by_heads` would give one device."""
+  found = []
+
+  def note(*parts: Tree) -> Array:
+    found.append(abstract(parts))
+    return parts[0]
+
+  jax.eval_shape(lambda: by_heads(note, *arrays))
+  return found[0]

@@ -1,0 +1,312 @@
+"""Real processes on loopback: several hosts, signals, kills and full disks."""
+
+import contextlib
+import json
+import os
+import random
+import re
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from helpers import assert_close, assert_same
+from test_cli import refuse
+from test_loop import contents
+from test_pipelines import DOCUMENTS, prepared
+
+from jaxlm.checkpoints.runs import Run
+
+CONFIG = """
+include 'documents.gin'
+import witness
+context = 16
+prepared_inputs.batch_size = 8
+prepared_inputs.held_out = 0.2
+DecoderLM:
+  d_model = 16
+  d_ff = 16
+  n_layers = 2
+  dropout = 0.1
+  zero_init = False
+train.optimizer = @Momentum
+train.compute_dtype = 'float32'
+train.scan = True
+train.eval_frequency = 2
+train.eval_steps = None
+train.additional_eval_streams = [@named_stream()]
+named_stream.name = 'odd'
+named_stream.stream = @witness.examples()
+train.metrics = {'loss': @WeightedCategoryCrossEntropy(), 'id': @witness.Id()}
+"""
+WITNESS = """
+import os
+
+import gin
+import jax
+import numpy as np
+
+from jaxlm import layers as tl
+from jaxlm.data import prepared
+
+read = prepared.Corpus.row
+
+
+def row(self, start, length):
+  with open(f'{os.environ["LOG"]}.rows', 'a') as file:
+    print(start, file=file)
+  return read(self, start, length)
+
+
+prepared.Corpus.row = row
+
+
+@gin.configurable
+def examples():
+  seed = jax.process_index() if 'DISAGREE' in os.environ else 0
+  ids = (np.arange(37)[:, None] + seed) ** 2 % 251 * np.ones(16, np.int32)
+  batches = np.split(ids.astype(np.int32), range(8, 37, 8))
+  return [(x, x, np.ones(x.shape, np.float32)) for x in batches]
+
+
+@gin.configurable
+def Id():
+  return tl.Metric('Id', lambda logits, ids: 1.0 * ids, categorical=True)
+"""
+
+
+@pytest.fixture(scope='module')
+def folder(tmp_path_factory):
+  folder = tmp_path_factory.mktemp('hosts')
+  prepared(folder, DOCUMENTS * 20)
+  (folder / 'pod.gin').write_text(CONFIG)
+  (folder / 'witness.py').write_text(WITNESS)
+  return folder
+
+
+class Host(subprocess.Popen):
+  def __init__(self, folder, name, args, n_devices, env):
+    self.path = folder / name
+    env = os.environ | {
+      'XDG_CACHE_HOME': str(folder / 'cache'),
+      'JAX_PLATFORMS': 'cpu',
+      'JAX_NUM_CPU_DEVICES': str(n_devices),
+      'LOG': str(self.path),
+      **env,
+    }
+    with self.path.open('w') as log:
+      super().__init__(
+        [sys.executable, *map(str, args)],
+        cwd=folder,
+        env=env,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,
+      )
+
+  @property
+  def log(self):
+    return self.path.read_text()
+
+  def wait_for(self, text):
+    while text not in self.log:
+      assert self.poll() is None, self.log
+      time.sleep(0.01)
+
+
+def free_port():
+  with socket.create_server(('127.0.0.1', 0)) as server:
+    return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def training(folder, run, *args, n_hosts=1, n_devices=1, env=None):
+  """Gives the processes, and afterwards checks that they have left nothing."""
+  address, segments = f'127.0.0.1:{free_port()}', set(os.listdir('/dev/shm'))
+  hosts = []
+  try:
+    for i in range(n_hosts):
+      line = ['-m', 'jaxlm', 'train', 'pod.gin', '--data', 'tokens', *args]
+      line += ['--output-dir', run.format(i)]
+      if n_hosts > 1:
+        line += ['--coordinator', address, '--n-hosts', n_hosts, '--host-id', i]
+      name = f'{run.format(i)}.{n_hosts}.{i}.log'
+      hosts.append(Host(folder, name, line, n_devices, env or {}))
+    yield hosts
+    for host in hosts:
+      host.wait(180)
+  finally:
+    for host in hosts:
+      host.kill()
+      host.wait()
+  sessions = {host.pid for host in hosts}
+  for process in psutil.process_iter():
+    with contextlib.suppress(OSError):
+      assert os.getsid(process.pid) not in sessions
+  assert set(os.listdir('/dev/shm')) <= segments
+
+
+def train(*args, **options):
+  with training(*args, **options) as hosts:
+    pass
+  assert not any(host.returncode for host in hosts), [h.log for h in hosts]
+  return hosts
+
+
+def arrays(run):
+  run = Run(run)
+  return [run.restore(run.latest(), item) for item in ('model', 'trainers')]
+
+
+def metrics(run, name, mode, task=None):
+  rows = map(json.loads, (run / 'metrics.jsonl').read_text().splitlines())
+  return {
+    row['step']: row[name]
+    for row in rows
+    if (row['mode'], row.get('task')) == (mode, task) and name in row
+  }
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+def test_two_hosts_then_one_then_four(folder):
+  extras = '-p', "train.sample_prompt='a'", '-p', 'train.histogram_frequency=8'
+  train(folder, 'straight', '--steps', 24, *extras)
+  chief, other = train(
+    *(folder, 'moved', '--steps', 16, '--mesh', 'fsdp=2,model=2', *extras),
+    n_hosts=2,
+    n_devices=2,
+  )
+  assert 'on 4 x cpu (fsdp=2, model=2) of 2 hosts' in chief.log
+  assert 'loss' not in other.log
+  assert 'Involuntary' not in chief.log
+  rows = [
+    set(host.path.with_suffix('.log.rows').read_text().split()[-32:])
+    for host in (chief, other)
+  ]
+  assert not rows[0] & rows[1]
+  train(folder, 'moved', '--steps', 20, '-p', 'train.scan=False', n_devices=2)
+  # Here a pair of hosts needs the same rows.
+  train(folder, 'moved', '--steps', 24, '--mesh', 'data=2,model=2', n_hosts=4)
+
+  moved, straight = folder / 'moved', folder / 'straight'
+  assert_close(arrays(moved), arrays(straight))
+  for mode, task in (('train', None), ('eval', '0'), ('eval', 'odd')):
+    losses = metrics(moved, 'loss', mode, task)
+    assert len(losses) == 13
+    assert_close(losses, metrics(straight, 'loss', mode, task))
+  means = set(metrics(moved, 'id', 'eval', 'odd').values())
+  assert [*means] == pytest.approx(
+    [np.mean(np.arange(37) ** 2 % 251)] * len(means)
+  )
+  samples = metrics(moved, 'sample', 'eval')
+  assert len(samples) == 8
+  assert samples.items() <= metrics(straight, 'sample', 'eval').items()
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+@pytest.mark.parametrize('victim', [0, 1])
+def test_sigterm_to_one_host_saves_and_stops_all(folder, victim):
+  run, rarely = f'term{victim}', 'train.eval_frequency=100000'
+  with training(
+    folder, run, '--steps', 10**5, '-p', rarely, n_hosts=2
+  ) as hosts:
+    hosts[0].wait_for('eval odd')
+    time.sleep(1)
+    hosts[victim].terminate()
+  assert [host.returncode for host in hosts] == [-signal.SIGTERM] * 2
+  [step] = re.findall(r'Stopped and saved at step (\d+)', hosts[0].log)
+  assert Run(folder / run).latest().split('_')[0] == step
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+@pytest.mark.parametrize('victim', [0, 1])
+def test_when_one_host_dies_the_other_says_so(folder, victim):
+  args = folder, f'dead{victim}', '--host-timeout', 10
+  with training(*args, '--steps', 10**5, n_hosts=2) as hosts:
+    hosts[0].wait_for('step      8')
+    hosts[victim].kill()
+  survivor = hosts[1 - victim]
+  assert survivor.returncode
+  assert re.search('another host has stopped|another task died', survivor.log)
+  assert 'resumed at step' in train(*args, '--steps', 4)[0].log
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+@pytest.mark.parametrize(
+  ('run', 'env', 'message'),
+  [
+    ('own{}', {}, 'do not share'),
+    ('apart', {'DISAGREE': ''}, 'different batches'),
+  ],
+)
+def test_hosts_that_disagree_are_refused(folder, run, env, message):
+  with training(folder, run, '--steps', 2, n_hosts=2, env=env) as hosts:
+    pass
+  assert all(host.returncode for host in hosts)
+  assert message in hosts[0].log
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+def test_twenty_kills_change_nothing(folder):
+  rng, args = random.Random(0), ('--steps', 400, '-p', 'train.eval_steps=1')
+  train(folder, 'unbroken', *args)
+  n_in_saves, checkpoints = 0, folder / 'killed' / 'checkpoints'
+  for i in range(20):
+    with training(folder, 'killed', *args) as [host]:
+      if i % 5:
+        host.wait_for(' eval ')
+      time.sleep(rng.uniform(0, 0.6 if i % 5 else 3))
+      host.kill()
+    assert host.returncode == -signal.SIGKILL, host.log
+    n_in_saves += any(checkpoints.glob('*tmp*'))
+  assert n_in_saves >= 3
+  [host] = train(folder, 'killed', *args)
+  assert 'resumed at step' in host.log
+  assert_same(arrays(folder / 'killed'), arrays(folder / 'unbroken'))
+  assert os.listdir(checkpoints) == ['400']
+  for mode, task in (('train', None), ('eval', '0')):
+    assert metrics(folder / 'killed', 'loss', mode, task) == metrics(
+      folder / 'unbroken', 'loss', mode, task
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+@pytest.mark.parametrize('n_hosts', [1, 2])
+def test_a_save_that_the_disk_refuses(folder, n_hosts):
+  args = folder, f'full{n_hosts}', '--host-timeout', 10, '--steps'
+  train(*args, 2, n_hosts=n_hosts)
+  last = folder / args[1] / 'checkpoints' / '2'
+  before = contents(last)
+  with training(*args, 9, n_hosts=n_hosts) as hosts:
+    # The text files fit in this, and the arrays do not.
+    resource.prlimit(hosts[-1].pid, resource.RLIMIT_FSIZE, (7000, 7000))
+  assert all(host.returncode for host in hosts)
+  logs = ''.join(host.log for host in hosts)
+  assert re.search('Could not save step 4.*File too large', logs), logs
+  assert 'Traceback' not in logs
+  assert contents(last) == before
+  assert 'resumed at step 2' in train(*args, 4)[0].log
+
+
+@pytest.mark.parametrize(
+  'options',
+  [
+    '--n-hosts 2',
+    '--coordinator 127.0.0.1 --n-hosts 2 --host-id 0',
+    '--coordinator 127.0.0.1:1 --n-hosts 2 --host-id 2',
+  ],
+)
+def test_incomplete_flags_are_refused(options, tmp_path):
+  command = 'train', 'quickstart.gin', '--output-dir', tmp_path
+  assert 'ADDRESS:PORT' in refuse(*command, *options.split())

@@ -1,0 +1,223 @@
+"""A mesh changes where arrays lie, and no result."""
+
+import functools
+import re
+import types
+
+import gin
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close, assert_same, ids, lm_batches, tiny_lm
+from test_equivalence import MODELS, decoder
+
+import jaxlm
+from jaxlm import layers as tl
+from jaxlm import optimizers, planning, shapes, sharding
+from jaxlm.sharding import meshes
+from jaxlm.supervised import training
+
+KEY = jax.random.PRNGKey(0)
+MIXED = 'data=2,fsdp=2,model=2'
+MESHES = 'data=8', 'fsdp=8', 'model=8', 'fsdp=4,model=2', MIXED
+LOSS = tl.WeightedCategoryCrossEntropy
+
+
+def batch_for(model, length=16):
+  tokens = 1 + ids(8, length)
+  source = (1 + ids(8, length, seed=1)) * (np.arange(length) < length - 3)
+  weights = np.float32(ids(8, length, seed=2) > 2)
+  return source if model.n_in > 1 else tokens, tokens, weights
+
+
+def trainer_for(model_fn, mesh, optimizer=None, length=16, **options):
+  model = model_fn(mode='train')
+  batch, model = batch_for(model, length), tl.Serial(model, LOSS())
+  model.init(shapes.signature(batch), mesh=mesh)
+  optimizer = optimizer or optimizers.SGD(0.1)
+  return optimizers.Trainer(model, optimizer, mesh=mesh, **options), batch
+
+
+def three_steps(*args, **options):
+  trainer, batch = trainer_for(*args, **options)
+  losses = [trainer.one_step(batch, KEY, step)[0] for step in range(3)]
+  return np.array(losses), jax.device_get(tl.named(trainer.model_with_loss))
+
+
+@functools.cache
+def on_one_device(name):
+  return three_steps(MODELS[name], 'data=1')
+
+
+FAMILIES = [n for n in MODELS if n not in ('TransformerDecoder', 'long')]
+ALWAYS = {('modern', 'model=8'), ('LSH', MIXED), ('like GPT-2', MIXED)}
+
+
+@pytest.mark.parametrize(
+  ('name', 'mesh'),
+  [
+    pytest.param(n, m, marks=[pytest.mark.slow] * ((n, m) not in ALWAYS))
+    for n in FAMILIES
+    for m in MESHES
+  ],
+)
+def test_each_mesh_trains_as_one_device_does(name, mesh):
+  assert_close(three_steps(MODELS[name], mesh), on_one_device(name))
+
+
+WIDE = functools.partial(
+  decoder, vocab_size=88, d_model=48, d_ff=80, n_heads=4, n_layers=1, max_len=72
+)
+
+
+def bytes_on_a_device(arrays):
+  matrices = (x for x in jax.tree.leaves(arrays) if x.ndim > 1)
+  return sum(x.addressable_shards[0].data.nbytes for x in matrices)
+
+
+@pytest.mark.parametrize(
+  ('mesh', 'n_parts'), [('data=8', 1), ('fsdp=8', 8), (MIXED, 4)]
+)
+def test_weights_and_slots_are_drawn_and_restored_in_parts(
+  mesh, n_parts, tmp_path, monkeypatch
+):
+  def build(mesh):
+    task = training.TrainTask(lm_batches(), LOSS(), optimizers.Adam())
+    return training.Loop(WIDE(), task, output_dir=tmp_path, mesh=mesh)
+
+  alone = build('data=1')
+  whole = bytes_on_a_device(alone.model.weights)
+  # What reaches a mesh by a move has been somewhere else first.
+  moved, put = [], jax.device_put
+
+  def watch(tree, *args, **kwargs):
+    arrays = (x for x in jax.tree.leaves(tree) if np.ndim(x) > 1)
+    moved.extend(x for x in arrays if sharding.mesh_of(x) is None)
+    return put(tree, *args, **kwargs)
+
+  with monkeypatch.context() as patch:
+    patch.setattr(sharding, 'put', watch)
+    drawn = build(mesh)
+    assert_close(drawn.model.weights, alone.model.weights, 1e-7)
+    alone.run(1)
+    moved.clear()
+    build(None if n_parts == 1 else mesh)
+    restored = build(mesh)
+  assert not moved
+  assert_same(restored.model.weights, alone.model.weights)
+  assert_same(restored._trainers[0].slots, alone._trainers[0].slots)
+  for loop in (drawn, restored):
+    assert bytes_on_a_device(loop.model.weights) == whole // n_parts
+    assert bytes_on_a_device(loop._trainers[0].slots) == 2 * whole // n_parts
+
+
+def gathered(compiled):
+  """The sizes of the floating-point arrays that a program gathers."""
+  results = re.findall(r'= (.*?) all-gather(?:-start)?\(', compiled.as_text())
+  found = re.findall(r'f32\[([\d,]+)\]', ' '.join(results))
+  return [
+    tuple(sorted(int(n) for n in s.split(',') if n != '1')) for s in found
+  ]
+
+
+def whole_matrices(model):
+  return {
+    tuple(sorted(w.shape)) for w in tl.named(model).values() if w.ndim > 1
+  }
+
+
+@pytest.mark.parametrize('mesh', ['data=8', 'data=2,model=4', 'fsdp=4,model=2'])
+@pytest.mark.parametrize(
+  'name', ['wide', pytest.param('LSH', marks=pytest.mark.slow)]
+)
+def test_a_step_gathers_weights_only_over_fsdp(name, mesh):
+  model_fn = (
+    WIDE
+    if name == 'wide'
+    else functools.partial(
+      MODELS[name], vocab_size=88, d_model=48, d_ff=80, n_heads=4
+    )
+  )
+  trainer, batch = trainer_for(model_fn, mesh, optimizers.Adam(), length=14)
+  found = gathered(trainer.trace(batch).lower().compile())
+  assert bool(found) == ('fsdp' in mesh)
+  assert not set(found) & whole_matrices(trainer.model_with_loss)
+  assert not [shape for shape in found if 14 in shape]  # Nor activations.
+
+
+@pytest.mark.parametrize('mesh', ['data=2,model=4', MIXED])
+@pytest.mark.parametrize(
+  'name', ['wide', pytest.param('LSH', marks=pytest.mark.slow)]
+)
+def test_decoding_splits_the_cache_and_gathers_none_of_it(name, mesh):
+  model_fn = (
+    WIDE
+    if name == 'wide'
+    else functools.partial(
+      MODELS[name], vocab_size=88, d_model=48, d_ff=80, n_heads=4, max_len=72
+    )
+  )
+  model, mesh = model_fn(mode='predict'), sharding.make_mesh(mesh)
+  model.init(shapes.ShapeDtype((1, 1), 'int32'))
+  compiled = planning.trace_decoding(model, mesh, 4)[0].lower().compile()
+  found = gathered(compiled)
+  assert not set(found) & whole_matrices(model)
+  assert not [shape for shape in found if 72 in shape]
+
+  tl.place(model, mesh)
+  session = jaxlm.decoding.session.Session(model, [[1, 2, 3]] * 4)
+  caches = [x for x in jax.tree.leaves(session.state) if 72 in x.shape]
+  assert bytes_on_a_device(caches) * 8 == sum(x.nbytes for x in caches) > 0
+
+
+def test_an_axis_that_does_not_divide_is_replicated_and_logged(caplog):
+  model = tiny_lm()
+  model.init(shapes.signature(ids(1, 4)), mesh='model=2')
+  assert tl.named(model)['Embedding.embedding'].is_fully_replicated
+  assert caplog.messages == [
+    "model=2 does not divide the 'vocab' axis of size 11, so that is "
+    'replicated in Embedding.embedding, head.kernel, head.bias.'
+  ]
+
+
+def test_rules_come_from_gin():
+  gin.bind_parameter('weight_sharding.rules', {'mlp': ('data', 'model')})
+  trainer, batch = trainer_for(WIDE, MIXED, optax.sgd(0.1))
+  loss, _ = trainer.one_step(batch, KEY)
+  weights = tl.named(trainer.model_with_loss)
+  up = weights['block_0.FeedForward.up.kernel']
+  assert up.addressable_shards[0].data.shape == (48, 20)
+  assert weights['head.kernel'].is_fully_replicated
+  assert_close(loss, trainer_for(WIDE, 'data=1')[0].one_step(batch, KEY)[0])
+  gin.bind_parameter('weight_sharding.rules', {'mlp': 'tensor'})
+  with pytest.raises(ValueError, match="'mlp': 'tensor'"):
+    trainer_for(WIDE, MIXED)
+
+
+def test_sizes():
+  assert sharding.make_mesh(' fsdp = -1, model=2').devices.shape == (1, 4, 2)
+  for text, message in {
+    'data=-1,model=3': 'No size for -1',
+    'data=-1,model=-1': 'at most one',
+    'data=2,data=4': 'twice',
+    'tensor=2': 'some of data, fsdp, model',
+    'data=16': 'needs 16 devices, but there are 8',
+  }.items():
+    with pytest.raises(ValueError, match=message):
+      sharding.make_mesh(text)
+
+
+@pytest.mark.parametrize(
+  ('shape', 'within'), [((4, 2, 2), 1), ((8, 1, 2), 1), ((2, 4, 2), 2)]
+)
+def test_the_data_axis_goes_across_slices(shape, within):
+  devices = [
+    types.SimpleNamespace(
+      id=i, slice_index=i % 4, platform='gpu', device_kind='gpu'
+    )
+    for i in range(16)
+  ]
+  slices = np.vectorize(lambda d: d.slice_index)(meshes.arrange(shape, devices))
+  assert [len(np.unique(part)) for part in slices] == [within] * shape[0]
+  assert (slices == slices[..., :1]).all()
