@@ -205,13 +205,15 @@ every_model = pytest.mark.parametrize(
   'name', [*MODELS, *(pytest.param(n, marks=pytest.mark.slow) for n in SLOW)]
 )
 MODELS |= SLOW
-RARELY_SHARDED = {
-  *SLOW,
-  'mixed LSH',
-  'Terraformer',
-  'sparse Transformer',
-  'RNNLM',
-}
+MIXED = 'data=2,fsdp=2,model=2'
+MESHES = 'data=4', 'fsdp=4', 'model=2', 'model=8', MIXED
+OFTEN_SHARDED = (
+  'modern',
+  'like GPT-2',
+  'Transformer',
+  'LSH',
+  'sparse Terraformer',
+)
 
 
 @every_model
@@ -223,19 +225,19 @@ def test_on_one_device(name):
 
 
 @pytest.mark.parametrize(
-  'name',
+  ('name', 'mesh'),
   [
-    pytest.param(name, marks=[pytest.mark.slow] * (name in RARELY_SHARDED))
-    for name in MODELS
+    pytest.param(
+      n, m, marks=[pytest.mark.slow] * (n not in OFTEN_SHARDED or m != MIXED)
+    )
+    for n in MODELS
+    for m in MESHES
   ],
 )
-def test_sharded(name):
-  meshes = {2: 'model=2', 4: 'data=2,model=2', 8: 'data=2,fsdp=2,model=2'}
-  if jax.device_count() not in meshes:
-    pytest.skip('It needs 2, 4 or 8 devices.')
-  gaps = testing.assert_eval_equals_predict(
-    MODELS[name], mesh=meshes[jax.device_count()]
-  )
+def test_sharded(name, mesh):
+  if jax.device_count() < 8:
+    pytest.skip('It needs 8 devices.')
+  gaps = testing.assert_eval_equals_predict(MODELS[name], mesh=mesh)
   assert max(gaps.values()) < 1e-5
 
 

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 
 import numpy as np
 import psutil
@@ -92,6 +93,7 @@ def folder(tmp_path_factory):
 class Host(subprocess.Popen):
   def __init__(self, folder, name, args, n_devices, env):
     self.path = folder / name
+    self.path.with_suffix('.log.rows').write_text('')
     env = os.environ | {
       'XDG_CACHE_HOME': str(folder / 'cache'),
       'JAX_PLATFORMS': 'cpu',
@@ -135,7 +137,7 @@ def training(folder, run, *args, n_hosts=1, n_devices=1, env=None):
       line += ['--output-dir', run.format(i)]
       if n_hosts > 1:
         line += ['--coordinator', address, '--n-hosts', n_hosts, '--host-id', i]
-      name = f'{run.format(i)}.{n_hosts}.{i}.log'
+      name = f'{os.path.basename(run.format(i))}.{n_hosts}.{i}.log'
       hosts.append(Host(folder, name, line, n_devices, env or {}))
     yield hosts
     for host in hosts:
@@ -297,6 +299,57 @@ def test_a_save_that_the_disk_refuses(folder, n_hosts):
   assert 'Traceback' not in logs
   assert contents(last) == before
   assert 'resumed at step 2' in train(*args, 4)[0].log
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+def test_a_run_in_a_bucket(folder):
+  port = free_port()
+  url, run = f'http://127.0.0.1:{port}', 'gs://bucket/run'
+  # Every client is sent to the emulator, and none finds any credentials.
+  env = {
+    'STORAGE_EMULATOR_HOST': url,
+    'TENSORSTORE_GCS_HTTP_URL': url,
+    'TENSORSTORE_GCS_BACKEND': 'gcs',
+    'GCE_METADATA_ROOT': '127.0.0.1:9',
+    'GCE_METADATA_HOST': '127.0.0.1:9',
+    'GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT': 'false',
+    'FSSPEC_GCS_TOKEN': 'anon',
+    'EPATH_USE_TF': 'false',
+    'GOOGLE_CLOUD_PROJECT': 'none',
+    'HOME': str(folder),
+    'CLOUDSDK_CONFIG': str(folder),
+    'GOOGLE_APPLICATION_CREDENTIALS': '',
+  }
+  objects = f'{url}/storage/v1/b/bucket/o'
+  emulator = '-m gcp_storage_emulator start -H 127.0.0.1 --in-memory'
+  line = [*emulator.split(), '--port', port, '--default-bucket', 'bucket']
+  with Host(
+    folder, 'emulator.log', line, 1, {'PYTHONUNBUFFERED': '1'}
+  ) as store:
+    try:
+      store.wait_for('started')
+      train(folder, run, '--steps', 2, env=env)
+      for step in (4, 6):  # What kills in the middle of saves would leave.
+        name = f'run/checkpoints/{step}/progress/metadata'
+        upload = f'{url}/upload/storage/v1/b/bucket/o?uploadType=media'
+        urllib.request.urlopen(f'{upload}&name={name}', b'{"st').close()
+      [host] = train(folder, run, '--steps', 4, env=env)
+      assert 'resumed at step 2' in host.log
+      with urllib.request.urlopen(f'{objects}?prefix=run/') as answer:
+        names = [item['name'] for item in json.load(answer)['items']]
+      assert set(re.findall(r'checkpoints/(\d+)/\w', ' '.join(names))) == {'4'}
+      assert any(name.startswith('run/train/events') for name in names)
+      train(folder, 'local', '--steps', 4)
+      texts = []
+      for source in (run, 'local'):
+        line = ['-m', 'jaxlm', 'sample', source, '--import', 'witness']
+        with Host(folder, 'sample.log', line, 1, env) as host:
+          assert host.wait() == 0, host.log
+        texts.append(host.log)
+      assert texts[0].endswith(texts[1])
+    finally:
+      store.kill()
 
 
 @pytest.mark.parametrize(

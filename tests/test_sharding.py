@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import assert_close, assert_same, ids, lm_batches, tiny_lm
-from test_equivalence import MODELS, decoder
+from test_equivalence import MIXED, MODELS, decoder
 
 import jaxlm
 from jaxlm import layers as tl
@@ -19,7 +19,6 @@ from jaxlm.sharding import meshes
 from jaxlm.supervised import training
 
 KEY = jax.random.PRNGKey(0)
-MIXED = 'data=2,fsdp=2,model=2'
 MESHES = 'data=8', 'fsdp=8', 'model=8', 'fsdp=4,model=2', MIXED
 LOSS = tl.WeightedCategoryCrossEntropy
 

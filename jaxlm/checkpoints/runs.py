@@ -61,8 +61,9 @@ class Run:
   """A run folder, which need not exist yet."""
 
   def __init__(self, path: str | os.PathLike[str]) -> None:
-    self.path = common.location(path).absolute()
-    self.is_local = '://' not in str(self.path)
+    place = common.location(path)
+    self.is_local = '://' not in str(place)
+    self.path = place.absolute() if self.is_local else place
     self._checkpoints = self.path / 'checkpoints'
     self._saving: str | None = None
 

@@ -32,7 +32,7 @@ _CHEAP = {
   *('concatenate', 'stack', 'unstack', 'rev', 'gather'),
 }
 _COSTLY = {'exp', 'log', 'tanh', 'logistic', 'div', 'rsqrt', 'sqrt', 'erf'}
-_ALLOWANCE = 1.15  # For gaps between buffers, and copies into other layouts.
+_ALLOWANCE = 1.05  # For copies into other layouts.
 _CALLS = {
   *('jit', 'closed_call', 'custom_jvp_call', 'custom_vjp_call'),
   *('checkpoint', 'remat2'),
@@ -82,6 +82,13 @@ def scratch_bytes(jaxpr: Any, inputs: Tree, n_weights: int) -> int:
 
 def _axes(spec: Any) -> frozenset[str]:
   return frozenset(jax.tree.leaves(tuple(spec)))
+
+
+def _origin(array: _Array) -> tuple[_Array, Any]:
+  dtype = array.aval.dtype
+  while array.operation in ('reshape', 'convert_element_type'):
+    [array] = array.inputs
+  return array, dtype
 
 
 def _same_shape(a: Any, b: Any) -> bool:
@@ -135,7 +142,12 @@ def _inline(
       for y, row in zip(made, rows, strict=True):
         y.like = [row]
       end = new('end', eqn.outvars[0], *xs, *rows)
-      ys = [new('view', y, y, end) for y in made]
+      # A row that several layers have read is stacked only once.
+      stacks = {_origin(row): y for y, row in zip(made, rows, strict=True)}
+      ys = [
+        new('view', y, stacks[_origin(row)], end)
+        for y, row in zip(made, rows, strict=True)
+      ]
     elif name in _CALLS:
       if name in ('checkpoint', 'remat2'):
         xs = [new('optimization_barrier', x, x) for x in xs]
@@ -243,4 +255,10 @@ def _peak(order: list[_Array], mesh: Any) -> int:
   for first, last, size in spans.values():
     changes[first] += size
     changes[last + 1] -= size
-  return max(itertools.accumulate(changes))
+  peak, when = max((n, i) for i, n in enumerate(itertools.accumulate(changes)))
+  # Buffers do not move, so a gap as large as one of them is usual.
+  return peak + max(
+    size * (getattr(key, 'operation', '') != 'loop')
+    for key, (first, last, size) in spans.items()
+    if first <= when <= last
+  )
