@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 RUN ?= runs/$$(basename "$${TEXT:-quickstart}")
 export TEXT
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench accelerator
 
 demo: $(VENV)/installed
 	$(BIN)/jaxlm train quickstart.gin --output-dir "$(RUN)" $${TEXT:+--text "$$TEXT"}
@@ -23,6 +23,11 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# The tests mostly compile, so they share the device; the timings have it alone.
+accelerator: $(VENV)/installed
+	$(BIN)/pytest --numprocesses auto -m 'accelerator and not slow'
+	$(BIN)/python benchmarks/run.py --rounds 1 --only gpu_gpt2 gpu_llama gpu_reformer $(ARGS)
 
 $(VENV)/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)

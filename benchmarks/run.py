@@ -213,6 +213,15 @@ def output_layers(args):
     )
 
 
+def depth(args):
+  contestants = [
+    ours(f'{n} blocks{", scan" * scan}', f'large.py compile_step {n} {scan}')
+    for scan in (1, 0)
+    for n in (4, 12, 48)
+  ]
+  race('Compile a training step, seconds', contestants, args.rounds)
+
+
 def huge(args):
   contestants = [ours('18 x 16,384 x 16,384', 'large.py huge_step')]
   race('ReversibleSerialTrainer, seconds a step', contestants, 1)
@@ -345,7 +354,7 @@ def main():
     shakespeare,
     commands,
   )
-  on_request = corpus, huge, gpu_gpt2, gpu_llama, gpu_reformer
+  on_request = corpus, depth, huge, gpu_gpt2, gpu_llama, gpu_reformer
   workloads = {f.__name__: f for f in usual + on_request}
   parser = argparse.ArgumentParser(description=__doc__)
   parser.add_argument(

@@ -19,7 +19,7 @@ from helpers import ROOT, assert_same
 from test_loop import contents
 
 import jaxlm
-from jaxlm import checkpoints, cli, config, data, models
+from jaxlm import cli, config, data, models
 from jaxlm import layers as tl
 from jaxlm.checkpoints.runs import Run
 from jaxlm.supervised import trainer_lib
@@ -63,6 +63,11 @@ def refuse(*args):
   result = invoke(*args)
   assert (result.exit_code, result.stdout) == (1, ''), result.output
   return result.stderr.splitlines()[-1]
+
+
+def stored(folder):
+  run = Run(folder)
+  return [run.restore(run.latest(), item) for item in ('model', 'trainers')]
 
 
 def train(folder, run='run', steps=15):
@@ -145,8 +150,8 @@ def test_the_same_command_resumes_bit_for_bit(folder):
 def test_the_stored_config_alone_reproduces_the_run(trained, tmp_path):
   succeed('train', trained / 'run' / 'config.gin', '--output-dir', tmp_path)
   assert_same(
-    checkpoints.read(tmp_path).weights,
-    checkpoints.read(trained / 'run').weights,
+    stored(tmp_path),
+    stored(trained / 'run'),
   )
 
 
@@ -319,7 +324,12 @@ def test_every_shipped_config_builds(file):
     (signature,) * model.n_in if model.n_in > 1 else signature
   )
   logits = outputs[0] if model.n_in > 1 else outputs
-  assert logits.shape == (2, 8, 8 * group if group else 13)
+  size = {
+    'decoder_1b.gin': 128256,
+    'decoder_7b.gin': 2**15,
+    'reformer_pod.gin': 2**15,
+  }
+  assert logits.shape == (2, 8, 8 * group if group else size.get(file, 13))
 
 
 @pytest.mark.parametrize(
@@ -369,6 +379,8 @@ def test_a_truncated_run_gets_one_line(folder):
   assert 'checkpoints/15 is truncated' in message
 
 
+@pytest.mark.slow
+@pytest.mark.pod
 def test_killed_processes_resume_to_the_same_weights(folder):
   env = os.environ | {'XDG_CACHE_HOME': str(folder / 'cache')}
 
@@ -397,7 +409,5 @@ def test_killed_processes_resume_to_the_same_weights(folder):
   ):
     assert launch('broken', number, after) == -number
   assert launch('broken') == 0
-  assert_same(
-    *(checkpoints.read(folder / r).weights for r in ('broken', 'unbroken'))
-  )
+  assert_same(*(stored(folder / r) for r in ('broken', 'unbroken')))
   assert logged(folder / 'broken') == logged(folder / 'unbroken')

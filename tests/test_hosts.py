@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import assert_close, assert_same
-from test_cli import refuse
+from test_cli import refuse, stored
 from test_loop import contents
 from test_pipelines import DOCUMENTS, prepared
 
@@ -160,11 +160,6 @@ def train(*args, **options):
   return hosts
 
 
-def arrays(run):
-  run = Run(run)
-  return [run.restore(run.latest(), item) for item in ('model', 'trainers')]
-
-
 def metrics(run, name, mode, task=None):
   rows = map(json.loads, (run / 'metrics.jsonl').read_text().splitlines())
   return {
@@ -197,7 +192,7 @@ def test_two_hosts_then_one_then_four(folder):
   train(folder, 'moved', '--steps', 24, '--mesh', 'data=2,model=2', n_hosts=4)
 
   moved, straight = folder / 'moved', folder / 'straight'
-  assert_close(arrays(moved), arrays(straight))
+  assert_close(stored(moved), stored(straight))
   for mode, task in (('train', None), ('eval', '0'), ('eval', 'odd')):
     losses = metrics(moved, 'loss', mode, task)
     assert len(losses) == 13
@@ -274,7 +269,7 @@ def test_twenty_kills_change_nothing(folder):
   assert n_in_saves >= 3
   [host] = train(folder, 'killed', *args)
   assert 'resumed at step' in host.log
-  assert_same(arrays(folder / 'killed'), arrays(folder / 'unbroken'))
+  assert_same(stored(folder / 'killed'), stored(folder / 'unbroken'))
   assert os.listdir(checkpoints) == ['400']
   for mode, task in (('train', None), ('eval', '0')):
     assert metrics(folder / 'killed', 'loss', mode, task) == metrics(

@@ -72,12 +72,18 @@ def plain(name):
   return three_steps(CASES[name][0], 'data=1')
 
 
-@pytest.mark.parametrize('name', [*[*CASES][:3], *map(slow, [*CASES][3:])])
+@pytest.mark.parametrize('name', [*[*CASES][:2], *map(slow, [*CASES][2:])])
 @pytest.mark.parametrize('mesh', ['data=1', slow(MIXED)])
 def test_scan_with_dropout(name, mesh):
   model_fn, news = CASES[name]
   assert news in trainer_for(model_fn, mesh, scan=True)[0].describe()
   assert_close(three_steps(model_fn, mesh, scan=True), plain(name))
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+def test_reversible_scan_on_a_mesh():
+  test_scan_with_dropout('Reformer', MIXED)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +150,8 @@ def test_the_blocks_still_hold_the_weights():
   assert_close(trainer.one_step(batch, KEY)[0], expected)
 
 
+@pytest.mark.slow
+@pytest.mark.pod
 def test_a_run_resumes_with_or_without_scan(tmp_path):
   def run(folder, n_steps, **options):
     optimizer = optimizers.Adam(0.01, eps=1e-3)

@@ -158,13 +158,12 @@ def test_decoding_splits_the_cache_and_gathers_none_of_it(name, mesh):
     )
   )
   model, mesh = model_fn(mode='predict'), sharding.make_mesh(mesh)
-  model.init(shapes.ShapeDtype((1, 1), 'int32'))
   compiled = planning.trace_decoding(model, mesh, 4)[0].lower().compile()
   found = gathered(compiled)
+  model.init(shapes.ShapeDtype((1, 1), 'int32'), mesh=mesh)
   assert not set(found) & whole_matrices(model)
   assert not [shape for shape in found if 72 in shape]
 
-  tl.place(model, mesh)
   session = jaxlm.decoding.session.Session(model, [[1, 2, 3]] * 4)
   caches = [x for x in jax.tree.leaves(session.state) if 72 in x.shape]
   assert bytes_on_a_device(caches) * 8 == sum(x.nbytes for x in caches) > 0

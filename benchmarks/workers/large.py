@@ -49,6 +49,21 @@ def huge_step(width=16384, n_layers=18):
   return [time.perf_counter() - start]
 
 
+def compile_step(n_layers, scan):
+  """Gives the seconds to trace, lower and compile a step of Adam."""
+  model = tl.Serial(
+    models.DecoderLM(256, 256, n_layers=n_layers, n_heads=4, dropout=0.1),
+    tl.WeightedCategoryCrossEntropy(),
+  )
+  tokens = np.zeros((8, 128), np.int32)
+  batch = tokens, tokens, np.ones(tokens.shape, np.float32)
+  model.init(batch)
+  start = time.perf_counter()
+  trainer = optimizers.Trainer(model, optimizers.Adam(), scan=bool(scan))
+  trainer.trace(batch).lower().compile()
+  return [time.perf_counter() - start]
+
+
 def gpt2():
   model = models.DecoderLM(
     **measure.GPT2,
@@ -82,4 +97,6 @@ def llama_decode():
 
 
 if __name__ == '__main__':
-  measure.serve(lsh_step, huge_step, gpt2, llama_train, llama_decode)
+  measure.serve(
+    lsh_step, huge_step, compile_step, gpt2, llama_train, llama_decode
+  )

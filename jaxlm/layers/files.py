@@ -135,8 +135,8 @@ def fill(
   if dtype is not None:
     matrices = (name for name, w in wanted.items() if len(np.shape(w)) > 1)
     wanted |= {n: shapes.ShapeDtype(wanted[n].shape, dtype) for n in matrices}
-  wanted = at_places(wanted, mesh and tree.shardings(layer, mesh))
   weights, state = checked(weights, wanted, path), saved.state
+  wanted = at_places(wanted, mesh and tree.shardings(layer, mesh))
   if saved.fetch is not None:
     weights, state = saved.fetch(wanted)
   weights = placed(weights, wanted)
