@@ -7,6 +7,8 @@ import contextlib
 import functools
 import ipaddress
 import json
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +19,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 _MESSAGE = 4096  # Bytes.
-_DETECTION = {'slurm': 'slurm', 'tpu': None}  # JAX's names for the methods.
+_DETECTION = {
+  'slurm': 'slurm',
+  'tpu': None,
+}  # With None, JAX tries all it knows.
 
 
 def join(
@@ -28,6 +33,9 @@ def join(
   timeout: int = 100,
 ) -> None:
   """Connects this process to the others. Call it before any other JAX code.
+
+  From then on an uncaught exception ends the process at once, so that the
+  others notice.
 
   Args:
     coordinator: 'ADDRESS:PORT' of host 0.
@@ -56,6 +64,19 @@ def join(
     heartbeat_timeout_seconds=timeout,
     coordinator_bind_address=coordinator if _is_loopback(address) else None,
   )
+  report = sys.excepthook
+
+  def report_and_leave(*error: Any) -> None:
+    report(*error)
+    abort()
+
+  sys.excepthook = report_and_leave
+
+
+def abort() -> None:
+  """Exits now: an orderly exit would wait for hosts that wait for this one."""
+  sys.stdout.flush()
+  os._exit(1)
 
 
 def _is_loopback(address: str) -> bool:

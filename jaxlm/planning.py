@@ -13,6 +13,7 @@ import numpy as np
 from jaxlm import config, costs, data, optimizers, shapes, sharding
 from jaxlm import layers as tl
 from jaxlm.costs.devices import GIB
+from jaxlm.data.text import require_sizes
 from jaxlm.decoding import sampling, steps
 from jaxlm.layers import files, frame, tree
 from jaxlm.optimizers import blocks
@@ -107,9 +108,12 @@ def plan(
       f'device is one of {", ".join(costs.DEVICES)}: {device!r}.'
     )
   own = _arguments(trainer_lib.train)
-  if own['model'] is None or own['use_memory_efficient_trainer']:
+  if own['model'] is None:
+    raise ValueError('A plan needs a config that binds train.model.')
+  if own['use_memory_efficient_trainer'] or own['n_weights_shards'] != 1:
     raise ValueError(
-      'A plan needs a train.model, and no use_memory_efficient_trainer.'
+      'A plan takes a mesh, and neither use_memory_efficient_trainer nor '
+      'n_weights_shards.'
     )
   target = costs.DEVICES[device]
   mesh = sharding.abstract_mesh(mesh or own['mesh'], target.abstract, n_devices)
@@ -125,13 +129,14 @@ def plan(
   optimizer, dtype = own['optimizer'], own['compute_dtype']
   dtype = 'bfloat16' if dtype == 'auto' else dtype
   kernel = own['attention_kernel']
+  if (kernel, target.abstract.platform, dtype) == ('cudnn', 'gpu', 'bfloat16'):
+    kernel = 'blockwise'  # It needs no GPU to trace, and about as much memory.
   trainer = optimizers.Trainer(
     whole,
     optimizer() if callable(optimizer) else optimizer,
     mesh=mesh,
     compute_dtype=dtype,
-    # Without a GPU it cannot be traced, and blocks take about as much memory.
-    attention_kernel='blockwise' if kernel == 'cudnn' else kernel,
+    attention_kernel=kernel,
     **{name: own[name] for name in ('n_microbatches', 'scan', 'remat')},
   )
   step, inputs = trainer.trace(batch), trainer.arguments(batch)
@@ -175,6 +180,7 @@ def _batch(inputs: Any, n_shards: int) -> tuple[Tree, int | None]:
   ):
     own = _arguments(data.prepared_inputs)
     if not own['data']:
+      require_sizes(own['held_out'], own['batch_size'], own['length'])
       ids, weights = (
         shapes.ShapeDtype((own['batch_size'], own['length']), dtype)
         for dtype in ('int32', 'float32')

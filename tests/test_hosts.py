@@ -1,6 +1,7 @@
 """Real processes on loopback: several hosts, signals, kills and full disks."""
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -21,6 +22,9 @@ from test_cli import refuse, stored
 from test_loop import contents
 from test_pipelines import DOCUMENTS, prepared
 
+import jaxlm
+from jaxlm import layers as tl
+from jaxlm import models
 from jaxlm.checkpoints.runs import Run
 
 CONFIG = """
@@ -250,6 +254,49 @@ def test_hosts_that_disagree_are_refused(folder, run, env, message):
     pass
   assert all(host.returncode for host in hosts)
   assert message in hosts[0].log
+
+
+SCRIPT = """
+import sys
+
+import numpy as np
+
+import jaxlm
+
+jaxlm.hosts.join(sys.argv[1], 2, int(sys.argv[2]), timeout=10)
+lm = jaxlm.load('whole', mesh='model=2', imports=['witness'])
+print(lm.generate(['a', 'bc'], 9), lm.beam_search(['a'], 2, 3)[0][0].output)
+print(np.round(lm.score(['abc'])[0], 3))
+lm.model().save_to_file('gathered')
+if sys.argv[2] == '1':
+  raise RuntimeError('only here')
+lm.generate(['a'])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+def test_a_program_decodes_on_two_hosts_and_an_exception_ends_both(folder):
+  train(folder, 'whole', '--steps', 2)
+  line = '-c', SCRIPT, f'127.0.0.1:{free_port()}'
+  hosts = [Host(folder, f'own.{i}.log', (*line, i), 1, {}) for i in (0, 1)]
+  try:
+    assert all(host.wait(120) for host in hosts)
+  finally:
+    for host in hosts:
+      host.kill()
+  assert 'only here' in hosts[1].log
+  lm = jaxlm.LanguageModel(
+    functools.partial(
+      models.DecoderLM, 256, 16, 16, 2, 2, max_len=16, qk_norm=True
+    ),
+    folder / 'gathered',
+    'byte',
+  )
+  assert_same(tl.named(lm.model()), stored(folder / 'whole')[0]['weights'])
+  beam = lm.beam_search(['a'], 2, 3)[0][0].output
+  assert f'{lm.generate(["a", "bc"], 9)} {beam}' in hosts[1].log
+  assert str(np.round(lm.score(['abc'])[0], 3)) in hosts[1].log
 
 
 @pytest.mark.slow

@@ -227,6 +227,19 @@ def test_a_finite_evaluation_counts_each_token_once():
   )
 
 
+@pytest.mark.parametrize('last', [tl.Negate, tl.Exp])
+def test_an_evaluation_in_microbatches(last):
+  x, y, _ = next(lm_batches())
+  batch = x, y, np.float32(np.arange(8) < np.c_[[8, 0, 1, 0, 7, 0, 2, 0]])
+  metric = tl.Serial(LOSS(), last())
+  task = training.TrainTask([batch], LOSS(), optimizers.SGD(), n_microbatches=2)
+  evals = training.EvalTask([batch], [metric], ['m'])
+  loop = training.Loop(tiny_lm(dropout=0.0), task, None, evals, n_devices=1)
+  assert len(loop._evaluators[0]._parts(batch)) == 1 + (last is tl.Negate)
+  expected = tl.Accelerate(tl.Serial(loop.model, metric))(batch)
+  assert_close(loop.run_evals()['m'], expected)
+
+
 def test_callbacks_run_around_their_steps():
   calls = []
 

@@ -1,5 +1,6 @@
 """Scan, remat and a loss in chunks change no update and no checkpoint."""
 
+import copy
 import functools
 import itertools
 
@@ -13,6 +14,7 @@ from test_sharding import KEY, LOSS, MIXED, three_steps, trainer_for
 
 from jaxlm import layers as tl
 from jaxlm import optimizers
+from jaxlm.optimizers import blocks
 from jaxlm.supervised import training
 from jaxlm.training.trainer_lib import scored
 
@@ -139,9 +141,10 @@ def test_the_blocks_still_hold_the_weights():
   model = trainer.model_with_loss
   trainer.one_step(batch, KEY)
   kept = model.weights, model.state
-  copies = jax.device_get(kept)
+  copies, twin = jax.device_get(kept), copy.deepcopy(model)
   first = trainer.one_step(batch, KEY)[0]
   assert_same(kept, copies)
+  assert_same((twin.weights, twin.state), copies)
   model.weights, model.state = kept
   assert trainer.one_step(batch, KEY)[0] == first
   dense = model.sublayers[0].sublayers[2]
@@ -170,6 +173,24 @@ def test_a_run_resumes_with_or_without_scan(tmp_path):
   run(tmp_path, 1)
   run(tmp_path, 2, scan=True, loss_chunk_size=16)
   assert_close(run(tmp_path, 1), run(None, 4))
+
+
+def test_blocks_that_narrow_the_stream():
+  def model_fn(mode):
+    layers = [tl.Serial(tl.Dense(8), name=f'layer_{i}') for i in range(3)]
+    return tl.Serial(tl.Embedding(12, 8), layers, tl.Dense(12))
+
+  options = [dict(compute_dtype='bfloat16', scan=s) for s in (False, True)]
+  assert_close(*(three_steps(model_fn, 'data=1', **o) for o in options), 2e-3)
+
+
+def test_a_loss_in_chunks_keeps_the_names():
+  model = tl.Serial(
+    tl.Embedding(11, 4), tl.Dense(11), tl.LogSoftmax(), name='LM'
+  )
+  chunked = blocks.chunk_loss([model, tl.CrossEntropyLoss()], 16)
+  chunked.init(next(lm_batches()))
+  assert [*tl.named(chunked)] == [*tl.named(model)]
 
 
 def test_a_program_is_as_long_for_any_depth():

@@ -193,6 +193,27 @@ def test_rules_come_from_gin():
     trainer_for(WIDE, MIXED)
 
 
+def test_a_callers_own_transforms_of_a_model_on_a_mesh():
+  model, tokens = WIDE(mode='eval', zero_init=False), ids(8, 4)
+
+  def results():
+    def total(weights):
+      return model.pure_fn(tokens, weights, (), None)[0].sum()
+
+    return jax.jit(model)(tokens), jax.grad(total)(model.weights)
+
+  model.init(tokens)
+  expected = results()
+  tl.place(model, 'data=2,model=2')
+  assert_close(results(), expected, 1e-4)
+
+
+def test_an_initializer_in_numpy():
+  layer = tl.Dense(4, lambda shape, rng: np.full(shape, np.asarray(rng)[0] % 7))
+  alone = layer.init(np.ones((2, 4), 'f'))
+  assert_close(layer.init(np.ones((2, 4), 'f'), mesh='fsdp=2')[0], alone[0])
+
+
 def test_sizes():
   assert sharding.make_mesh(' fsdp = -1, model=2').devices.shape == (1, 4, 2)
   for text, message in {

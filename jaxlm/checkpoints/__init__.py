@@ -10,7 +10,7 @@ write_file = safetensors_file.write
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
-  """Reads a run folder, a safetensors file or a Trax checkpoint."""
+  """Opens a run folder, a safetensors file or a Trax checkpoint."""
   path = location(path)
   if found := runs.find(path):
     run, label = found

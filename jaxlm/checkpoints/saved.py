@@ -32,7 +32,10 @@ def location(path: str | os.PathLike[str]) -> Any:
     return pathlib.Path(path).expanduser()
   from etils import epath
 
-  return epath.Path(path)
+  try:
+    return epath.Path(path)
+  except KeyError:
+    raise ValueError(f'{path} is no kind of path that Orbax takes.') from None
 
 
 def signature_to_json(inputs: Tree) -> Any:

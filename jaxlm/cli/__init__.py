@@ -92,9 +92,9 @@ def run() -> None:
   except SystemExit as end:
     jax = sys.modules.get('jax')
     if end.code and jax and jax.distributed.is_initialized():
-      # An orderly exit would wait for hosts that are waiting for this one.
-      sys.stdout.flush()
-      os._exit(1)
+      from jaxlm import hosts
+
+      hosts.abort()
     raise
 
 

@@ -149,11 +149,13 @@ def train(
   help='For a config that takes it from data that are not given.',
 )
 @options.bindings
+@options.imports
 def plan(
   configs: tuple[str, ...],
   text: str | None,
   data: tuple[str, ...],
   bindings: tuple[str, ...],
+  imports: tuple[str, ...],
   **target: Any,
 ) -> None:
   """Print an experiment's memory and FLOPs, with no accelerator."""
@@ -162,7 +164,7 @@ def plan(
   )
   from jaxlm import config, planning
 
-  _parse(configs, bindings)
+  _parse(configs, (*(f'import {name}' for name in imports), *bindings))
   _bind_data(text, data)
   config.require_macros()
   click.echo(planning.plan(**target))

@@ -6,7 +6,7 @@ from jaxlm.data.byte_groups import byte_group_inputs
 from jaxlm.data.control import record_inputs
 from jaxlm.data.inputs import Inputs, Packed, TokenInputs
 from jaxlm.data.pairs import pair_inputs
-from jaxlm.data.prepared import prepared_inputs
+from jaxlm.data.prepared import PreparedInputs, prepared_inputs
 from jaxlm.data.preparing import prepare, stats
 from jaxlm.data.sources import Source
 from jaxlm.data.steps import (

@@ -39,12 +39,6 @@ class Inputs:
     self.eval_stream = eval_stream or train_stream
     self.train_eval_stream = train_eval_stream or train_stream
 
-  def read_only(self, rows: Callable[[int], Sequence[int]]) -> None:
-    """Says which rows of a batch of some size this host uses from now on.
-
-    Streams that can skip the others may leave zeros there.
-    """
-
 
 class TokenInputs(Inputs):
   """Inputs for a language model, which know their tokenizer.

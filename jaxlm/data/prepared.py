@@ -1,8 +1,9 @@
 """Prepared tokens as packed batches, read from the disk a row at a time."""
 
+import contextlib
 import os
 import pathlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,7 @@ class PreparedInputs(TokenInputs):
     host_id, n_hosts = host
     share = self._batch_size // n_hosts
     self._share = range(host_id * share, (host_id + 1) * share)
+    self.n_rows = share
     self._used: Sequence[int] = range(share)
     facts = [corpus.manifest for corpus in corpora]
     self.tokenizer, self.end_token = corpora[0].tokenizer, facts[0]['end_token']
@@ -90,12 +92,18 @@ class PreparedInputs(TokenInputs):
     }
     super().__init__(lambda _: self._shuffled(), lambda _: self._in_order())
 
-  def read_only(self, rows: Callable[[int], Sequence[int]]) -> None:
-    self._used = rows(len(self._share))
+  @contextlib.contextmanager
+  def reading_only(self, rows: Sequence[int]) -> Iterator[None]:
+    """Meanwhile, the other rows of each batch are left as zeros."""
+    self._used = rows
+    try:
+      yield
+    finally:
+      self._used = range(self.n_rows)
 
   def _batch(self, rows: Mapping[int, tuple[Corpus, int, int]]) -> Any:
     """From some rows' corpus, start and end. Padding has no weight."""
-    ids, segments = np.zeros((2, len(self._share), self._length), np.int32)
+    ids, segments = np.zeros((2, self.n_rows, self._length), np.int32)
     weights = np.zeros(ids.shape, np.float32)
     for i, (corpus, start, end) in rows.items():
       own = slice(self._lead, self._lead + end - start)

@@ -16,7 +16,7 @@ from jaxlm.layers.context import Clock, Context
 from jaxlm.layers.errors import Bound, LayerError, Notes, creation_site
 from jaxlm.layers.initialiser import Initialiser
 from jaxlm.shapes import Tree
-from jaxlm.sharding import Axes, MeshLike, make_mesh
+from jaxlm.sharding import Axes, MeshLike, as_constants, make_mesh
 
 EMPTY_WEIGHTS = EMPTY_STATE = ()
 GET_WEIGHTS_FROM_CACHE = GET_STATE_FROM_CACHE = tree.Shared()
@@ -405,6 +405,7 @@ class Layer:
     If `outputs` is given, it receives the outputs of every layer, by path.
     """
     outer = frame.current()
+    x, weights, state = as_constants((x, weights, state))
     rng = self._rng if rng is None else rng
     run = frame.Pass(parent=frame.current_pass(), outputs=outputs)
     root = frame.Call(run, rng, outer.context if outer else Context())

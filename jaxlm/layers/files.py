@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm import checkpoints, shapes, sharding
+from jaxlm import checkpoints, hosts, shapes, sharding
 from jaxlm.layers import frame, tree
 from jaxlm.layers.initialiser import Initialiser
 from jaxlm.shapes import Tree
@@ -27,7 +27,18 @@ def save(
   if signature is None and not weights:
     raise ValueError(f'{layer.name} has nothing to save; call init first.')
   saved = checkpoints.Saved(weights, {} if weights_only else state, signature)
-  checkpoints.write_file(path, saved)
+  is_shared = not all(
+    getattr(w, 'is_fully_addressable', True) for w in jax.tree.leaves(weights)
+  )
+  if not is_shared:
+    checkpoints.write_file(path, saved)
+    return
+  saved = saved._replace(
+    weights=hosts.fetch(weights), state=hosts.fetch(saved.state)
+  )
+  with hosts.together():
+    if hosts.is_chief():
+      checkpoints.write_file(path, saved)
 
 
 def load(

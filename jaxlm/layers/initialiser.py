@@ -138,7 +138,10 @@ class Initialiser:
     self, layer: 'Layer', draw: Callable[[Array], Tree], key: Array
   ) -> Tree:
     """`draw(key)`, compiled to leave its results on the mesh."""
-    closed, found = jax.make_jaxpr(draw, return_shape=True)(key)
+    try:
+      closed, found = jax.make_jaxpr(draw, return_shape=True)(key)
+    except jax.errors.JAXTypeError:  # An initializer that is written in NumPy.
+      return draw(key)
     axes = [*layer.weight_axes.values()][: len(jax.tree.leaves(found[0]))]
     axes += [()] * (len(closed.out_avals) - len(axes))
     places = tuple(

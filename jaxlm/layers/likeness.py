@@ -16,9 +16,9 @@ _INCIDENTAL = {'slot', 'site', 'programs', 'sublayers_to_print', '_rng'}
 
 
 def are_alike(first: Layer, second: Layer) -> bool:
-  """Compares all settings but their two names, down to closures.
+  """Compares all but their two names, down to closures.
 
-  In doubt, it says no.
+  That includes the shapes that `init` noted. In doubt, it says no.
   """
   own = {*tree.unique(first), *tree.unique(second)}
   twin = copy.copy(second)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm import shapes
 from jaxlm.layers import detached, frame, reversal, tree
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import as_stack, bare
@@ -15,8 +16,23 @@ from jaxlm.layers.reversal import Record, ReversibleLayer, Undone
 from jaxlm.layers.reversible import is_stack
 from jaxlm.shapes import Tree
 
-_stack = jax.jit(jnp.stack)
+stack_arrays = jax.jit(jnp.stack)
 _row = jax.jit(lambda stack, i: stack[i])
+
+
+def _scan(turn: Callable[..., Tree], stack: Tree, rows: Tree) -> Tree:
+  """`jax.lax.scan`, whose first turn may change the precision of the stack."""
+  first, rest = (
+    jax.tree.map(lambda x, i=i: x[i], rows) for i in (0, slice(1, None))
+  )
+  after, _ = jax.eval_shape(turn, stack, first)
+  if shapes.abstract(after) == shapes.abstract(stack):
+    return jax.lax.scan(turn, stack, rows)
+  stack, early = turn(stack, first)
+  stack, late = jax.lax.scan(turn, stack, rest)
+  return stack, jax.tree.map(
+    lambda x, xs: jnp.append(x[None], xs, 0), early, late
+  )
 
 
 class Scanned(Layer):
@@ -47,7 +63,7 @@ class Scanned(Layer):
     """Copies the blocks' values into this layer."""
     for kind in tree.KINDS:
       columns = zip(*self.arrays(kind), strict=True)
-      setattr(self, kind, tuple(map(_stack, columns)))
+      setattr(self, kind, tuple(map(stack_arrays, columns)))
 
   def arrays(self, kind: tree.Kind) -> list[list[Any]]:
     """What the blocks hold, for each turn."""
@@ -121,7 +137,7 @@ class Scanned(Layer):
       return stack, (tuple(jax.tree.leaves(state)), notes, choices)
 
     known = (call.run.choices or {}).get((call.path, 0))
-    stack, (self.state, notes, choices) = jax.lax.scan(
+    stack, (self.state, notes, choices) = _scan(
       turn,
       as_stack(inputs, self.n_in),
       (jnp.arange(len(self.turns)), self.weights, self.state, known),

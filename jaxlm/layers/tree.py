@@ -43,6 +43,9 @@ class Deferred:
   dtype: Any
   read: Callable[[], jax.Array]
 
+  def __deepcopy__(self, memo: Any) -> jax.Array:
+    return self.read()
+
 
 @dataclasses.dataclass(frozen=True)
 class Lent:

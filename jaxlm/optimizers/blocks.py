@@ -1,6 +1,6 @@
 """A model with its loss, cut into the pieces that save memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jax import Array
 
@@ -40,34 +40,41 @@ def _flatten(layer: tl.Layer) -> Iterator[tl.Layer]:
     yield layer
 
 
-def split_head(model: tl.Layer) -> tuple[tl.Layer, list[tl.Layer]]:
-  """A Serial without the layers at its end that treat each position alone."""
-  rest, head = list(model.sublayers), list[tl.Layer]()
+def replace_head(
+  model: tl.Layer, new: Callable[[tl.Layer], Layers], tail: Layers = None
+) -> tl.Layer:
+  """Swaps the layers at the end of a Serial that treat each position alone.
+
+  They are sought far enough back to have weights, and keep their names.
+  """
+  rest, head = list(model.sublayers), tl.Serial(tail)
   while rest and rest[-1].pointwise:
-    head.insert(0, rest.pop())
-  if not _has_weights(head) and rest and _is_serial(rest[-1]):
-    rest[-1], inner = split_head(rest[-1])
-    head = inner + head
+    head = tl.Serial(rest.pop(), head.sublayers)
+  if rest and _is_serial(rest[-1]) and not _has_weights(head):
+    end = replace_head(rest.pop(), new, head.sublayers)
+  else:
+    end = tl.Serial(new(head))
   name = None if model.transparent else model.path_name
-  return tl.Serial(rest, name=name), head
+  return tl.Serial(rest, end, name=name)
 
 
-def _has_weights(layers: Layers) -> bool:
-  return any(layer.weight_axes for _, layer in tree.walk(tl.Serial(layers)))
+def _has_weights(layers: tl.Layer) -> bool:
+  return any(layer.weight_axes for _, layer in tree.walk(layers))
 
 
-def _passes_top(layer: tl.Layer) -> bool:
-  """Whether it only changes the targets or their weights."""
-  if not isinstance(layer, tl.Parallel):
-    return False
-  return _is_serial(layer.sublayers[0]) and not layer.sublayers[0].sublayers
+def _preamble(loss: tl.Layer) -> tuple[list[tl.Layer], list[tl.Layer]]:
+  """A loss's first layer if it leaves the outputs alone, and the others."""
+  first, *rest = list(_flatten(loss)) or [loss]
+  if isinstance(first, tl.Parallel):
+    top = first.sublayers[0]
+    if _is_serial(top) and not top.sublayers:
+      return [first], rest
+  return [], [loss]
 
 
 def in_chunks(head: Layers, loss: tl.Layer, n_tokens: int) -> tl.Layer | None:
   """An output layer and then a metric; None if they cannot run in chunks."""
-  first, rest = [], list(_flatten(tl.Serial(loss)))
-  if rest and _passes_top(rest[0]):
-    first.append(rest.pop(0))
+  first, rest = _preamble(loss)
   end = tl.Serial(head, rest)
   if (
     end.pointwise and _has_weights(end) and len(tree.find(end, tl.Metric)) == 1
@@ -81,21 +88,21 @@ def chunk_loss(layers: Layers, loss_chunk_size: int) -> tl.Layer:
   whole = tl.Serial(layers)
   if not loss_chunk_size:
     return whole
-  *model, loss = whole.sublayers
-  if any(
-    not x.pointwise and not _passes_top(x) for x in _flatten(tl.Serial(loss))
-  ):
-    model, loss = list(whole.sublayers), tl.Serial()  # The loss ends a model.
-  trunk, head = split_head(tl.Serial(model))
-  if (end := in_chunks(head, loss, loss_chunk_size)) is None:
-    while _is_serial(trunk) and trunk.sublayers:
-      trunk = trunk.sublayers[-1]
-    raise ValueError(
-      'loss_chunk_size needs an output layer and one loss that treat each '
-      'position alone, with nothing between but LogSoftmax; this model has '
-      f'{trunk.name} there.'
-    )
-  return tl.Serial(trunk, end)
+  first, loss = _preamble(whole.sublayers[-1])
+
+  def chunked(end: tl.Layer) -> Layers:
+    if (layer := in_chunks([], end, loss_chunk_size)) is None:
+      last: tl.Layer = tl.Serial(whole.sublayers[:-1], loss)
+      while _is_serial(last) and not last.pointwise:
+        last = [x for x in last.sublayers if not x.pointwise][-1]
+      raise ValueError(
+        'loss_chunk_size needs an output layer and one loss that treat each '
+        'position alone, with nothing between but LogSoftmax; this model has '
+        f'{last.name} there.'
+      )
+    return first, layer
+
+  return replace_head(tl.Serial(whole.sublayers[:-1], loss), chunked)
 
 
 def extract_reversible_blocks(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm.layers.scanned import stack_arrays
 from jaxlm.optimizers.base import Optax, Optimizer, Params
 from jaxlm.optimizers.steps import flatten
 from jaxlm.shapes import Tree
@@ -16,7 +17,7 @@ Named = dict[str, Array]
 # The names of the weights in each stack, under the first of them.
 Rows = Mapping[str, Sequence[str]]
 
-_stack, _unstack = jax.jit(jnp.stack), jax.jit(jnp.unstack)
+_unstack = jax.jit(jnp.unstack)
 
 
 class Unstacked:
@@ -126,7 +127,9 @@ class Mapped(Optimizer):
   def collect(self, slots: Tree) -> Tree:
     flat = flatten(slots)
     arrays = [
-      flat[keys] if isinstance(keys, str) else _stack([flat[k] for k in keys])
+      flat[keys]
+      if isinstance(keys, str)
+      else stack_arrays([flat[k] for k in keys])
       for keys in self._keys
     ]
     return jax.tree.unflatten(jax.tree.structure(self._layout), arrays)

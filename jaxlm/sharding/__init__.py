@@ -17,6 +17,7 @@ from jaxlm.sharding.placing import (
 )
 from jaxlm.sharding.rules import Axes, replicated, undivided, weight_sharding
 from jaxlm.sharding.traced import (
+  as_constants,
   by_heads,
   constrain,
   gathered,

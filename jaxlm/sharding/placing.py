@@ -67,7 +67,9 @@ def onto(tree: Tree, mesh: Mesh) -> Tree:
 def mesh_of(tree: Tree) -> Mesh | None:
   """The mesh from `make_mesh` that the arrays of `tree` live on, if any."""
   for leaf in jax.tree.leaves(tree):
-    mesh = getattr(getattr(leaf, 'sharding', None), 'mesh', None)
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
+      continue
+    mesh = getattr(leaf.sharding, 'mesh', None)
     if isinstance(mesh, Mesh) and mesh.axis_names == MESH_AXES:
       return mesh
   return None

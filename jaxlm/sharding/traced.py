@@ -1,7 +1,7 @@
 """Sharding within a compiled program.
 
 The type of a traced array says which mesh it came from, so nothing has to pass
-the mesh along, and a caller's own `jit` gets the same layout.
+the mesh along, and a caller's own `jit` of sharded arguments gets that layout.
 """
 
 import math
@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxlm.shapes import Tree, abstract
 from jaxlm.sharding.meshes import MESH_AXES
+from jaxlm.sharding.placing import mesh_of
 from jaxlm.sharding.rules import Axes, weight_sharding
 
 
@@ -23,8 +25,21 @@ def traced_mesh(tree: Tree) -> AbstractMesh | None:
     if isinstance(x, jax.core.Tracer):
       mesh = jax.typeof(x).sharding.mesh
       if mesh.auto_axes == MESH_AXES and mesh.size > 1:
-        return mesh
+        return mesh if _is_compiling() else None
   return None
+
+
+def _is_compiling() -> bool:
+  """False under a `grad` or `vmap` that runs each operation at once."""
+  return isinstance(jax.lax.iota('int32', 1), jax.core.Tracer)
+
+
+def as_constants(tree: Tree) -> Tree:
+  """Takes off their mesh the arrays that a one-device program closes over."""
+  mesh = mesh_of(tree)
+  if mesh is None or mesh.size == 1 or traced_mesh(tree) or not _is_compiling():
+    return tree
+  return jax.tree.map(lambda x: np.asarray(x) if mesh_of(x) else x, tree)
 
 
 def constrain(x: Array, last: str | None = None) -> Array:

@@ -1,5 +1,6 @@
 """An EvalTask's metrics, in one compiled program."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ class Evaluator:
   """Runs `model` once on each batch, and every metric on the result.
 
   With a `loss_chunk_size`, the output layer runs in chunks for each metric that
-  allows it.
+  allows it. A batch runs in `n_microbatches` if all metrics are plain means.
   """
 
   def __init__(
@@ -32,8 +33,10 @@ class Evaluator:
     context: tl.Context,
     scan: bool = False,
     loss_chunk_size: int = 0,
+    n_microbatches: int = 1,
   ) -> None:
     self._task, self._mesh, self._context = task, mesh, context
+    self._n_parts = n_microbatches if all(map(_is_mean, task.metrics)) else 1
     # A Serial passes on the part of the stack that its layer does not take.
     self._holders: list[tl.Layer] = [*map(tl.Serial, (model, *task.metrics))]
     stack = self._holders[0].output_signature(
@@ -43,7 +46,8 @@ class Evaluator:
       metric.init(stack, use_cache=True)
     trunk, *self._metrics = self._holders
     if loss_chunk_size:
-      trunk, head = blocks.split_head(trunk)
+      head: list[tl.Layer] = []
+      trunk = blocks.replace_head(trunk, head.append)
       self._metrics = [
         blocks.in_chunks(head, metric, loss_chunk_size)
         or tl.Serial(head, metric)
@@ -78,17 +82,45 @@ class Evaluator:
         notes.absorb(more)
     return jax.numpy.array(readings), notes
 
+  def _parts(self, batch: Tree) -> list[Tree]:
+    n, rows = self._n_parts, len(jax.tree.leaves(batch)[0])
+    if n == 1 or rows % (n * sharding.n_batch_shards(self._mesh)):
+      return [batch]
+    # Taking every nth row leaves each device its own rows.
+    return [jax.tree.map(lambda x, i=i: x[i::n], batch) for i in range(n)]
+
   def __call__(self, values: Tree, rng: jax.Array) -> list[tuple[str, float]]:
     values = sharding.onto(values, self._mesh)
     results = [
-      self._run(values, sharding.shard_batch(batch, self._mesh), rng)
+      [
+        self._run(values, sharding.shard_batch(part, self._mesh), rng)
+        for part in self._parts(batch)
+      ]
       for batch in self._task.batches()
     ]
     if not results:
       return []
-    for _, notes in results:
+    for _, notes in itertools.chain(*results):
       notes.enforce()
-    means, totals = np.array([r for r, _ in results], float).transpose(2, 0, 1)
-    weights = totals if self._task.restarts else np.ones_like(totals)
-    averages = (means * weights).sum(0) / weights.sum(0)
-    return list(zip(self._task.metric_names, averages.tolist(), strict=True))
+    readings = np.array([_pooled([r for r, _ in parts]) for parts in results])
+    if not self._task.restarts:
+      readings[..., 1] = 1
+    means, totals = _pooled(readings).T
+    averages = np.where(totals, means, np.nan).tolist()
+    return list(zip(self._task.metric_names, averages, strict=True))
+
+
+def _pooled(readings: Any) -> np.ndarray:
+  """From [n, metrics] pairs of a mean and its weight to one for each metric."""
+  means, weights = np.array(readings, float).transpose(2, 0, 1)
+  total = weights.sum(0)
+  return np.stack(
+    [(means * weights).sum(0) / np.where(total, total, 1), total], 1
+  )
+
+
+def _is_mean(metric: tl.Layer) -> bool:
+  parts = [each for each in metric.sublayers if each.name != 'Negate']
+  if isinstance(metric, tl.Serial) and parts:
+    return _is_mean(parts[-1]) and len(tree.find(metric, tl.Metric)) == 1
+  return isinstance(metric, tl.Metric)

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -126,6 +125,8 @@ class Loop:
     self._reporter = Reporter(self._run)
     self._latest: str | None = None  # The checkpoint that this state follows.
     self._is_open = self._has_written = False
+    if peak_flops is not None and peak_flops <= 0:
+      raise ValueError(f'peak_flops must be positive, not {peak_flops}.')
     kind = self.mesh.devices.flat[0].device_kind
     self._peak = peak_flops or costs.peak_flops(kind)
     self._meter = Meter(self._peak and self._peak * self.mesh.size)
@@ -135,9 +136,7 @@ class Loop:
     seed = jax.random.PRNGKey(random_seed or 0)
     init_key, self._key, self._spare_key = jax.random.split(seed, 3)
     self._is_seeded = random_seed is not None
-    if random_seed is not None:  # As in Trax, whose data streams draw on these.
-      random.seed(random_seed)
-      np.random.seed(random_seed)
+    resuming.seed_generators(random_seed)
     self._holding = holding_weights(use_memory_efficient_trainer)
     self._home = None if use_memory_efficient_trainer else self.mesh
     options: Any = {
@@ -163,7 +162,13 @@ class Loop:
     self._context = make_context(compute_dtype, attention_kernel)
     self._evaluators = [
       Evaluator(
-        self.eval_model, task, self.mesh, self._context, scan, loss_chunk_size
+        self.eval_model,
+        task,
+        self.mesh,
+        self._context,
+        scan,
+        loss_chunk_size,
+        first.n_microbatches,
       )
       for task in self.eval_tasks
     ]
@@ -172,7 +177,8 @@ class Loop:
     ):
       raise ValueError(
         'The hosts have different batches. Each must give the same whole '
-        'batches, and takes its own rows: seed them alike, and bind no host_id.'
+        'batches, and takes its own rows: seed them alike before the tasks are '
+        'made, and bind no host_id.'
       )
     self.load_checkpoint()
     self._callbacks = [make(self) for make in callbacks or ()]
@@ -214,7 +220,7 @@ class Loop:
       with interrupts.deferred() as signals, self._opened(last):
         self._train_until(last, conclude, signals)
     except jax.errors.JaxRuntimeError as error:
-      if not hosts.are_several():
+      if not hosts.are_several() or 'RESOURCE_EXHAUSTED' in str(error):
         raise
       raise OSError(
         f'Step {self.step} failed. If another host has stopped, its log says '

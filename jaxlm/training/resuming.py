@@ -105,6 +105,13 @@ def restore(
   return progress
 
 
+def seed_generators(seed: int | None) -> None:
+  """As in Trax, whose data streams draw on the global ones."""
+  if seed is not None:
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 def generators() -> list[Any]:
   """The state of Python's and NumPy's global generators, as JSON."""
   state = random.getstate(), np.random.get_state()

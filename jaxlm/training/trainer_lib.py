@@ -1,5 +1,6 @@
 """`train`: a whole experiment, as a gin file describes it."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from jaxlm.decoding.generation import has_start_token
 from jaxlm.layers import files, repeating, tree
 from jaxlm.optimizers.base import as_optimizer
 from jaxlm.shapes import Tree
-from jaxlm.training import fine_tuning, lr_schedules
+from jaxlm.training import fine_tuning, lr_schedules, resuming
 from jaxlm.training.callbacks import Histograms, Profile, Samples
 from jaxlm.training.experiment import Experiment
 from jaxlm.training.loop import Loop, holding_weights
@@ -131,6 +132,7 @@ def train(
     )
   mesh = sharding.make_mesh(mesh)
   n_shards = sharding.n_batch_shards(mesh)
+  resuming.seed_generators(random_seed)  # A task reads a batch when it is made.
   inputs = fine_tuning.build_inputs(inputs, source, origin, bool(overlay))
   text = inputs if isinstance(inputs, data.TokenInputs) else None
   has_text = config.is_bound('jaxlm.data.text_inputs.path')
@@ -236,12 +238,15 @@ def train(
       control_codes=text.control_codes if text else (),
     ),
   )
-  inputs.read_only(lambda n_rows: sharding.own_rows(mesh, n_rows))
   if unused := config.unused_bindings():
     say(f'Warning: nothing uses these gin bindings: {", ".join(unused)}.')
   say(loop.describe())
   if steps > loop.step:
-    loop.run(steps - loop.step, conclude=True)
+    with contextlib.ExitStack() as stack:
+      if isinstance(inputs, data.PreparedInputs):
+        rows = sharding.own_rows(mesh, inputs.n_rows)
+        stack.enter_context(inputs.reading_only(rows))
+      loop.run(steps - loop.step, conclude=True)
   else:
     say(f'The run has already reached step {steps}.')
   return loop
