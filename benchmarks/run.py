@@ -147,6 +147,22 @@ def pretrained(args):
     race(f'Decode {name}, tokens/s', contestants, args.rounds)
 
 
+def precisions(args):
+  name, floats = PRETRAINED[0], ('float32', 'bfloat16')
+  for n_rows, target in ((1, 2), (16, 1.3)):
+    peers = {f'transformers {dtype}': dtype for dtype in floats}
+    contestants = [
+      Contestant(peer, args.torch, f'pytorch.py narrow {name} {dtype} {n_rows}')
+      for peer, dtype in peers.items()
+    ]
+    for each in (*floats, 'int8'):
+      targets = dict.fromkeys(peers if each == 'int8' else (), target)
+      contestants += [
+        ours(each, f'native.py narrow {name} {each} {n_rows}', **targets)
+      ]
+    race(f'Decode {name} at batch {n_rows}, tokens/s', contestants, args.rounds)
+
+
 def first_token(args):
   """The first run of jaxlm in each round fills its cache for the second."""
   for name, n in itertools.product(PRETRAINED, ('1', '64')):
@@ -345,6 +361,7 @@ def main():
   usual = (
     decode,
     pretrained,
+    precisions,
     first_token,
     sparse,
     train,

@@ -14,7 +14,7 @@ from jaxlm.checkpoints import Saved
 from jaxlm.decoding import Sampling, generation
 from jaxlm.decoding.byte_groups import GroupGenerator
 from jaxlm.kernels import hardware
-from jaxlm.layers import files
+from jaxlm.layers import files, quantising
 
 
 class ByteModel:
@@ -32,17 +32,21 @@ class ByteModel:
     weights: tl.Layer | Saved,
     dtype: Any = 'float32',
     mesh: sharding.MeshLike = None,
+    quantize: str | None = None,
   ) -> None:
+    self.quantize = quantising.checked(quantize)
     self._model_fn, self.dtype = model_fn, hardware.compute_dtype(dtype)
     self._eval = model_fn(mode='eval')
     saved = weights if isinstance(weights, Saved) else files.values_of(weights)
     mesh = None if mesh is None else sharding.make_mesh(mesh)
     files.load(self._eval, saved, 'the checkpoint', mesh=mesh)
+    if quantize:
+      quantising.quantise(self._eval)
 
   def model(self, mode: str = 'eval') -> Any:
     """New layers with these weights."""
     model = self._model_fn(mode=mode)
-    files.adopt(model, self._eval)
+    (quantising if self.quantize else files).adopt(model, self._eval)
     return model
 
   def generate(

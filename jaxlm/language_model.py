@@ -25,7 +25,7 @@ from jaxlm.decoding import (
 )
 from jaxlm.decoding.generation import Prompt
 from jaxlm.kernels import hardware
-from jaxlm.layers import files
+from jaxlm.layers import files, quantising
 from jaxlm.layers.errors import Bound
 from jaxlm.shapes import ShapeDtype, splice_signatures
 
@@ -53,6 +53,7 @@ class LanguageModel:
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
     end_tokens: The ids that end a text; by default the tokenizer's, if any.
     control_codes: Ids that open a text, besides the tokenizer's.
+    quantize: 'int8' holds the large matrices in 8 bits.
   """
 
   def __init__(
@@ -64,7 +65,9 @@ class LanguageModel:
     mesh: sharding.MeshLike = None,
     end_tokens: Sequence[int] | None = None,
     control_codes: Sequence[int] = (),
+    quantize: str | None = None,
   ) -> None:
+    self.quantize = quantising.checked(quantize)
     self.tokenizer = None if tokenizer is None else tokenizers.load(tokenizer)
     if end_tokens is None:
       end = self.tokenizer.end_token if self.tokenizer else None
@@ -90,6 +93,8 @@ class LanguageModel:
       )
     else:
       self._eval.init_from_file(weights)
+    if quantize:
+      quantising.quantise(self._eval)
     if mesh is not None:
       tl.place(self._eval, mesh)
     self._mesh = sharding.mesh_of(self._eval.weights)
@@ -106,7 +111,10 @@ class LanguageModel:
     one_token = splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
     signature = one_token if mode == 'predict' else None
     dtype = None if mode == 'train' else self._held_as
-    files.adopt(model, self._eval, signature, dtype)
+    if self.quantize:
+      quantising.adopt(model, self._eval, signature)
+    else:
+      files.adopt(model, self._eval, signature, dtype)
     return model
 
   def logits(self, tokens: Any, source: Any = None) -> Array:

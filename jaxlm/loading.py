@@ -7,6 +7,7 @@ from typing import Any
 from jaxlm import importers, sharding, tokenizers
 from jaxlm.byte_model import ByteModel
 from jaxlm.language_model import LanguageModel
+from jaxlm.layers import quantising
 from jaxlm.models.llaminate import ByteGroupModel
 
 
@@ -16,6 +17,7 @@ def load(
   *,
   tokenizer: tokenizers.Source | None = None,
   dtype: Any = 'float32',
+  quantize: str | None = None,
   mesh: sharding.MeshLike = None,
   imports: Sequence[str] = (),
   bindings: Sequence[str] = (),
@@ -30,11 +32,13 @@ def load(
     n_heads: For a format that does not store it.
     tokenizer: In place of the source's own.
     dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
+    quantize: 'int8' holds the large matrices in 8 bits.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
     imports: Modules outside jaxlm that a run's config may import.
     bindings: Changes to the model that keep its weights, in gin's syntax, such
       as 'LSHSelfAttention.n_hashes=8'.
   """
+  quantising.checked(quantize)
   found = importers.find(source, n_heads, tokenizer)
   imports, bindings = (
     [x] if isinstance(x, str) else x for x in (imports, bindings)
@@ -42,7 +46,7 @@ def load(
   model_fn = found.model_fn(imports, bindings)
   found.describe()  # Before the weights are read in vain.
   if not found.pretrained and isinstance(model_fn(mode='eval'), ByteGroupModel):
-    return ByteModel(model_fn, found.read(), dtype, mesh)
+    return ByteModel(model_fn, found.read(), dtype, mesh, quantize)
   return LanguageModel(
     model_fn,
     found.read(),
@@ -51,4 +55,5 @@ def load(
     mesh,
     found.end_tokens,
     found.control_codes,
+    quantize,
   )

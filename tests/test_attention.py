@@ -14,6 +14,7 @@ from helpers import assert_close, floats, ready
 from jaxlm import costs, sharding
 from jaxlm import layers as tl
 from jaxlm.kernels import attention, dense_attention, hardware, splash_attention
+from jaxlm.kernels.kv_cache import KVCache
 from jaxlm.kernels.masks import CausalMask, Dropout
 
 pytestmark = pytest.mark.accelerator
@@ -137,6 +138,22 @@ def test_dropout_is_the_same_in_the_gradient():
   assert_close(
     with_gradients(lambda *a: dense_attention.attend(*a, mask, dropout), *args),
     with_gradients(lambda *a: slow(*a, mask, scale), *args),
+  )
+
+
+@pytest.mark.parametrize('n_filled', [(70, 3), (256, 130), (300, 257)])
+def test_a_step_reads_only_the_filled_blocks_of_a_cache(n_filled):
+  """The last case has gone round the ring."""
+  lengths = np.array(n_filled)[:, None]
+  q, k, v = (floats(2, n, 300, 128, seed=i) for i, n in enumerate((8, 4, 4)))
+  t = np.arange(300)
+  cache = KVCache.empty(k, v, 256).write(k, v, np.where(t < lengths, t, -1))
+  if max(n_filled) < 128 and jax.default_backend() == 'cpu':
+    cache = cache._replace(values=cache.values.at[:, :, 128:].set(np.nan))
+  visible = (t < lengths) & (t >= lengths - 256)
+  assert_close(
+    cache.read(q[:, :, :1], np.maximum(lengths - 256, 0), lengths - 1),
+    slow(q[:, :, :1], k, v, visible[:, None]),
   )
 
 

@@ -22,6 +22,7 @@ import jaxlm
 from jaxlm import layers as tl
 from jaxlm import models
 from jaxlm.decoding import Sampling, sampling
+from jaxlm.decoding.steps import prefill
 from jaxlm.supervised.decoding import (
   autoregressive_sample,
   autoregressive_sample_stream,
@@ -333,3 +334,12 @@ def test_trax_samplers_go_on_from_the_state_and_refuse_at_the_limit():
     autoregressive_sample(ready(tiny_lm(mode='eval'), ids(1, 1)))
   with pytest.raises(ValueError, match='batch_size=1'):
     sample(ids(2, 3))
+
+
+def test_a_prefill_has_only_the_last_positions_logits():
+  model, tokens = MODELS['like CTRL'](mode='predict', vocab_size=77), ids(2, 9)
+  model.init(tokens)
+  first = functools.partial(prefill, model, source=None, context=tl.Context())
+  program = str(jax.make_jaxpr(first)(model.weights, model.state, tokens))
+  assert '[2,1,77]' in program
+  assert '[2,9,77]' not in program

@@ -66,6 +66,17 @@ def pretrained(name, interface='generate'):
   return measure.rates(work[interface], n, 3)
 
 
+def narrow(name, precision, n_rows):
+  import jaxlm
+
+  option = 'quantize' if precision == 'int8' else 'dtype'
+  lm, n = jaxlm.load(name, **{option: precision}), measure.PRETRAINED_TOKENS
+  prompts = [measure.PROMPT] * n_rows
+  return measure.rates(
+    lambda: lm.generate(prompts, n, temperature=0, stop=()), n * n_rows, 2
+  )
+
+
 def exported(name, kind):
   """The sampler, with the cache of 256 that `generate` uses."""
   import jaxlm
@@ -161,5 +172,12 @@ def shakespeare(path):
 
 if __name__ == '__main__':
   measure.serve(
-    generate, pretrained, exported, batches, train, reformer, shakespeare
+    generate,
+    pretrained,
+    narrow,
+    exported,
+    batches,
+    train,
+    reformer,
+    shakespeare,
   )

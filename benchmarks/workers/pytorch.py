@@ -144,13 +144,13 @@ def llama_decode():
   return measure.rates(lambda: model.generate(prompt, **options).cpu(), n, 3)
 
 
-def _continuation(name, n, **options):
+def _continuation(name, n, dtype='float32', n_rows=1, **options):
   import transformers
 
   tokenizer = transformers.AutoTokenizer.from_pretrained(name)
   load = transformers.AutoModelForCausalLM.from_pretrained
-  model = load(name, dtype=torch.float32)
-  inputs = tokenizer(measure.PROMPT, return_tensors='pt')
+  model = load(name, dtype=getattr(torch, dtype))
+  inputs = tokenizer([measure.PROMPT] * n_rows, return_tensors='pt')
   options |= dict(min_new_tokens=n, max_new_tokens=n, do_sample=False)
   return lambda: tokenizer.decode(model.generate(**inputs, **options)[0])
 
@@ -158,6 +158,11 @@ def _continuation(name, n, **options):
 def pretrained(name, n_beams=1):
   n = measure.PRETRAINED_TOKENS
   return measure.rates(_continuation(name, n, num_beams=n_beams), n, 3)
+
+
+def narrow(name, dtype, n_rows):
+  n = measure.PRETRAINED_TOKENS
+  return measure.rates(_continuation(name, n, dtype, n_rows), n * n_rows, 2)
 
 
 def sample(name, n):
@@ -203,5 +208,5 @@ def shakespeare(path, steps=2000, warmup=100, context=64):
 
 if __name__ == '__main__':
   measure.serve(
-    train, gpt2, reformer, llama_decode, pretrained, sample, shakespeare
+    train, gpt2, reformer, llama_decode, pretrained, narrow, sample, shakespeare
   )

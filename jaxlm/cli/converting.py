@@ -35,7 +35,7 @@ def convert(run: str, **arguments: Any) -> None:
   help="A sampler's limit on a prompt and its new tokens; a lower one is "
   "faster. By default, the model's context up to 2,048.",
 )
-@options.dtype
+@options.precision
 def export_model(
   out: str, kind: str, max_len: int | None, **loading: Any
 ) -> None:

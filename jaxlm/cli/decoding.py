@@ -71,7 +71,7 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
 )
 @click.option('--seed', default=0, help='The same one gives the same sample.')
 @options.source
-@options.dtype
+@options.precision
 @options.mesh
 def sample(prompt: str, **settings: Any) -> None:
   """Stream the prompt and its continuation."""
@@ -119,7 +119,7 @@ def _ids(text: str) -> list[int]:
 @click.command('eval')
 @click.option('--text', required=True, metavar='FILE', help='A UTF-8 text.')
 @options.source
-@options.dtype
+@options.precision
 @options.mesh
 def evaluate(text: str, **loading: Any) -> None:
   """Print a model's loss on a text, as JSON."""
@@ -149,7 +149,7 @@ def evaluate(text: str, **loading: Any) -> None:
   help="A code to rank; by default, all of the model's.",
 )
 @options.source
-@options.dtype
+@options.precision
 @options.mesh
 def attribute(text: str, codes: tuple[str, ...], **loading: Any) -> None:
   """Rank control codes by how well they explain a text, as JSON lines."""
@@ -174,7 +174,7 @@ def attribute(text: str, codes: tuple[str, ...], **loading: Any) -> None:
 @click.option('--beams', default=4, type=click.IntRange(1), metavar='N')
 @click.option('--length-penalty', default=1.0, help='As in `jaxlm sample`.')
 @options.source
-@options.dtype
+@options.precision
 @options.mesh
 def bleu(
   name: str,

@@ -37,12 +37,21 @@ tokenizer: Decorator = click.option(
   metavar='FILE|FOLDER|ID',
   help="In place of the source's or the config's own.",
 )
-dtype: Decorator = click.option(
+_dtype = click.option(
   '--dtype',
   default='float32',
   type=click.Choice(['float32', 'bfloat16', 'auto']),
   help='Of matrix products.',
 )
+_quantize = click.option(
+  '--quantize',
+  type=click.Choice(['int8']),
+  help='Holds the large matrices in 8 bits.',
+)
+
+
+def precision(command: Callable[..., None]) -> Callable[..., None]:
+  return _dtype(_quantize(command))
 
 
 _CLUSTER = [

@@ -1,5 +1,6 @@
 """From logits to a token. Every setting is data, so none recompiles."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -113,6 +114,10 @@ def choose(logits: Array, keys: Array, settings: Sampling) -> Array:
 
   def draw() -> Array:
     row_keys = jax.random.wrap_key_data(keys, impl='threefry2x32')
-    return jax.vmap(jax.random.categorical)(row_keys, narrow(logits, settings))
+    gumbel = functools.partial(jax.random.gumbel, shape=logits.shape[1:])
+    return jax.vmap(gumbel)(row_keys) + narrow(logits, settings)
 
-  return jax.lax.cond(settings.temperature > 0, draw, lambda: logits.argmax(-1))
+  scores = jax.lax.cond(settings.temperature > 0, draw, lambda: logits)
+  # On a CPU, two plain reductions are several times faster than argmax.
+  ids, is_top = jnp.arange(scores.shape[1]), scores == scores.max(1)[:, None]
+  return jnp.where(is_top, ids, ids[-1]).min(1)

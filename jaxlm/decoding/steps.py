@@ -9,6 +9,8 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm.decoding import sampling
+from jaxlm.layers import frame
+from jaxlm.layers.output_layer import is_serial, replace_head
 from jaxlm.shapes import Tree
 
 # From a state and [batch, 1] tokens to [batch, vocab] logits and a new state.
@@ -39,11 +41,17 @@ def prefill(
   context: tl.Context,
 ) -> tuple[Array, Tree, Any]:
   """As `run_model`, with the logits of each row's last real token alone."""
-  logits, state, notes = run_model(
-    model, weights, state, tokens, source, context
-  )
   last = jnp.ravel(context.count(tokens.shape[1])) - 1
-  return logits[jnp.arange(len(logits)), last], state, notes
+  cut = tl.Fn('LastPosition', lambda x: x[jnp.arange(len(x)), last, None])
+  # The output layer, which may be most of the work, runs after the cut.
+  whole = model if is_serial(model) else tl.Serial(model)
+  short = replace_head(whole, lambda head: [cut, head])
+  with frame.scratch():
+    model.weights, model.state = weights, state
+    logits, short.state, notes = run_model(
+      short, short.weights, short.state, tokens, source, context
+    )
+    return logits[:, 0], model.state, notes
 
 
 def feeder(

@@ -19,9 +19,10 @@ from jaxlm.layers import tree
 
 
 def write(lm: LanguageModel, folder: pathlib.Path) -> None:
-  if lm.dtype is not None:  # Its weights may have been rounded.
+  if lm.dtype is not None or lm.quantize:  # Its weights may have been rounded.
     raise ValueError(
-      'The hf format is float32; load the model with that dtype.'
+      'The hf format is float32; load the model with that dtype, and do not '
+      'quantize it.'
     )
   model = lm.model('eval')
   decoder, weights = _describe(model), tl.named(model)

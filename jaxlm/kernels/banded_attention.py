@@ -147,12 +147,9 @@ def _forward(
 
     return jax.tree.map(unsort, jax.lax.map(run, _blocks(bands[-1], q)))
 
-  parts = [attend(bands[: i + 1]) for i in range(len(bands))]
-  total = functools.reduce(jnp.logaddexp, [log for _, log in parts])
-  sees = total > dense.HIDDEN / 2
+  y, total = dense.merge(*(attend(bands[: i + 1]) for i in range(len(bands))))
+  sees, y = total > dense.HIDDEN / 2, y.astype(v.dtype)
   total = jnp.where(sees, total, 0)
-  shares = [y * jnp.exp(log - total) for y, log in parts]
-  y = functools.reduce(jnp.add, shares).astype(v.dtype)
   return (y, sees), (q, k, v, bands, dropout, total, y)
 
 

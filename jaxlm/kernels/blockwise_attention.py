@@ -64,9 +64,7 @@ def _first_block(args: Tree, i: Array) -> Array:
 def _forward(*args: Any) -> tuple[Array, Tree]:
   def row(i: Array) -> tuple[Array, Array]:
     def add(j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-      (y, log), (more, extra) = sums, dense.forward(*_operands(args, i, j))
-      total = jnp.logaddexp(log, extra)
-      return y * jnp.exp(log - total) + more * jnp.exp(extra - total), total
+      return dense.merge(sums, dense.forward(*_operands(args, i, j)))
 
     own, log = dense.forward(*_operands(args, i, i))
     sums = own.astype(jnp.float32), log

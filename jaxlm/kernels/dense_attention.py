@@ -64,6 +64,13 @@ def forward(
   return y.astype(v.dtype), top + jnp.log(total)
 
 
+def merge(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
+  """What `forward` gives for all keys, from what it gave for parts of them."""
+  total = functools.reduce(jnp.logaddexp, [log for _, log in parts])
+  shares = [y * jnp.exp(log - total) for y, log in parts]
+  return functools.reduce(jnp.add, shares), total
+
+
 def mean_gradient(y: Array, dy: Array) -> Array:
   """What the softmax subtracts from the gradient of each of its weights."""
   return (dy.astype(jnp.float32) * y).sum(-1, keepdims=True)

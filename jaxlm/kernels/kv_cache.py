@@ -1,12 +1,17 @@
 """The keys and values that causal attention has seen, per row."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlm import sharding
+from jaxlm.kernels import dense_attention as dense
+from jaxlm.kernels import hardware, masks
+
+_BLOCK_BYTES = 2**18  # Of keys. Less is not worth a turn of a loop.
 
 
 class KVCache(NamedTuple):
@@ -46,6 +51,49 @@ class KVCache(NamedTuple):
       for old, new in ((self.keys, k), (self.values, v))
     )
     return KVCache(keys, values, last)
+
+  @jax.jit
+  def read(self, q: Array, first: Array, last: Array) -> Array:
+    """Attends to the positions `first` to `last`, each [batch, length]."""
+    capacity = self.keys.shape[2]
+    n_slots = _BLOCK_BYTES * capacity // (self.keys.size * q.dtype.itemsize)
+    size = max(32, 1 << n_slots.bit_length() >> 1)
+    bounds = jax.tree.map(lambda x: x[:, None], (first, last, self.positions()))
+    # On a GPU, each turn of such a loop would wait for the host.
+    if capacity < 4 * size or capacity % size or hardware.platform(q) != 'cpu':
+      return dense.attend(q, self.keys, self.values, masks.band(*bounds))
+    q *= q.shape[-1] ** -0.5
+    return sharding.by_heads(
+      functools.partial(_read_filled, size), q, self.keys, self.values, *bounds
+    )
+
+
+def _read_filled(
+  size: int,
+  q: Array,
+  k: Array,
+  v: Array,
+  first: Array,
+  last: Array,
+  positions: Array,
+) -> Array:
+  """Goes through the blocks of slots up to the last that has been written."""
+
+  def block(i: Any) -> tuple[Array, Array]:
+    keys, values, numbers = (
+      jax.lax.dynamic_slice_in_dim(x, i * size, size, 2)
+      for x in (k, v, positions)
+    )
+    y, log = dense.forward(
+      q, keys, values, masks.band(first, last, numbers), None
+    )
+    return y.astype(jnp.float32), log
+
+  n_blocks = jnp.minimum(last.max(), k.shape[2] - 1) // size + 1
+  y, _ = jax.lax.fori_loop(
+    1, n_blocks, lambda i, sums: dense.merge(sums, block(i)), block(0)
+  )
+  return y.astype(v.dtype)
 
 
 def _store(old: Array, new: Array, slots: Array) -> Array:

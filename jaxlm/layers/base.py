@@ -42,6 +42,8 @@ class Layer:
 
   # The name and logical axes of each weight, in order.
   weight_axes: Mapping[str, Axes] = {}
+  # The weights that may be an Int8, and the axes that their products sum over.
+  int8_inputs: Mapping[str, tuple[int, ...]] = {}
   # The number of positions that the layer can tell apart.
   max_len: int | None = None
   # What errors add to that number, if it is not an argument of that name.

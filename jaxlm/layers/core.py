@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxlm import sharding
 from jaxlm.config import configurable
-from jaxlm.kernels import matmul
+from jaxlm.kernels import int8, matmul
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Fn
@@ -55,15 +55,18 @@ class Dense(Leaf):
     weights = {'kernel': Weight(kernel_initializer, (None, n_units), axes)}
     if use_bias:
       weights['bias'] = Weight(bias_initializer, (n_units,), axes[1:])
+    self.int8_inputs = {'kernel': (0,)}
     module = nn.Dense(n_units, use_bias)
     super().__init__(
       module, f'Dense_{n_units}', weights, weight_dtype(use_bfloat16)
     )
 
   def forward(self, x: Array) -> Array:
-    dtype = self.context.dtype
-    # The bias is added at its own precision, and so its gradient is summed.
-    y = self.run_module(x, dot_general=_product(dtype))
+    dtype, params = self.context.dtype, self.params
+    if isinstance(params['kernel'], int8.Int8):
+      y = matmul.project(x, params['kernel'], dtype) + params.get('bias', 0)
+    else:  # The bias is added at its own precision, and its gradient summed so.
+      y = self.run_module(x, dot_general=_product(dtype))
     y = y.astype(dtype or y.dtype)
     return sharding.constrain(y, *self.weight_axes['kernel'][1:])
 
@@ -90,7 +93,7 @@ class Embedding(Leaf):
       {'embedding': table},
       weight_dtype(use_bfloat16),
     )
-    self.vocab_size = vocab_size
+    self.vocab_size, self.int8_inputs = vocab_size, {'embedding': (1,)}
 
   def forward(self, ids: Array) -> Array:
     if not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -100,9 +103,12 @@ class Embedding(Leaf):
     self.require_below(size, ids, complaint)
     # Under a caller's own jit, a negative id must give NaN and not wrap round.
     ids, params = jnp.where(ids < 0, size, ids.astype(int)), self.params
-    if ids.shape[1:] != (1,):  # A decode step moves its few rows instead.
-      params = jax.tree.map(sharding.gathered, params, dict(self.weight_axes))
-    rows = self.run_module(ids, params)
+    if isinstance(self.weights, int8.Int8):
+      rows = int8.take(self.weights, ids)
+    else:
+      if ids.shape[1:] != (1,):  # A decode step moves its few rows instead.
+        params = jax.tree.map(sharding.gathered, params, dict(self.weight_axes))
+      rows = self.run_module(ids, params)
     # The table may be held narrower.
     return sharding.constrain(rows.astype(self._dtype), 'embed')
 

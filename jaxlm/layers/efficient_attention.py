@@ -112,6 +112,7 @@ class _Projected(Efficient):
       'output': ('heads', None, 'embed'),
       **{f'{name}_bias': ('heads', None) for name in sizes if bias},
     }
+    self.int8_inputs = {**dict.fromkeys(sizes, (1,)), 'output': (0, 1)}
 
   def _draw(self, d_model: int, d_source: int) -> None:
     def kernel(d: int, size: int) -> Array:
@@ -136,7 +137,8 @@ class _Projected(Efficient):
 
   def _output(self, y: Array) -> Array:
     kernel = self._weight('output')
-    kernel = kernel.reshape(-1, kernel.shape[-1])
+    if not isinstance(kernel, matmul.Int8):
+      kernel = kernel.reshape(-1, kernel.shape[-1])
     y = matmul.project(merge(y), kernel, self.context.dtype)
     return self._drop_output(sharding.constrain(y, 'embed'))
 

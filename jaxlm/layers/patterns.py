@@ -102,11 +102,11 @@ class Causal:
       return attention.attend_causally(q, k, v, mask, context.kernel), cache
 
     if window is None or q.shape[2] == 1:
-      k, v, keys = cache.keys, cache.values, cache.positions()
-    else:  # The chunk has overwritten slots that its first tokens still need.
-      k = jnp.concatenate([past.keys, k], axis=2)
-      v = jnp.concatenate([past.values, v], axis=2)
-      keys = jnp.concatenate([past.positions(), numbers], axis=1)
+      return cache.read(q, first, last), cache
+    # The chunk has overwritten slots that its first tokens still need.
+    k = jnp.concatenate([past.keys, k], axis=2)
+    v = jnp.concatenate([past.values, v], axis=2)
+    keys = jnp.concatenate([past.positions(), numbers], axis=1)
     return attend(q, k, v, masks.band(first, last, keys)[:, None]), cache
 
   def _mask(self, scene: Scene, bounds: masks.Bounds) -> masks.CausalMask:

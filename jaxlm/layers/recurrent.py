@@ -105,6 +105,7 @@ class _Cell(Weighted):
   def __init__(self, n_units: int, weights: dict[str, Weight]) -> None:
     super().__init__(weights, n_in=2, n_out=2)
     self._n_units = n_units
+    self.int8_inputs = {name: (0,) for name in weights if 'kernel' in name}
 
   def _input_width(self, input_signature: Tree) -> int:
     return input_signature[0].shape[-1] + self._n_units

@@ -92,6 +92,7 @@ class EinsumDense(_Linear):
     kernel = Weight(GLOROT, (d_output, d_input), ('vocab', 'embed'))
     bias = Weight(SMALL, (d_output,), ('vocab',)) if use_bias else None
     super().__init__({'kernel': kernel}, bias)
+    self.int8_inputs = {'kernel': (1,)}
 
   def _product(self, x: Array, *weights: Array) -> Array:
     return project_onto_rows(x, weights[0], self.context.dtype)

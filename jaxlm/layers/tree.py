@@ -11,6 +11,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from jaxlm import shapes, sharding
+from jaxlm.kernels.int8 import Int8
 from jaxlm.layers import frame
 from jaxlm.layers.context import Clock
 from jaxlm.shapes import Tree
@@ -147,10 +148,22 @@ def _entries(
     slot = frame.resolve(own)
     slot.exposed |= exposes
     declared = iter(leaf.weight_axes.items() if kind == 'weights' else ())
-    for keys, value in jax.tree.leaves_with_path(held(slot, kind)):
+    for keys, value in jax.tree.leaves_with_path(held(slot, kind), _is_int8):
       default = jax.tree_util.keystr(keys, simple=True, separator='.')
       name, axes = next(declared, (default, ()))
-      yield f'{path}.{name}' if name else path, value, axes
+      whole = f'{path}.{name}' if name else path
+      if _is_int8(value):
+        inputs = leaf.int8_inputs[name]
+        outputs = tuple(x for i, x in enumerate(axes) if i not in inputs)
+        yield whole, value.values, (*outputs, axes[inputs[0]])
+        yield f'{whole}_scales', value.scales, outputs
+        yield f'{whole}_mean', value.mean, ()
+      else:
+        yield whole, value, axes
+
+
+def _is_int8(value: Any) -> bool:
+  return isinstance(value, Int8)
 
 
 def named(

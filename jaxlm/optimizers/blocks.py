@@ -1,6 +1,6 @@
 """A model with its loss, cut into the pieces that save memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jax import Array
 
@@ -8,20 +8,17 @@ from jaxlm import layers as tl
 from jaxlm import shapes
 from jaxlm.layers import tree
 from jaxlm.layers.combinators import Layers
+from jaxlm.layers.output_layer import has_weights, is_serial, replace_head
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree
 
 Block = tuple[Layers, Sequence[tl.Layer]]  # Ordinary layers, then reversible.
 
 
-def _is_serial(layer: tl.Layer) -> bool:
-  return type(layer).forward is tl.Serial.forward
-
-
 def is_sequence(layer: tl.Layer) -> bool:
   """Whether, in training, it does nothing but run its sublayers in turn."""
   return (
-    _is_serial(layer)
+    is_serial(layer)
     or isinstance(layer, tl.ReversibleSerial | tl.Accelerate)
     or (isinstance(layer, Wrapper) and layer.sets_context)
   )
@@ -40,34 +37,12 @@ def _flatten(layer: tl.Layer) -> Iterator[tl.Layer]:
     yield layer
 
 
-def replace_head(
-  model: tl.Layer, new: Callable[[tl.Layer], Layers], tail: Layers = None
-) -> tl.Layer:
-  """Swaps the layers at the end of a Serial that treat each position alone.
-
-  They are sought far enough back to have weights, and keep their names.
-  """
-  rest, head = list(model.sublayers), tl.Serial(tail)
-  while rest and rest[-1].pointwise:
-    head = tl.Serial(rest.pop(), head.sublayers)
-  if rest and _is_serial(rest[-1]) and not _has_weights(head):
-    end = replace_head(rest.pop(), new, head.sublayers)
-  else:
-    end = tl.Serial(new(head))
-  name = None if model.transparent else model.path_name
-  return tl.Serial(rest, end, name=name)
-
-
-def _has_weights(layers: tl.Layer) -> bool:
-  return any(layer.weight_axes for _, layer in tree.walk(layers))
-
-
 def _preamble(loss: tl.Layer) -> tuple[list[tl.Layer], list[tl.Layer]]:
   """A loss's first layer if it leaves the outputs alone, and the others."""
   first, *rest = list(_flatten(loss)) or [loss]
   if isinstance(first, tl.Parallel):
     top = first.sublayers[0]
-    if _is_serial(top) and not top.sublayers:
+    if is_serial(top) and not top.sublayers:
       return [first], rest
   return [], [loss]
 
@@ -76,9 +51,7 @@ def in_chunks(head: Layers, loss: tl.Layer, n_tokens: int) -> tl.Layer | None:
   """An output layer and then a metric; None if they cannot run in chunks."""
   first, rest = _preamble(loss)
   end = tl.Serial(head, rest)
-  if (
-    end.pointwise and _has_weights(end) and len(tree.find(end, tl.Metric)) == 1
-  ):
+  if end.pointwise and has_weights(end) and len(tree.find(end, tl.Metric)) == 1:
     return tl.Serial(first, tl.ChunkPositions(end, n_tokens))
   return None
 
@@ -93,7 +66,7 @@ def chunk_loss(layers: Layers, loss_chunk_size: int) -> tl.Layer:
   def chunked(end: tl.Layer) -> Layers:
     if (layer := in_chunks([], end, loss_chunk_size)) is None:
       last: tl.Layer = tl.Serial(whole.sublayers[:-1], loss)
-      while _is_serial(last) and not last.pointwise:
+      while is_serial(last) and not last.pointwise:
         last = [x for x in last.sublayers if not x.pointwise][-1]
       raise ValueError(
         'loss_chunk_size needs an output layer and one loss that treat each '

@@ -11,6 +11,7 @@ from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.kernels import hardware
 from jaxlm.layers import frame, repeating, tree
+from jaxlm.layers.output_layer import replace_head
 from jaxlm.layers.scanned import Scanned
 from jaxlm.optimizers import blocks
 from jaxlm.optimizers.steps import unpack
@@ -47,7 +48,7 @@ class Evaluator:
     trunk, *self._metrics = self._holders
     if loss_chunk_size:
       head: list[tl.Layer] = []
-      trunk = blocks.replace_head(trunk, head.append)
+      trunk = replace_head(trunk, head.append)
       self._metrics = [
         blocks.in_chunks(head, metric, loss_chunk_size)
         or tl.Serial(head, metric)

@@ -1,0 +1,68 @@
+"""Matrices in 8 bits, as a mean row and scaled differences from it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.kernels import hardware
+
+_TOP = 127
+_FINE = 2 * _TOP  # Steps of an input's second byte, in one of its first.
+
+
+class Int8(NamedTuple):
+  values: Array  # int8[*outputs, inputs]
+  scales: Array  # float32[*outputs]
+  mean: Array  # float32[inputs]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def quantise(weight: Array, inputs: tuple[int, ...]) -> Int8:
+  """`inputs` are the axes that a product sums over."""
+  rows = jnp.moveaxis(weight, inputs, range(-len(inputs), 0))
+  rows = jax.lax.collapse(rows, weight.ndim - len(inputs)).astype(jnp.float32)
+  # Outliers among the inputs tend to meet weights that all outputs share.
+  mean = rows.mean(range(rows.ndim - 1))
+  rows, scales = _scaled(rows - mean)
+  return Int8(jnp.rint(rows).astype(jnp.int8), scales[..., 0], mean)
+
+
+def _scaled(rows: Array) -> tuple[Array, Array]:
+  scales = abs(rows).max(-1, keepdims=True) / _TOP
+  return rows / jnp.where(scales, scales, 1), scales
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def project(x: Array, weight: Int8, dtype: Any = None) -> Array:
+  """[..., inputs] -> [..., all outputs], in float32."""
+  rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+  shared = (rows * weight.mean).sum(-1, keepdims=True)
+  matrix = weight.values.reshape(-1, x.shape[-1])
+  if hardware.platform((x, weight)) == 'cpu':
+    y = _in_integers(rows, matrix)
+  else:  # An accelerator widens the matrix as it reads it.
+    rows, matrix = (a.astype(dtype or x.dtype) for a in (rows, matrix))
+    y = jnp.matmul(rows, matrix.T, preferred_element_type=jnp.float32)
+  return (y * weight.scales.ravel() + shared).reshape(*x.shape[:-1], -1)
+
+
+def _in_integers(rows: Array, matrix: Array) -> Array:
+  """An input goes as two bytes, so that an outlier does not drown the rest."""
+  rows, scales = _scaled(rows)
+  coarse = jnp.rint(rows)
+  both = jnp.concatenate([coarse, jnp.rint((rows - coarse) * _FINE)])
+  # With the matrix on the right, XLA would repack it at every call.
+  sums = jax.lax.dot_general(
+    matrix, both.astype(jnp.int8), (([1], [1]), ([], [])), None, jnp.int32
+  )
+  first, second = jnp.split(sums.astype(jnp.float32), 2, axis=1)
+  return (first + second / _FINE).T * scales
+
+
+def take(weight: Int8, ids: Array) -> Array:
+  """Rows of a table; NaN for an id past its end."""
+  values, scales = (jnp.take(x, ids, axis=0) for x in weight[:2])
+  return values * scales[..., None] + weight.mean
