@@ -13,6 +13,7 @@ from jaxlm import sharding
 from jaxlm.checkpoints import Saved
 from jaxlm.decoding import Sampling, generation
 from jaxlm.decoding.byte_groups import GroupGenerator
+from jaxlm.decoding.rows import until_stop
 from jaxlm.kernels import hardware
 from jaxlm.layers import files, quantising
 
@@ -50,18 +51,23 @@ class ByteModel:
     return model
 
   def generate(
-    self, prompts: Sequence[str], *arguments: Any, seed: int = 0, **options: Any
+    self,
+    prompts: Sequence[str],
+    max_new_tokens: int | Sequence[int] = 100,
+    *arguments: Any,
+    on_result: Callable[[int, str], object] = lambda index, result: None,
+    **options: Any,
   ) -> list[str]:
     """Continues each prompt in turn, with the arguments of `stream`."""
-    prompts = generation.listed(prompts)
-    return [
-      ''.join(
-        self.stream(
-          p, *arguments, seed=seed, repeat=prompts[:i].count(p), **options
-        )
+    prompts, results = generation.listed(prompts), []
+    limits = generation.limits(max_new_tokens, len(prompts))
+    for i, repeat in enumerate(generation.repeats(map(str, prompts))):
+      pieces = self.stream(
+        prompts[i], limits[i], *arguments, repeat=repeat, **options
       )
-      for i, p in enumerate(prompts)
-    ]
+      results.append(''.join(pieces))
+      on_result(i, results[i])
+    return results
 
   def stream(
     self,
@@ -96,7 +102,7 @@ class ByteModel:
     rng = np.random.default_rng([seed, repeat, zlib.crc32(prompt.encode())])
     held, pieces = '', self._generator(prompt, temperature, rng)
     for piece in itertools.islice(pieces, max_new_tokens):
-      sure, held, has_stopped = generation.until_stop(held + piece, stops)
+      sure, held, has_stopped = until_stop(held + piece, stops)
       yield sure
       if has_stopped:
         return

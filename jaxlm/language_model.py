@@ -1,9 +1,10 @@
 """A trained model with its tokenizer: logits, scores and generation."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Union
 
 import jax
 import numpy as np
@@ -24,6 +25,7 @@ from jaxlm.decoding import (
   steps,
 )
 from jaxlm.decoding.generation import Prompt
+from jaxlm.decoding.rows import window_at
 from jaxlm.kernels import hardware
 from jaxlm.layers import files, quantising
 from jaxlm.layers.errors import Bound
@@ -31,6 +33,8 @@ from jaxlm.shapes import ShapeDtype, splice_signatures
 
 ModelFn = Callable[..., tl.Layer]
 Stop = Collection[int | str] | int | str | None
+Draft = Union['LanguageModel', Literal['lookup'], None]
+_DRAFT_LENGTH = 7
 _SCORED_AT_ONCE = 2048  # Tokens; it bounds the memory that logits take.
 
 
@@ -167,7 +171,7 @@ class LanguageModel:
         batch = group[first : first + size]
         batch += batch[-1:] * (size - len(batch))  # One shape for all.
         pieces = [
-          generation.window_at(rows[i], start, window, self._leads)
+          window_at(rows[i], start, window, self._leads)
           for i, start, _ in batch
         ]
         picked = sources and [sources[i] for i, _, _ in batch]
@@ -211,23 +215,28 @@ class LanguageModel:
   def generate(
     self,
     prompts: Sequence[Prompt],
-    max_new_tokens: int = 100,
+    max_new_tokens: int | Sequence[int] = 100,
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
     repetition_penalty: float = 1.0,
     stop: Stop = None,
     ban: Collection[int] = (),
+    draft: Draft = None,
     *,
     seed: int = 0,
     logprobs: int | None = None,
+    draft_length: int = _DRAFT_LENGTH,
+    batch_size: int | None = None,
+    on_result: Callable[[int, Any], object] = lambda index, result: None,
   ) -> list[Any]:
     """Continues each string with a string, and each list of ids with ids.
 
     Args:
       prompts: Of any lengths. A result does not depend on the other prompts,
         except that repeats of one prompt get different samples.
-      max_new_tokens: The most that a row gets. It may exceed max_len.
+      max_new_tokens: The most that a row gets, or a list with each row's. It
+        may exceed max_len.
       temperature: 0 is greedy.
       top_k: Samples from this many of the likeliest tokens; 0 for all.
       top_p: Samples from the fewest tokens that have this probability.
@@ -235,28 +244,43 @@ class LanguageModel:
       stop: Ids or strings that end a row. They are left out of the result.
         None means the model's end tokens.
       ban: Ids that are never sampled.
+      draft: Guesses tokens, so that one pass may give several: a cheaper model,
+        or 'lookup' for repeats in the text so far. It changes no result.
       seed: The same one gives the same samples.
       logprobs: If given, each result is a Completion, which lists its tokens
         with their log-probabilities and this many of the likeliest ids.
+      draft_length: How many tokens are guessed at a time.
+      batch_size: How many rows run at once; by default 32 for each device that
+        the batch is split over. A row that ends hands its place to the next.
+      on_result: Gets each prompt's index and result, in order, when it is done.
     """
     prompts = generation.listed(prompts)
-    settings = Sampling(repetition_penalty, temperature, top_k, top_p)
-    outputs: list[Any] = ['' if isinstance(p, str) else [] for p in prompts]
-    tokens: list[Any] = [[] for _ in prompts]
-    for i, new in self._generator(
+    wanted = generation.limits(max_new_tokens, len(prompts))
+    found = [Completion('' if isinstance(p, str) else [], []) for p in prompts]
+    results: list[Any] = []
+
+    def report() -> None:
+      while (i := len(results)) < len(prompts) and not wanted[i]:
+        results.append(found[i].output if logprobs is None else found[i])
+        on_result(i, results[i])
+
+    for row, new in self._generator(
       prompts,
       max_new_tokens,
-      settings,
+      Sampling(repetition_penalty, temperature, top_k, top_p),
       self._stops(stop),
       ban,
       seed,
       n_top=logprobs,
+      batch_size=batch_size,
+      draft=self._guesser(draft),
+      n_guesses=draft_length,
     ):
-      outputs[i] += new.output
-      tokens[i] += new.tokens
-    return (
-      outputs if logprobs is None else list(map(Completion, outputs, tokens))
-    )
+      found[row.index] = Completion(*map(operator.iadd, found[row.index], new))
+      wanted[row.index] = row.wanted
+      report()
+    report()
+    return results
 
   def stream(
     self,
@@ -268,9 +292,11 @@ class LanguageModel:
     repetition_penalty: float = 1.0,
     stop: Stop = None,
     ban: Collection[int] = (),
+    draft: Draft = None,
     *,
     seed: int = 0,
     logprobs: int | None = None,
+    draft_length: int = _DRAFT_LENGTH,
   ) -> Iterator[Any]:
     """Yields what `generate` would give for one prompt, a piece at a time.
 
@@ -286,8 +312,11 @@ class LanguageModel:
       seed,
       latency=0.03,
       n_top=logprobs,
+      draft=self._guesser(draft),
+      n_guesses=draft_length,
     ):
-      yield new.output if logprobs is None else new
+      if any(new):
+        yield new.output if logprobs is None else new
 
   def beam_search(
     self,
@@ -304,16 +333,25 @@ class LanguageModel:
     Both count the end token, which the continuation leaves out. The other
     arguments are those of `generate`, except that `stop` takes only ids.
     """
-    return list(
-      self._generator.beam_search(
-        generation.listed(prompts),
-        n_beams,
-        max_new_tokens,
-        length_penalty,
-        self._stops(stop),
-        ban,
-      )
+    return self._generator.beam_search(
+      generation.listed(prompts),
+      n_beams,
+      max_new_tokens,
+      length_penalty,
+      self._stops(stop),
+      ban,
     )
+
+  def _guesser(self, draft: Draft) -> Any:
+    if isinstance(draft, LanguageModel):
+      if draft._mesh != self._mesh:
+        raise ValueError("Load the draft with the model's own mesh.")
+      return draft._generator
+    if draft not in (None, 'lookup'):
+      raise ValueError(
+        f"draft is 'lookup' or a model from jaxlm.load, not {draft!r}."
+      )
+    return draft
 
   def _stops(self, stop: Stop) -> Collection[int | str]:
     if isinstance(stop, int | np.integer | str):

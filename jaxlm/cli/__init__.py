@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from jaxlm.cli import converting, data, decoding, experiments
+from jaxlm.cli import converting, data, experiments, sampling, scoring
 
 _MISTAKES = (
   ValueError,
@@ -44,10 +44,10 @@ class _Commands(click.Group):
     experiments.train,
     experiments.plan,
     experiments.check,
-    decoding.sample,
-    decoding.evaluate,
-    decoding.attribute,
-    decoding.bleu,
+    sampling.sample,
+    scoring.evaluate,
+    scoring.attribute,
+    scoring.bleu,
     converting.convert,
     converting.export_model,
     converting.tokenizer,

@@ -1,7 +1,8 @@
 """Prefill, steps, sampling and search, for any model built in predict mode."""
 
 from jaxlm.decoding.beams import Beam
-from jaxlm.decoding.generation import Completion, Generator, Token
+from jaxlm.decoding.generation import Generator
+from jaxlm.decoding.rows import Completion, Token
 from jaxlm.decoding.samplers import (
   autoregressive_sample,
   autoregressive_sample_stream,

@@ -1,36 +1,29 @@
-"""Ragged batches of any length, by sliding the window at the context limit."""
+"""Any number of prompts, continued to any length by sliding the window."""
 
-import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import collections
+import functools
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxlm import layers as tl
-from jaxlm.decoding import beams, sampling, session, steps
+from jaxlm import sharding
+from jaxlm.decoding import beams, sampling, session
+from jaxlm.decoding.batches import Batch
+from jaxlm.decoding.rows import Row, window_at
 from jaxlm.decoding.sampling import Sampling
+from jaxlm.decoding.slots import Pieces, Prefilled, Slots
 from jaxlm.layers import tree
 from jaxlm.tokenizers import Detokenizer, Tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
-Piece = str | list[int]
 _NO_LIMIT = 2**30
 _AHEAD = 1024  # The most new tokens that a cache is made for at first.
-
-
-class Token(NamedTuple):
-  """A new token, with the model's own log-probabilities at its position."""
-
-  id: int
-  log_prob: float
-  top: dict[int, float]  # The likeliest ids, the likeliest first.
-
-
-class Completion(NamedTuple):
-  """New text or ids, and the tokens that they are made of."""
-
-  output: Any
-  tokens: list[Token]
+# For each device that the batch is split over:
+_ROWS = 32  # The default batch.
+_READ_AT_ONCE = 1024  # Tokens in a prefill, unless one prompt has more.
+_SORTED_AT_ONCE = 16  # Batches of prompts; more would delay the first results.
 
 
 def has_start_token(model: tl.Layer) -> bool:
@@ -50,79 +43,34 @@ def window_size(model: tl.Layer) -> int:
   return (tl.max_len(model) or _NO_LIMIT) + (not has_start_token(model))
 
 
-@dataclasses.dataclass
-class _Row:
-  """One prompt's progress, and the text that it has not handed out yet."""
-
-  tokens: list[int]
-  source: list[int]
-  key: np.ndarray
-  wanted: int
-  detokenizer: Detokenizer | None
-  as_text: bool
-  start: int = 0  # Where in `tokens` the window begins.
-  text: str = ''
-
-  def take(
-    self,
-    drawn: steps.Drawn,
-    stop_ids: Collection[int],
-    stop_texts: Collection[str],
-  ) -> Completion:
-    """Adds new tokens, and returns the part of the result that is now sure."""
-    taken, piece = [], ''
-    for token in drawn.tokens:
-      if not self.wanted:
-        break
-      self.tokens.append(token)
-      self.key += sampling.NEXT_KEY
-      self.wanted = 0 if token in stop_ids else self.wanted - 1
-      kept = [] if token in stop_ids else [token]
-      taken += kept
-      if self.detokenizer is not None:
-        self.text += self.detokenizer.push(kept, final=not self.wanted)
-        piece += self._release(stop_texts)
-    details = zip(taken, *(x or () for x in drawn[1:]), strict=False)
-    tokens = [
-      Token(token, log_prob, dict(zip(ids, log_probs, strict=True)))
-      for token, log_prob, log_probs, ids in details
-    ]
-    return Completion(piece if self.as_text else taken, tokens)
-
-  def _release(self, stops: Collection[str]) -> str:
-    sure, self.text, has_stopped = until_stop(self.text, stops)
-    if has_stopped:
-      self.wanted = 0
-    return sure if self.wanted or has_stopped else sure + self.text
-
-
-def until_stop(text: str, stops: Collection[str]) -> tuple[str, str, bool]:
-  """The text before a stop, what may yet begin one, and whether one came."""
-  if found := [text.index(stop) for stop in stops if stop in text]:
-    return text[: min(found)], '', True
-  starts = (
-    i for i in range(len(text)) if any(s.startswith(text[i:]) for s in stops)
-  )
-  end = next(starts, len(text))
-  return text[:end], text[end:], False
-
-
-def window_at(
-  tokens: Any, start: int, size: int, leads: Collection[int]
-) -> Any:
-  """Some of a row's tokens. If it opens with one of `leads`, so do they."""
-  window = np.array(tokens[start : start + size], np.int32)
-  if len(window) > 1 and tokens[0] in leads:
-    window[0] = tokens[0]
-  return window
-
-
 def listed(prompts: Iterable[Any]) -> list[Any]:
   if isinstance(prompts, str):
     raise ValueError(
       f'Expected a list; for one string, pass [{prompts[:20]!r}].'
     )
   return list(prompts)
+
+
+def repeats(items: Iterable[Hashable]) -> Iterator[int]:
+  """How many times each has come before."""
+  counts: collections.Counter[Hashable] = collections.Counter()
+  for item in items:
+    yield counts[item]
+    counts[item] += 1
+
+
+def limits(max_new_tokens: Any, n_prompts: int) -> list[int]:
+  """One for each prompt, from one for all or a list. None is no limit."""
+  each = max_new_tokens
+  each = list(each) if np.ndim(each) else [each] * n_prompts
+  if len(each) != n_prompts:
+    raise ValueError(
+      f'max_new_tokens has {len(each)} entries for {n_prompts} prompts.'
+    )
+  for n in each:
+    if n is not None and not (n >= 0 and n % 1 == 0):
+      raise ValueError(f'max_new_tokens must be a count, not {n}.')
+  return [_NO_LIMIT if n is None else int(min(n, _NO_LIMIT)) for n in each]
 
 
 class Generator:
@@ -146,52 +94,50 @@ class Generator:
   def __call__(
     self,
     prompts: Sequence[Prompt],
-    max_new_tokens: int | None,
+    max_new_tokens: int | Sequence[int] | None,
     settings: Sampling = Sampling(),
     stop: Collection[int | str] = (),
     ban: Collection[int] = (),
     seed: int = 0,
     latency: float = 0.5,
     n_top: int | None = None,
-  ) -> Iterator[tuple[int, Completion]]:
-    """Yields a prompt's index and more of its continuation, as text or ids.
+    batch_size: int | None = None,
+    draft: "Generator | Literal['lookup'] | None" = None,
+    n_guesses: int = 0,
+  ) -> Pieces:
+    """Yields a prompt's row and more of its continuation, as text or ids.
 
     The tokens are listed only if `n_top` is given.
     """
-    wanted = _NO_LIMIT if max_new_tokens is None else max_new_tokens
-    if min(wanted, seed, n_top or 0) < 0:
-      raise ValueError('max_new_tokens, seed and logprobs cannot be negative.')
+    if min(seed, n_top or 0) < 0:
+      raise ValueError('seed and logprobs cannot be negative.')
     settings = settings.checked()
     stop_texts = [s for s in stop if isinstance(s, str)]
     stop_ids = _id_set([s for s in stop if not isinstance(s, str)], 'stop')
     if '' in stop_texts:
       raise ValueError('A stop string cannot be empty.')
-    rows = dict(enumerate(self._rows(prompts, wanted, seed, bool(stop_texts))))
-    size = len(rows) if session.takes_padding(self._model) else 1
+    if stop_texts:  # Only the host sees those, and till then a slot is wasted.
+      latency = min(latency, 0.03)
+    wanted = limits(max_new_tokens, len(prompts))
+    rows = list(self._rows(prompts, wanted, seed, bool(stop_texts)))
+    size = min(self._batch_size(batch_size), len(rows))
+    readers = [self, draft] if isinstance(draft, Generator) else [self]
+    if draft is not None:
+      self._check_draft(readers[-1], n_guesses, rows)
 
-    while active := [i for i, row in rows.items() if row.wanted][:size]:
-      # Finished rows stay in the batch, so that its shape does not change.
-      batch = rows if size > 1 else {i: rows[i] for i in active}
-      for row in batch.values():
+    def start(first: session.Session) -> Batch:
+      banned = self._banned(ban, stop_ids, first.vocab_size)
+      return Batch(first, settings, stop_ids, banned, latency, n_top)
+
+    while rows := [row for row in rows if row.wanted]:
+      for row in rows:
         if len(row.tokens) - row.start >= self._window:
           row.start = len(row.tokens) - self._window // 2
-      started, counts = self._prefill(list(batch.values()), _AHEAD)
-      keys = np.stack([row.key for row in batch.values()])
-      seen = [row.tokens for row in batch.values()]
-      banned = self._banned(ban, stop_ids, started.vocab_size)
-      for block in started.sample(
-        settings, keys, counts, stop_ids, banned, seen, latency, n_top
-      ):
-        for j, (i, row) in enumerate(batch.items()):
-          own = (x if x is None else x[j, : counts[j]].tolist() for x in block)
-          new = row.take(steps.Drawn(*own), stop_ids, stop_texts)
-          if any(new):
-            yield i, new
-        counts = np.maximum(counts - block.tokens.shape[1], 0)
-        if not any(
-          n and r.wanted for n, r in zip(counts, batch.values(), strict=True)
-        ):
-          break
+      for alike in self._by_source(rows):
+        slots = Slots(
+          size, start, stop_ids, stop_texts, n_guesses if draft else 0
+        )
+        yield from slots.decode(self._prefill(alike, size, readers))
 
   def beam_search(
     self,
@@ -201,32 +147,40 @@ class Generator:
     length_penalty: float,
     stop: Collection[Any],
     ban: Collection[int],
-  ) -> Iterator[list[beams.Beam]]:
-    """Yields each prompt's beams, as text or ids and without end tokens."""
+  ) -> list[list[beams.Beam]]:
+    """Each prompt's beams, as text or ids and without end tokens."""
     if any(isinstance(each, str) for each in stop):
       raise ValueError('Beam search stops at ids, and not at strings.')
     ends = _id_set(stop, 'stop')
-    rows = list(self._rows(prompts, max(max_new_tokens, 0), 0, False))
+    wanted = [max(max_new_tokens, 0)] * len(prompts)
+    rows = list(self._rows(prompts, wanted, 0, False))
     if any(row.start for row in rows):
       raise ValueError(
         f'A prompt does not fit in max_len={tl.max_len(self._model)}, and beam '
         'search does not slide its window.'
       )
     size = max(len(rows), 1) if session.takes_padding(self._model) else 1
-    for first in range(0, len(rows), size):
-      batch = rows[first : first + size]
-      started, room = self._prefill(batch, _NO_LIMIT)
-      banned = self._banned(ban, ends, started.vocab_size)
-      results = beams.search(
-        started, n_beams, max_new_tokens, room, ends, banned, length_penalty
-      )
-      for row, found in zip(batch, results, strict=True):
-        yield [
-          beams.Beam(self._output(row, [i for i in ids if i not in ends]), p)
-          for ids, p in found
-        ]
+    results: dict[Row, list[beams.Beam]] = {}
+    for alike in self._by_source(rows):
+      for first in range(0, len(alike), size):
+        batch = alike[first : first + size]
+        end = self._make_room(batch, _NO_LIMIT)
+        started = self._read(self._windows(batch), self._sources(batch), end)
+        banned = self._banned(ban, ends, started.vocab_size)
+        room = np.array([row.room for row in batch])
+        found = beams.search(
+          started, n_beams, max_new_tokens, room, ends, banned, length_penalty
+        )
+        results |= dict(zip(batch, found, strict=True))
+    return [
+      [
+        beams.Beam(self._output(row, [i for i in ids if i not in ends]), p)
+        for ids, p in results[row]
+      ]
+      for row in rows
+    ]
 
-  def _output(self, row: _Row, ids: list[int]) -> Piece:
+  def _output(self, row: Row, ids: list[int]) -> str | list[int]:
     if not row.as_text:
       return ids
     return Detokenizer(_required(self._tokenizer), row.tokens).push(ids, True)
@@ -240,14 +194,19 @@ class Generator:
     return [*ban, *unknown_ids(self._tokenizer, vocab_size, stop)]
 
   def _rows(
-    self, prompts: Sequence[Prompt], wanted: int, seed: int, stops_on_text: bool
-  ) -> Iterator[_Row]:
-    if not prompts:
-      return
+    self,
+    prompts: Sequence[Prompt],
+    wanted: Sequence[int],
+    seed: int,
+    stops_on_text: bool,
+  ) -> Iterator[Row]:
     encoded = [encode(prompt, self._tokenizer) for prompt in prompts]
-    padded = session.pad(encoded, max(map(len, encoded)))
-    keys = sampling.row_keys(seed % 2**32, *padded)
-    for prompt, ids, key in zip(prompts, encoded, keys, strict=True):
+    keys = sampling.row_keys(
+      seed % 2**32,
+      np.array([sampling.prompt_hashes(ids) for ids in encoded], np.uint32),
+      list(repeats(ids.tobytes() for ids in encoded)),
+    )
+    for i, (prompt, ids) in enumerate(zip(prompts, encoded, strict=True)):
       if not len(ids) and not has_start_token(self._model):
         raise ValueError('This model has no start token, so it needs a prompt.')
       row: list[int] = ids.tolist()
@@ -258,29 +217,114 @@ class Generator:
       if as_text or stops_on_text:
         detokenizer = Detokenizer(_required(self._tokenizer), tokens)
       start = max(len(tokens) - self._window + 1, 0)
-      yield _Row(tokens, source, key, wanted, detokenizer, as_text, start)
+      yield Row(
+        i, tokens, source, keys[i], wanted[i], detokenizer, as_text, start
+      )
 
-  def _prefill(
-    self, rows: list[_Row], ahead: int
-  ) -> tuple[session.Session, np.ndarray]:
-    """Feeds each row's window; also says how many tokens each can then add.
+  @functools.cached_property
+  def _n_shards(self) -> int:
+    mesh = sharding.mesh_of(self._model.weights)
+    return 1 if mesh is None else sharding.n_batch_shards(mesh)
+
+  def _batch_size(self, given: int | None) -> int:
+    if given is not None and given < 1:
+      raise ValueError(f'batch_size must be positive, not {given}.')
+    if not session.takes_padding(self._model):
+      return 1
+    return given or _ROWS * self._n_shards
+
+  def _check_draft(
+    self, draft: 'Generator', n_guesses: int, rows: Sequence[Row]
+  ) -> None:
+    if n_guesses < 1:
+      raise ValueError(f'draft_length must be positive, not {n_guesses}.')
+    if not all(session.takes_padding(x._model) for x in (self, draft)):
+      raise ValueError(
+        "A wrong guess cannot be taken back from a layer's own `state`. Keep "
+        'it in `cache`, or decode without a draft.'
+      )
+    if draft._model.n_in != self._model.n_in:
+      raise ValueError('A draft takes a source if and only if the model does.')
+    longest = max((len(row.tokens) + row.wanted for row in rows), default=0)
+    if draft._window < (needed := min(longest, self._window)):
+      raise ValueError(
+        f'The draft reads {draft._window} tokens, and this request needs '
+        f'{needed}. Ask for fewer, or take a draft with a longer max_len.'
+      )
+
+  def _by_source(self, rows: list[Row]) -> Iterable[list[Row]]:
+    """Parts whose sources can share an array without changing a result."""
+    pads = tree.unwrap(self._model).masks_source_padding
+    parts = collections.defaultdict(list)
+    for row in rows:
+      parts[pads or len(row.source)].append(row)
+    return parts.values()
+
+  def _make_room(self, rows: list[Row], ahead: int) -> int:
+    """Says how many tokens each row can add, and returns the longest's end.
 
     That is at most `ahead`, or as many as the longest row has if that is more.
     """
-    prompts = [
-      [0, *window_at(row.tokens, row.start, self._window, self._leads)]
+    lengths = [len(row.tokens) - row.start + 1 for row in rows]
+    ahead = max(ahead, *lengths)
+    for row, length in zip(rows, lengths, strict=True):
+      row.room = min(row.wanted, ahead, self._window + 1 - length)
+    return max(n + row.room for row, n in zip(rows, lengths, strict=True))
+
+  def _windows(self, rows: list[Row]) -> list[tuple[int, ...]]:
+    windows = (
+      window_at(row.tokens, row.start, self._window, self._leads)
       for row in rows
-    ]
-    lengths = np.array([len(prompt) for prompt in prompts])
-    wanted = np.minimum([row.wanted for row in rows], max(ahead, lengths.max()))
-    counts = np.minimum(wanted, self._window + 1 - lengths)
-    source = None
-    if self._model.n_in > 1:
-      source = session.pad_sources(self._model, [row.source for row in rows])
-    end = int((lengths + counts).max())
-    return session.Session(
-      self._model, prompts, source, self._dtype, end
-    ), counts
+    )
+    return [(0, *window.tolist()) for window in windows]
+
+  def _sources(self, rows: list[Row], longest: int = 0) -> np.ndarray | None:
+    if self._model.n_in == 1:
+      return None
+    sources = [row.source for row in rows]
+    return session.pad_sources(self._model, sources, longest)
+
+  def _read(
+    self, windows: Sequence[Any], sources: np.ndarray | None, end: int
+  ) -> session.Session:
+    return session.Session(self._model, windows, sources, self._dtype, end)
+
+  def _prefill(
+    self, rows: list[Row], size: int, readers: Sequence['Generator']
+  ) -> Iterator[Prefilled]:
+    """Reads each distinct prompt once, with others of about its length."""
+    end = self._make_room(rows, _AHEAD)
+    width = max(len(row.source) for row in rows)
+    twins = collections.defaultdict(list)
+    for row, window in zip(rows, self._windows(rows), strict=True):
+      twins[window, tuple(row.source)].append(row)
+    ranked = sorted(
+      enumerate(twins.items()),
+      key=lambda x: (x[0] // (_SORTED_AT_ONCE * size), -len(x[1][0][0])),
+    )
+    queue = collections.deque((key[0], same) for _, (key, same) in ranked)
+    most = min(size, 1 << (len(queue) - 1).bit_length())
+    while queue:
+      length = session.bucket(len(queue[0][0]))
+      n = min(max(_READ_AT_ONCE // (length + width), 1) * self._n_shards, most)
+      group: list[Any] = []
+      while queue and len(group) < n and len(queue[0][0]) <= length:
+        group.append(queue.popleft())
+      waiting = [(i, row) for i, (_, same) in enumerate(group) for row in same]
+      group += group[-1:] * (n - len(group))  # One shape for each length.
+      windows = [window for window, _ in group]
+      sources = self._sources([same[0] for _, same in group], width)
+      yield Prefilled(
+        _compatible([each._read(windows, sources, end) for each in readers]),
+        collections.deque(waiting),
+      )
+
+
+def _compatible(sessions: list[session.Session]) -> list[session.Session]:
+  own, draft = sessions[0].vocab_size, sessions[-1].vocab_size
+  if draft != own:
+    raise ValueError(f'The draft has {draft} ids, and the model has {own}.')
+  return sessions
 
 
 def unknown_ids(

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm.decoding import beams, session
+from jaxlm.decoding.batches import Batch
 from jaxlm.decoding.sampling import NEXT_KEY, Sampling, choose
 from jaxlm.layers import tree
 
@@ -176,13 +177,15 @@ def _blocks(
     yield from _rerun(model, prompt, source, settings, keys, eval_min_length)
     return
   length = None if count == _ENDLESS else prompt.shape[1] + count
-  batch = session.Session(model, list(prompt), source, length=length)
-  room, limit = tree.room(batch.state) or (_ENDLESS, None)
-  counts = [min(count, room + 1)] * batch_size
-  blocks = batch.sample(settings, keys, counts, stop, latency=latency)
+  started = session.Session(model, list(prompt), source, length=length)
+  room, limit = tree.room(started.state) or (_ENDLESS, None)
+  batch = Batch(started, settings, stop, latency=latency)
+  first = batch.begin(keys, [min(count, room + 1)] * batch_size).tokens
   # As in Trax, everything is compiled by the time of the first token.
-  for drawn in itertools.chain([*itertools.islice(blocks, 2)], blocks):
-    yield drawn.tokens
+  tokens = np.hstack([first, batch.run().tokens])
+  while tokens.size:
+    yield tokens
+    tokens = batch.run().tokens
   raise ValueError(
     f"The sample has reached the model's max_len={limit}. Ask for fewer "
     'tokens, or use jaxlm.LanguageModel, which slides its window.'

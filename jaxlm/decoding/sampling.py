@@ -55,18 +55,20 @@ def _mix(x: Any) -> Any:
   return x
 
 
-def row_keys(seed: Any, prompts: Any, valid: Any) -> Any:
-  """uint32[batch, 2] from a seed and [batch, length] ids, in NumPy or in JAX.
-
-  A key depends on its prompt and on how many rows above have the same one.
-  """
+def prompt_hashes(prompts: Any, valid: Any = True) -> Any:
+  """uint32[...] from [..., length] ids, in NumPy or in JAX."""
   xp = prompts.__array_namespace__()
-  places = _mix(xp.arange(prompts.shape[1], dtype=xp.uint32) + 1)
+  places = _mix(xp.arange(prompts.shape[-1], dtype=xp.uint32) + 1)
   terms = _mix(prompts.astype(xp.uint32) + places) * valid
-  hashes = terms.sum(1, dtype=xp.uint32)
-  repeats = xp.tril(hashes[:, None] == hashes, -1).sum(1, dtype=xp.uint32)
+  return terms.sum(-1, dtype=xp.uint32)
+
+
+def row_keys(seed: Any, hashes: Any, repeats: Any) -> Any:
+  """uint32[batch, 2], given how many earlier rows have each row's prompt."""
+  xp = hashes.__array_namespace__()
   seed = _mix(xp.asarray(seed).astype(xp.uint32).reshape(1) + 1)
-  return xp.stack([_mix(_mix(hashes ^ seed) + repeats), hashes], axis=1)
+  first = _mix(_mix(hashes ^ seed) + xp.asarray(repeats, dtype=xp.uint32))
+  return xp.stack([first, hashes], axis=1)
 
 
 def penalise(logits: Array, seen: Array, penalty: Array) -> Array:
@@ -113,9 +115,9 @@ def choose(logits: Array, keys: Array, settings: Sampling) -> Array:
   """Draws a token for each row, with that row's key: uint32[batch, 2]."""
 
   def draw() -> Array:
-    row_keys = jax.random.wrap_key_data(keys, impl='threefry2x32')
+    typed = jax.random.wrap_key_data(keys, impl='threefry2x32')
     gumbel = functools.partial(jax.random.gumbel, shape=logits.shape[1:])
-    return jax.vmap(gumbel)(row_keys) + narrow(logits, settings)
+    return jax.vmap(gumbel)(typed) + narrow(logits, settings)
 
   scores = jax.lax.cond(settings.temperature > 0, draw, lambda: logits)
   # On a CPU, two plain reductions are several times faster than argmax.

@@ -1,9 +1,9 @@
-"""One prefill, and then a compiled loop that updates the cache in place."""
+"""Prompts that a model has read: their logits, and a cache to go on from."""
 
+import copy
 import dataclasses
 import functools
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,12 +13,11 @@ from jax import Array
 
 from jaxlm import hosts, sharding
 from jaxlm import layers as tl
-from jaxlm.decoding import sampling, steps
+from jaxlm.decoding import steps
 from jaxlm.kernels import hardware
 from jaxlm.layers import printing, tree
 from jaxlm.shapes import Tree
 
-_MAX_STEPS = 256  # In one call of the compiled loop.
 _MIN_CAPACITY = 256
 
 
@@ -49,8 +48,10 @@ def pad(rows: Sequence[Any], length: int) -> tuple[np.ndarray, np.ndarray]:
   return ids, valid
 
 
-def pad_sources(model: tl.Layer, rows: Sequence[Any]) -> np.ndarray:
-  length = max(map(len, rows))
+def pad_sources(
+  model: tl.Layer, rows: Sequence[Any], length: int = 0
+) -> np.ndarray:
+  length = max(length, *map(len, rows))
   if tree.unwrap(model).masks_source_padding:
     length = bucket(length, tl.max_len(model))
   return pad(rows, length)[0]
@@ -76,19 +77,24 @@ def _prefill(model: tl.Layer, *args: Any) -> tuple[Array, Tree, Any]:
   return logits, jax.tree.map(jnp.copy, state), notes
 
 
-def _steps(
-  model: tl.Layer,
-  weights: Tree,
-  start: tuple[Tree, steps.Drawn, steps.Cursor],
-  inputs: tuple[Array | None, tl.Context],
-  rules: steps.Rules,
-  n_steps: Array,
-) -> Any:
-  feed = steps.feeder(model, weights, *inputs)
-  return steps.draw(feed, start, rules, n_steps, _MAX_STEPS)
+_copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
 
 
-_pick = jax.jit(steps.pick, static_argnums=3)
+@jax.jit
+def _take(values: Tree, places: Array) -> Tree:
+  return jax.tree.map(lambda x: x[places], values)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _replace(old: Tree, new: Tree, places: Array) -> Tree:
+  """Copies a row at a time, since few rows change and each is large."""
+  slots = jnp.argsort(places < 0)
+
+  def move(i: Array, old: Tree) -> Tree:
+    slot = slots[i]
+    return jax.tree.map(lambda a, b: a.at[slot].set(b[places[slot]]), old, new)
+
+  return jax.lax.fori_loop(0, (places >= 0).sum(), move, old)
 
 
 class Session:
@@ -120,22 +126,60 @@ class Session:
     if length is not None:
       length += 0 if source is None else source.shape[1]  # Some join the two.
       size = capacity(model, max(_MIN_CAPACITY, 1 << (length - 1).bit_length()))
-    plain = tl.Context(dtype=dtype, capacity=size)
+    self._context = tl.Context(dtype=dtype, capacity=size)
 
     longest, padded = max(map(len, prompts)), takes_padding(model)
     tokens, valid = pad(prompts, bucket(longest) if padded else longest)
-    context = dataclasses.replace(plain, valid=valid if padded else None)
-    tokens, source, context = sharding.shard_batch(
-      (tokens, source, context), self._mesh
+    context = dataclasses.replace(
+      self._context, valid=valid if padded else None
     )
-    self.inputs = jax.device_put(source), plain
+    tokens, self._source, context = self.shard((tokens, source, context))
     self.logits, self.state, notes = self.program(_prefill)(
-      self.weights, model.state, tokens, source, context
+      self.weights, model.state, tokens, self._source, context
     )
     notes.enforce()
     if np.isnan(hosts.fetch(self.logits)).any():
       raise FloatingPointError('The model gives NaN; its weights are broken.')
     self.vocab_size = self.logits.shape[1]
+
+  @property
+  def inputs(self) -> tuple[Array | None, tl.Context]:
+    return self._source, self._context
+
+  def shard(self, rows: Tree) -> Tree:
+    """Puts [batch, ...] arrays where the model's programs expect them."""
+    return sharding.shard_batch(sharding.put(rows, None), self._mesh)
+
+  def select(self, places: np.ndarray, keeps: bool) -> 'Session':
+    """A session of the rows at `places`; unless it `keeps`, this is spent."""
+    twin = copy.copy(self)
+    if not np.array_equal(places, range(len(self.logits))):
+      twin._rows = _take(self._movable(), self.shard(places))
+    elif keeps:
+      twin._rows = _copy(self._rows)
+    return twin
+
+  def replace(self, other: 'Session', places: np.ndarray) -> None:
+    """Row i becomes the other's row `places[i]`, unless that is -1."""
+    self._rows = _replace(self._rows, other._movable(), places)
+
+  @property
+  def _rows(self) -> Tree:
+    return self.logits, self.state, self._source
+
+  @_rows.setter
+  def _rows(self, values: Tree) -> None:
+    self.logits, self.state, self._source = values
+
+  def _movable(self) -> Tree:
+    for x in jax.tree.leaves(self.state):
+      if x.shape[:1] != self.logits.shape[:1]:
+        raise ValueError(
+          f"A layer's cache has an array of shape {x.shape}, which does not "
+          f'begin with the {len(self.logits)} rows. Put the batch axis first, '
+          'or pass batch_size=1.'
+        )
+    return self._rows
 
   def program(
     self, function: Callable[..., Any], *static: Any, **options: Any
@@ -154,58 +198,6 @@ class Session:
     if (is_banned := _members(ban, self.vocab_size)).all():
       raise ValueError('Every id is banned.')
     return is_banned, _members(stop, self.vocab_size)
-
-  def sample(
-    self,
-    settings: sampling.Sampling,
-    keys: np.ndarray,
-    counts: Sequence[int] | np.ndarray,
-    stop: Collection[int] = (),
-    ban: Collection[int] = (),
-    seen: Sequence[Any] = (),
-    latency: float = 0.5,
-    n_top: int | None = None,
-  ) -> Iterator[steps.Drawn]:
-    """Yields [batch, steps] blocks until every row has stopped or has enough.
-
-    Args:
-      settings: How to choose each token.
-      keys: uint32[batch, 2]. Token i of a row uses its key plus (0, i).
-      counts: How many tokens each row wants; any more in a block are garbage.
-      stop: Ids that finish a row.
-      ban: Ids that are never chosen.
-      seen: The ids of each row that the repetition penalty starts with.
-      latency: Roughly the seconds that one block may take.
-      n_top: If given, blocks have log-probabilities and so many alternatives.
-    """
-    was_seen = np.zeros(self.logits.shape, bool)
-    for row, ids in zip(was_seen, seen, strict=False):
-      row[:] = _members(ids, self.vocab_size)
-    rules = jax.device_put(steps.Rules(settings, *self.masks(ban, stop)))
-    rows = keys, was_seen, np.asarray(counts, np.int32)
-    rows = sharding.shard_batch(jax.device_put(rows), self._mesh)
-    n_top = n_top and min(n_top, self.vocab_size)
-    # The first token does not wait for the loop to compile.
-    drawn, cursor = _pick(self.logits, steps.Cursor(*rows), rules, n_top)
-    yield jax.tree.map(np.array, hosts.fetch(drawn))
-
-    program, start = (
-      self.program(_steps, donate_argnums=1),
-      (self.state, drawn, cursor),
-    )
-    n_steps = 1
-    while True:
-      began = time.perf_counter()
-      n, drawn, start = program(
-        self.weights, start, self.inputs, rules, np.int32(n_steps)
-      )
-      if n := int(n):
-        seconds = time.perf_counter() - began
-        yield jax.tree.map(lambda x, n=n: x[:, :n], hosts.fetch(drawn))
-      if n < n_steps:
-        return
-      n_steps = int(np.clip(latency * n / seconds, 1, _MAX_STEPS))
-      n_steps = hosts.gather(n_steps)[0]
 
 
 def _require_no_training_layers(model: tl.Layer) -> None:

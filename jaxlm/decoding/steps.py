@@ -89,6 +89,26 @@ class Drawn(NamedTuple):
   top_log_probs: Any = None  # [batch, steps, n_top]
   top_ids: Any = None
 
+  @property
+  def n_top(self) -> int | None:
+    return None if self.top_ids is None else self.top_ids.shape[-1]
+
+  def blank(self, size: int) -> 'Drawn':
+    """Room for `size` steps like this one."""
+    return jax.tree.map(lambda x: jnp.zeros_like(x).repeat(size, 1), self)
+
+  def put(self, i: Array, step: 'Drawn') -> 'Drawn':
+    return jax.tree.map(lambda a, x: a.at[:, i].set(x[:, 0]), self, step)
+
+
+# A state, and what `pick` gave, which has not been fed yet.
+Start = tuple[Tree, Drawn, Cursor]
+
+
+def where(rows: Array, new: Tree, old: Tree) -> Tree:
+  """Chooses between two trees of [batch, ...] arrays, row by row."""
+  return jax.tree.map(lambda a, b: jnp.where(rows, a.T, b.T).T, new, old)
+
 
 def pick(
   logits: Array, cursor: Cursor, rules: Rules, n_top: int | None = None
@@ -113,29 +133,27 @@ def pick(
 
 def draw(
   feed: Feed,
-  start: tuple[Tree, Drawn, Cursor],
+  start: Start,
   rules: Rules,
-  n_steps: Array,
+  n_steps: Array | int,
   size: int,
-) -> tuple[Array, Drawn, tuple[Tree, Drawn, Cursor]]:
-  """Goes on from a state and what `pick` gave, which has not been fed yet.
+  n_busy: Array | int = 1,
+) -> tuple[Array, Drawn, Start]:
+  """Takes `n_steps`, or stops when fewer than `n_busy` rows are unfinished.
 
-  Returns how many steps it took, which is `n_steps` unless all rows finish;
-  their tokens, in arrays with room for `size`; and the next `start`.
+  Returns how many it took; their tokens, in arrays with room for `size`; and
+  the next `start`.
   """
-  first = start[1]
-  n_top = None if first.top_ids is None else first.top_ids.shape[-1]
 
   def unfinished(carry: Any) -> Array:
     i, _, (_, _, cursor) = carry
-    return (i < n_steps) & (cursor.remaining.max() > 0)
+    return (i < n_steps) & ((cursor.remaining > 0).sum() >= n_busy)
 
   def step(carry: Any) -> Any:
     i, drawn, (state, last, cursor) = carry
     logits, state = feed(state, last.tokens)
-    new, cursor = pick(logits, cursor, rules, n_top)
-    drawn = jax.tree.map(lambda a, x: a.at[:, i].set(x[:, 0]), drawn, new)
-    return i + 1, drawn, (state, new, cursor)
+    new, cursor = pick(logits, cursor, rules, last.n_top)
+    return i + 1, drawn.put(i, new), (state, new, cursor)
 
-  empty = jax.tree.map(lambda x: jnp.zeros_like(x).repeat(size, 1), first)
-  return jax.lax.while_loop(unfinished, step, (jnp.int32(0), empty, start))
+  carry = jnp.int32(0), start[1].blank(size), start
+  return jax.lax.while_loop(unfinished, step, carry)

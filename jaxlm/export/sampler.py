@@ -129,7 +129,9 @@ class Sampler:
       length, settings, prompt_lengths, inp.shape[1], fits.all()
     )
     checks = jnp.array(list(held.values()))
-    keys = sampling.row_keys(seed, ids, valid)
+    hashes = sampling.prompt_hashes(ids, valid)
+    repeats = jnp.tril(hashes[:, None] == hashes, -1).sum(1)
+    keys = sampling.row_keys(seed, hashes, repeats)
     cursor = steps.Cursor(keys, seen, jnp.full_like(n_own, length))
     first, cursor = steps.pick(logits, cursor, rules)
     _, rest, _ = steps.draw(

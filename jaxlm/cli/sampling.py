@@ -1,0 +1,235 @@
+"""`jaxlm sample`."""
+
+import json
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from jaxlm.cli import options
+
+_SAMPLING = 'temperature', 'top_k', 'top_p', 'repetition_penalty', 'logprobs'
+# The options that count only with another, and those that count only without.
+_WITH = {
+  'beams': ['length_penalty'],
+  'prompts': ['samples', 'batch_size'],
+  'draft': ['draft_length'],
+}
+_WITHOUT = {
+  'beams': [*_SAMPLING, 'seed', 'draft', 'prompts'],
+  'prompts': ['prompt'],
+}
+_TYPED = click.core.ParameterSource.COMMANDLINE
+
+
+@click.command()
+@click.option(
+  '--prompt',
+  default='',
+  help="The text to continue, or a two-input model's source. "
+  "For a model without a tokenizer, ids such as '3 7 5'.",
+)
+@click.option(
+  '--prompts',
+  type=click.Path(exists=True, dir_okay=False, path_type=pathlib.Path),
+  metavar='FILE',
+  help='A text with a prompt on each line, or JSON Lines with a field '
+  '"prompt". Prints JSON Lines.',
+)
+@click.option(
+  '--samples',
+  default=1,
+  type=click.IntRange(1),
+  metavar='N',
+  help='For each of those prompts.',
+)
+@click.option(
+  '--batch-size',
+  type=click.IntRange(1),
+  metavar='N',
+  help='How many of them run at once; by default 32 for each device.',
+)
+@click.option(
+  '--max-new-tokens',
+  default=200,
+  type=click.IntRange(0),
+  metavar='N',
+  help='It may exceed the context.',
+)
+@click.option('--temperature', default=1.0, help='0 is greedy.')
+@click.option(
+  '--top-k', default=0, help='Keep the k likeliest tokens; 0 keeps all.'
+)
+@click.option(
+  '--top-p', default=1.0, help='Keep the fewest tokens with this probability.'
+)
+@click.option(
+  '--repetition-penalty',
+  default=1.0,
+  help='Above 1, discourages earlier tokens.',
+)
+@click.option(
+  '--stop', multiple=True, metavar='TEXT', help='End before this text.'
+)
+@click.option(
+  '--ban', multiple=True, type=int, metavar='ID', help='Never sample this id.'
+)
+@click.option(
+  '--logprobs',
+  type=click.IntRange(0),
+  metavar='K',
+  help='Print a line of JSON for each token, with its log-probability and the '
+  'K likeliest ids.',
+)
+@click.option(
+  '--beams',
+  type=click.IntRange(1),
+  metavar='N',
+  help='Print the best continuation that a beam search of this width finds.',
+)
+@click.option(
+  '--length-penalty',
+  default=1.0,
+  help='Beams rank by log-probability over length to this power.',
+)
+@click.option(
+  '--draft',
+  metavar='SOURCE|lookup',
+  help='Guess ahead with a cheaper model, or from repeats in the text. The '
+  'result is the same.',
+)
+@click.option(
+  '--draft-length',
+  type=click.IntRange(1),
+  metavar='N',
+  help='How many tokens to guess at a time.',
+)
+@click.option('--seed', default=0, help='The same one gives the same sample.')
+@options.source
+@options.precision
+@options.mesh
+def sample(**settings: Any) -> None:
+  """Stream a prompt and its continuation, or continue a file of prompts."""
+  _drop_unused(settings)
+  records = (
+    list(_read(settings.pop('prompts'))) if 'prompts' in settings else []
+  )
+  if settings.get('draft', 'lookup') != 'lookup':
+    shared = {k: settings.get(k) for k in ('dtype', 'quantize', 'mesh')}
+    own = {'source': settings['draft'], 'imports': settings['imports']}
+    settings['draft'] = options.language_model(shared | own)
+  needs_ids = {'beams', 'draft', 'batch_size'} & settings.keys()
+  lm = (options.language_model if needs_ids else options.load)(settings)
+  stop = settings['stop']
+  stop = stop if lm.takes_text else [i for text in stop for i in _ids(text)]
+  settings['stop'] = [*stop, *lm.end_tokens]
+  if records:
+    _print_all(lm, records, **settings)
+  else:
+    _print_one(lm, **settings)
+
+
+def _drop_unused(settings: dict[str, Any]) -> None:
+  """Leaves the options that have a value and an effect."""
+  given = {name for name, value in settings.items() if value is not None}
+  unused = [
+    (name, f'{word} --{other}')
+    for word, table in (('with', _WITHOUT), ('without', _WITH))
+    for other, names in table.items()
+    for name in names
+    if (other in given) == (word == 'with')
+  ]
+  for name, reason in unused:
+    if click.get_current_context().get_parameter_source(name) is _TYPED:
+      flag = name.replace('_', '-')
+      raise click.UsageError(f'--{flag} has no effect {reason}.')
+  for name in settings.keys() - (given - dict(unused).keys()):
+    del settings[name]
+
+
+def _read(path: pathlib.Path) -> Iterator[dict[str, Any]]:
+  from jaxlm.data import shards
+
+  found = False
+  for fields, place, _ in shards.of_file(path, lines=True).read(0):
+    if fields.keys() == {'text'}:
+      if not str(fields['text']).strip():
+        continue
+      fields = {'prompt': fields['text']}
+    prompt, n = fields.get('prompt'), fields.get('max_new_tokens', 0)
+    is_ids = isinstance(prompt, list) and all(type(i) is int for i in prompt)
+    if not (is_ids or isinstance(prompt, str)):
+      raise ValueError(f'{place}, has no "prompt" that is a text or ids.')
+    if type(n) is not int or n < 0:
+      raise ValueError(f'{place}: "max_new_tokens" must be a count, not {n!r}.')
+    found = True
+    yield fields
+  if not found:
+    raise ValueError(f'{path} has no prompts.')
+
+
+def _print_all(
+  lm: Any,
+  records: list[dict[str, Any]],
+  samples: int,
+  max_new_tokens: int,
+  **settings: Any,
+) -> None:
+  def show(i: int, result: Any) -> None:
+    new = {'completion': result}
+    if 'logprobs' in settings:
+      tokens = [_described(lm, token) for token in result.tokens]
+      new = {'completion': result.output, 'tokens': tokens}
+    _print_json(records[i] | new)
+
+  records = [record for record in records for _ in range(samples)]
+  lm.generate(
+    [_given(lm, record['prompt']) for record in records],
+    [record.get('max_new_tokens', max_new_tokens) for record in records],
+    on_result=show,
+    **settings,
+  )
+
+
+def _print_one(lm: Any, prompt: str, beams: int = 0, **settings: Any) -> None:
+  given = _given(lm, prompt)
+  if beams:
+    pieces = [lm.beam_search([given], beams, **settings)[0][0].output]
+  else:
+    pieces = lm.stream(given, **settings)
+  if 'logprobs' in settings:
+    for token in (token for piece in pieces for token in piece.tokens):
+      _print_json(_described(lm, token))
+    return
+  shown = '' if lm.takes_source else prompt
+  separator = ' ' * bool(shown)
+  for piece in pieces:
+    if not isinstance(piece, str):
+      piece, separator = separator + ' '.join(map(str, piece)), ' '
+    # The prompt waits for the first piece, so that an error prints nothing.
+    print(shown + piece, end='', flush=True)
+    shown = ''
+  print(shown)
+
+
+def _print_json(fields: dict[str, Any]) -> None:
+  print(json.dumps(fields, ensure_ascii=False, default=str), flush=True)
+
+
+def _described(lm: Any, token: Any) -> dict[str, Any]:
+  text = lm.tokenizer and lm.tokenizer.decode([token.id])
+  return {'text': text, **token._asdict(), 'top': [*token.top.items()]}
+
+
+def _given(lm: Any, prompt: Any) -> Any:
+  return prompt if lm.takes_text or isinstance(prompt, list) else _ids(prompt)
+
+
+def _ids(text: str) -> list[int]:
+  words = text.replace(',', ' ').split()
+  if not all(map(str.isdecimal, words)):
+    raise ValueError(
+      f"This model has no tokenizer, so give ids such as '3 7 5', not {text!r}."
+    )
+  return list(map(int, words))
