@@ -7,12 +7,13 @@ import textwrap
 
 import jax
 import numpy as np
+from workers.measure import PRETRAINED
 
 import jaxlm
 from jaxlm import data
 
-MODELS = 'openai-community/gpt2', 'HuggingFaceTB/SmolLM2-135M-Instruct'
-PRECISIONS = {'dtype': 'bfloat16'}, {'quantize': 'int8'}
+NARROW, INT8 = {'dtype': 'bfloat16'}, {'quantize': 'int8'}
+PRECISIONS = NARROW, INT8, NARROW | INT8
 SHAPE = 4, 511  # Rows, and tokens in each.
 
 
@@ -46,5 +47,5 @@ if __name__ == '__main__':
   parser.add_argument('texts', nargs='+', help='The end of each is scored.')
   files = parser.parse_args().texts
   texts = {file: data.read_text(file)[-50_000:] for file in files}
-  for name in MODELS:
+  for name in PRETRAINED:
     compare(name, texts | {'textwrap.py': inspect.getsource(textwrap)})

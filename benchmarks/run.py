@@ -1,166 +1,96 @@
 """Runs jaxlm beside the installed peers, and prints ratios and memory.
 
-Each reading is a process of its own, and the contestants take turns, so that a
-noisy machine treats them alike. docs/performance.md describes the workloads.
+docs/performance.md describes the workloads.
 """
 
 import argparse
-import dataclasses
 import importlib.metadata
 import itertools
 import json
 import os
 import pathlib
 import platform
+import pydoc_data.topics
 import random
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 
-import huggingface_hub.constants
+import main_races
+import summary
+from racing import WORKERS, Contestant, ask, execute, ours, race
 from workers import measure
-
-HERE = pathlib.Path(__file__).parent
-PRETRAINED = 'openai-community/gpt2', 'HuggingFaceTB/SmolLM2-135M-Instruct'
+from workers.measure import PRETRAINED
 
 
-@dataclasses.dataclass
-class Contestant:
-  name: str
-  python: str
-  command: str
-  rivals: dict[str, float] = dataclasses.field(default_factory=dict)  # Targets.
-  readings: list[float] = dataclasses.field(default_factory=list)
-  losses: list[float] = dataclasses.field(default_factory=list)
-  megabytes: float = 0
-
-
-def ours(name, command, **rivals):
-  return Contestant(name, sys.executable, command, rivals)
-
-
-def execute(command, cache=None):
-  """Returns a process's output, seconds and peak megabytes."""
-  with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
-    env = os.environ | {
-      'NO_GCE_CHECK': 'true',
-      'XDG_CACHE_HOME': cache or folder,
-      'HF_HOME': huggingface_hub.constants.HF_HOME,  # Or it would move too.
-    }
-    start = time.perf_counter()
-    with subprocess.Popen(
-      command, stdout=subprocess.PIPE, stderr=log, env=env
-    ) as p:
-      output = p.stdout.read()
-      _, status, usage = os.wait4(p.pid, 0)
-    seconds = time.perf_counter() - start
-    if status:
-      log.seek(0)
-      sys.exit(f'{command} failed:\n{log.read().decode()}')
-  return (
-    output,
-    seconds,
-    usage.ru_maxrss / (1e6 if sys.platform == 'darwin' else 1e3),
-  )
-
-
-def race(title, contestants, rounds, text=None):
-  """With a `text`, the reading is the whole process's seconds; else a rate."""
-  print(f'\n{title}')
-  present = {c.name: c for c in contestants if os.path.exists(c.python)}
-  for _ in range(rounds):
-    for c in present.values():
-      worker, *arguments = c.command.split()
-      command = [c.python, HERE / 'workers' / worker, *arguments]
-      output, seconds, megabytes = execute(
-        [*command, text] if text else command
-      )
-      result, on_device = json.loads(output.splitlines()[-1])
-      c.readings += [seconds] if text else result
-      c.losses += [result] if text else []
-      c.megabytes = max(c.megabytes, on_device or megabytes)
-
-  for c in contestants:
-    if not c.readings:
-      print(f'  {c.name:36} skipped: {c.python} is not installed')
-      continue
-    median = statistics.median(c.readings)
-    digits = int(median < 100)
-    spread = f'({min(c.readings):,.{digits}f}-{max(c.readings):,.{digits}f})'
-    notes = [f'loss {max(c.losses):.3f}'] if text else []
-    for name in filter(present.__contains__, c.rivals):
-      ratio = (median / statistics.median(present[name].readings)) ** (
-        -1 if text else 1
-      )
-      met = (
-        ratio >= c.rivals[name]
-        and max(c.losses, default=0) <= measure.TARGET_LOSS
-      )
-      verdict = 'meets' if met else 'MISSES'
-      notes.append(f'{ratio:.2f}x {name} ({verdict} {c.rivals[name]}x)')
-    print(
-      f'  {c.name:36} {median:7,.{digits}f} {spread:15} '
-      f'{c.megabytes:6,.0f} MB  ' + ', '.join(notes)
-    )
-
-
-def decode(args):
-  contestants = [
-    Contestant('Trax', args.trax, 'trax_api.py sample trax'),
-    ours('autoregressive_sample', 'trax_api.py sample jaxlm', Trax=6),
-    ours('autoregressive_sample_stream', 'trax_api.py stream jaxlm', Trax=6),
-    ours('jaxlm.load(...).generate', 'native.py generate', Trax=6),
-  ]
-  race('Decode, tokens/s', contestants, args.rounds)
-
-
-def train(args):
-  contestants = [
-    Contestant('Trax', args.trax, 'trax_api.py train trax float32')
-  ]
-  for dtype, target in (('float32', 2.2), ('bfloat16', 3)):
-    peer = f'PyTorch {dtype}'
-    targets = {'Trax': target, peer: 1}
-    contestants += [
-      Contestant(peer, args.torch, f'pytorch.py train {dtype}'),
-      ours(f'jaxlm train, {dtype}', f'native.py train {dtype}', **targets),
-      ours(f'Trainer, {dtype}', f'trax_api.py train jaxlm {dtype}', **targets),
-    ]
-  race('Train, tokens/s', contestants, args.rounds)
-
-
-def pretrained(args):
+def interfaces(args):
   for name in PRETRAINED:
     own, peer = f'native.py pretrained {name}', f'pytorch.py pretrained {name}'
     contestants = [
       Contestant('transformers', args.torch, peer),
-      ours('jaxlm.load(...).generate', own, transformers=1.7),
-      ours('autoregressive_sample', f'{own} trax', transformers=1.7),
-      ours('stablehlo', f'native.py exported {name} stablehlo'),
-      ours('savedmodel', f'native.py exported {name} savedmodel'),
+      ours('generate', own, transformers=1.7),
+      ours('int8', f'native.py narrow {name} 1 float32 int8', generate=0),
+      ours('stablehlo', f'native.py exported {name} stablehlo', generate=0),
+      ours('savedmodel', f'native.py exported {name} savedmodel', generate=0),
       Contestant('beams', args.torch, f'{peer} 4'),
-      ours('jaxlm.load(...).beam_search', f'{own} beams', beams=2),
+      ours('beam_search', f'{own} beams', beams=2),
     ]
     race(f'Decode {name}, tokens/s', contestants, args.rounds)
 
 
-def precisions(args):
-  name, floats = PRETRAINED[0], ('float32', 'bfloat16')
-  for n_rows, target in ((1, 2), (16, 1.3)):
-    peers = {f'transformers {dtype}': dtype for dtype in floats}
+def _prose(n_words):
+  """Paragraphs of Python's manual that have at least so many words."""
+  parts = '\n\n'.join(pydoc_data.topics.topics.values()).split('\n\n')
+  plain = (' '.join(p.split()) for p in parts if re.match('[A-Z]', p))
+  return [p for p in dict.fromkeys(plain) if p.count(' ') >= n_words]
+
+
+def many(args):
+  rng = random.Random(0)
+  starts = (
+    p.split()[: rng.randint(3, 40)] for p in rng.sample(_prose(40), 256)
+  )
+  with tempfile.NamedTemporaryFile('w') as file:
+    print(json.dumps([' '.join(x) for x in starts]), file=file, flush=True)
+    command = f'many {PRETRAINED[0]} {file.name}'
     contestants = [
-      Contestant(peer, args.torch, f'pytorch.py narrow {name} {dtype} {n_rows}')
-      for peer, dtype in peers.items()
+      Contestant('transformers', args.torch, f'pytorch.py {command}'),
+      ours('generate', f'native.py {command}', transformers=2),
     ]
-    for each in (*floats, 'int8'):
-      targets = dict.fromkeys(peers if each == 'int8' else (), target)
-      contestants += [
-        ours(each, f'native.py narrow {name} {each} {n_rows}', **targets)
-      ]
-    race(f'Decode {name} at batch {n_rows}, tokens/s', contestants, args.rounds)
+    race('Finish 256 sentences, a minute', contestants, args.rounds)
+
+
+def speculation(args):
+  code = pathlib.Path(argparse.__file__).read_text()
+  for kind, prompts in {
+    'prose': [p[:400] for p in _prose(90)[:4]],
+    'code': [
+      re.sub(' {4}', '\t', code[i : i + 400])
+      for i in range(20_000, 60_000, 10_000)
+    ],
+  }.items():
+    with tempfile.NamedTemporaryFile('w') as file:
+      print(json.dumps(prompts), file=file, flush=True)
+      for temperature in (0, 0.8):
+        command = f'native.py speculate {file.name} {temperature}'
+        contestants = [
+          ours('plain', command),
+          ours('look-up', f'{command} lookup', plain=0),
+          ours('draft', f'{command} distilbert/distilgpt2', plain=0),
+        ]
+        title = f'Speculate on {kind} at temperature {temperature}, tokens/s'
+        race(title, contestants, args.rounds)
+
+
+def growth(args):
+  sizes = 'usual', 'prompt', 'batch', 'depth', 'vocabulary', 'corpus'
+  columns = [ask(sys.executable, f'growth.py features {n}')[0] for n in sizes]
+  print(f'\n| Seconds, cold and warm | {" | ".join(sizes)} |')
+  print('|---' * 7 + '|')
+  for name in columns[0]:
+    cells = ('{:.2f}, {:.2f}'.format(*column[name]) for column in columns)
+    print(f'| {name} | {" | ".join(cells)} |')
 
 
 def first_token(args):
@@ -169,7 +99,7 @@ def first_token(args):
     print(f'\n{name}, seconds from the command to {n} tokens')
     own = [sys.executable, '-m', 'jaxlm', 'sample', name, '--temperature', '0']
     own += ['--prompt', measure.PROMPT, '--max-new-tokens', n]
-    peer = [args.torch, HERE / 'workers' / 'pytorch.py', 'sample', name, n]
+    peer = [args.torch, WORKERS / 'pytorch.py', 'sample', name, n]
     lines = {'transformers': peer} if os.path.exists(args.torch) else {}
     lines |= {'jaxlm sample, empty cache': own, 'jaxlm sample': own}
     rounds = []
@@ -179,31 +109,6 @@ def first_token(args):
     for title, readings in zip(lines, zip(*rounds, strict=True), strict=True):
       seconds, megabytes = map(statistics.median, zip(*readings, strict=True))
       print(f'  {title:36} {seconds:7.2f} {megabytes:22,.0f} MB')
-
-
-def sparse(args):
-  targets = {'Trax': 6, 'dense': 5}
-  contestants = [
-    Contestant('Trax', args.trax, 'trax_api.py sample trax sparse'),
-    ours('dense', 'trax_api.py sample jaxlm dense'),
-    ours('autoregressive_sample', 'trax_api.py sample jaxlm sparse', **targets),
-    ours('jaxlm.load(...).generate', 'native.py generate sparse', **targets),
-  ]
-  race('Sparse decode, tokens/s', contestants, args.rounds)
-
-
-def reformer(args):
-  size = '16384 256'
-  contestants = [
-    Contestant('Trax', args.trax, f'trax_api.py reformer trax float32 {size}'),
-    Contestant(
-      'transformers', args.torch, f'pytorch.py reformer float32 {size}'
-    ),
-    ours('Trainer', f'trax_api.py reformer jaxlm float32 {size}', Trax=1.5),
-    ours('jaxlm train', f'native.py reformer float32 {size}', Trax=1.5),
-    ours('jaxlm train, bfloat16', f'native.py reformer bfloat16 {size}'),
-  ]
-  race('Train a ReformerLM, tokens/s', contestants, args.rounds)
 
 
 def lengths(args):
@@ -270,20 +175,6 @@ def gpu_reformer(args):
     ours('1,048,576 tokens, bfloat16', f'{train} bfloat16 1048576'),
   ]
   race('Train a ReformerLM, tokens/s', contestants, args.rounds)
-
-
-def shakespeare(args):
-  title = (
-    f'Tiny Shakespeare to a held-out loss of {measure.TARGET_LOSS}, seconds'
-  )
-  if not os.path.exists(args.text):
-    print(f'\n{title}\n  skipped: there is no {args.text}; give --text')
-    return
-  contestants = [
-    Contestant('PyTorch', args.torch, 'pytorch.py shakespeare'),
-    ours('jaxlm train', 'native.py shakespeare', PyTorch=3.5),
-  ]
-  race(title, contestants, args.rounds, args.text)
 
 
 def commands(args):
@@ -358,34 +249,28 @@ def describe_machine():
 
 
 def main():
-  usual = (
-    decode,
-    pretrained,
-    precisions,
-    first_token,
-    sparse,
-    train,
-    reformer,
-    lengths,
-    output_layers,
-    shakespeare,
-    commands,
+  others = (
+    *(interfaces, many, speculation, first_token, growth, commands, corpus),
+    *(lengths, output_layers, depth, huge, gpu_gpt2, gpu_llama, gpu_reformer),
   )
-  on_request = corpus, depth, huge, gpu_gpt2, gpu_llama, gpu_reformer
-  workloads = {f.__name__: f for f in usual + on_request}
+  workloads = {f.__name__: f for f in main_races.ALL + others}
   parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument(
-    '--only', nargs='+', choices=workloads, default=[f.__name__ for f in usual]
-  )
+  usual = [f.__name__ for f in main_races.ALL]
+  parser.add_argument('--only', nargs='+', choices=workloads, default=usual)
   parser.add_argument('--rounds', type=int, default=3)
+  peers = WORKERS.parents[1] / '.peers'
   for peer in ('trax', 'torch'):
-    default = str(HERE.parent / '.peers' / peer / 'bin' / 'python')
+    default = str(peers / peer / 'bin' / 'python')
     parser.add_argument(f'--{peer}', default=default, metavar='PYTHON')
+  parser.add_argument('--llama', default=peers / 'llama/bin', metavar='FOLDER')
   parser.add_argument('--text', default='tinyshakespeare.txt')
+  parser.add_argument('--chart', metavar='FILE', help='It needs matplotlib.')
   args = parser.parse_args()
   describe_machine()
-  for name in args.only:
-    workloads[name](args)
+  if races := list(filter(None, [workloads[name](args) for name in args.only])):
+    summary.table(races)
+    if args.chart:
+      summary.chart(races, args.chart)
 
 
 if __name__ == '__main__':

@@ -31,7 +31,9 @@ def families(*often, but=()):
 def workload(seed, n=7):
   """Prompts, of which the last repeats the first, and how much each wants."""
   rng = np.random.default_rng(seed)
-  prompts = [rng.integers(1, 12, rng.integers(1, 15)).tolist() for _ in range(n)]
+  prompts = [
+    rng.integers(1, 12, rng.integers(1, 15)).tolist() for _ in range(n)
+  ]
   return [*prompts, prompts[0]], [*rng.integers(1, 16, n - 1), 0, 9]
 
 
@@ -69,7 +71,9 @@ def test_refilled_rows_get_what_they_would_alone(name):
   assert len({len(each.output) for each in found}) > 2
   alone = lm.generate(prompts, counts, batch_size=1, **options)
   assert [x.output for x in found] == [x.output for x in alone]
-  assert found[2].output == lm.generate(prompts[2:3], counts[2], **options)[0][0]
+  assert (
+    found[2].output == lm.generate(prompts[2:3], counts[2], **options)[0][0]
+  )
   assert_close(
     *([t.log_prob for x in each for t in x.tokens] for each in (found, alone))
   )
@@ -194,7 +198,10 @@ def test_look_up_continues_the_latest_longest_match(seed):
 def test_on_a_mesh():
   if jax.device_count() < 4:
     pytest.skip('It needs 4 devices.')
-  lm, (prompts, counts) = language_model('modern', 'data=2,model=2'), workload(2)
+  lm, (prompts, counts) = (
+    language_model('modern', 'data=2,model=2'),
+    workload(2),
+  )
   expected = language_model('modern').generate(prompts, counts)
   assert lm.generate(prompts, counts, batch_size=4, draft=lm) == expected
 

@@ -109,6 +109,35 @@ def folder(trained, tmp_path):
   return shutil.copytree(trained, tmp_path / 'copy')
 
 
+def test_a_file_of_prompts(folder):
+  run, lm = folder / 'run', jaxlm.load(folder / 'run')
+
+  def sample(name, text, *options, check=succeed):
+    (folder / name).write_text(text, 'utf-8-sig', newline='\r\n')
+    return check('sample', run, '--prompts', folder / name, *options)
+
+  def rows(result):
+    return list(map(json.loads, result.stdout.splitlines()))
+
+  prompts = ['the', 'the', ' an "a"', ' an "a"']
+  options = '--samples', 2, '--batch-size', 3, '--draft', 'lookup'
+  assert rows(
+    sample('p.txt', 'the\n\n an "a"\n', '--max-new-tokens', 9, *options)
+  ) == [
+    {'prompt': prompt, 'completion': text}
+    for prompt, text in zip(prompts, lm.generate(prompts, 9), strict=True)
+  ]
+  line = '{"id": 7, "prompt": [1, 2], "max_new_tokens": 3}\n\n'
+  [row] = rows(sample('p.JSONL', line, '--logprobs', 0))
+  assert (row['id'], [row['completion']]) == (7, lm.generate([[1, 2]], 3))
+  assert [token['id'] for token in row['tokens']] == row['completion']
+  assert 'line 3, has no "prompt"' in sample(
+    'p.json', line + '{}', check=refuse
+  )
+  assert 'no prompts' in sample('p.txt', '\n', check=refuse)
+  assert 'no effect without' in invoke('sample', run, '--samples', 2).stderr
+
+
 @pytest.mark.quick
 def test_train_sample_eval_and_check(folder):
   run, rows = folder / 'run', logged(folder / 'run')

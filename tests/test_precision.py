@@ -85,10 +85,16 @@ def test_eval_equals_predict_in_int8(name):
     assert sum(w.size for w in matrices) > 0.7 * tl.n_weights(exact.model())
 
 
-def test_eval_equals_predict_in_bfloat16_at_batch_one():
-  _, lm, tokens, _ = pair('like GPT-2', dtype='bfloat16')
-  [(new, drawn)] = lm.generate(tokens[:1], 6, logprobs=0)
-  [scores] = lm.score([[*tokens[0], *new]])
+@pytest.mark.parametrize('quantize', [None, slow('int8')])
+@pytest.mark.parametrize(
+  'name',
+  ['like GPT-2', *map(slow, sorted({*SMOOTH, *OTHERS} - {'like GPT-2'}))],
+)
+def test_eval_equals_predict_in_bfloat16_at_batch_one(name, quantize):
+  _, lm, tokens, source = pair(name, dtype='bfloat16', quantize=quantize)
+  own = {key: rows[:1] for key, rows in source.items()}
+  [(new, drawn)] = lm.generate(own.get('source', tokens[:1]), 6, logprobs=0)
+  [scores] = lm.score([new if own else [*tokens[0], *new]], **own)
   np.testing.assert_allclose([t.log_prob for t in drawn], scores[-6:], 0, 0.1)
 
 

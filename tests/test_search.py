@@ -48,6 +48,18 @@ def test_beams_score_as_in_eval_and_ignore_their_neighbours(name):
   assert [b.output for b in again] == [b.output for b in results[1]]
 
 
+@pytest.mark.parametrize('window', [None, 16])
+def test_long_beams_keep_their_own_caches(window):
+  model_fn = functools.partial(MODELS['modern'], max_len=96, window=window)
+  lm = jaxlm.LanguageModel(model_fn, ready(model_fn(mode='eval'), ids(1, 2)))
+  prompts = [ids(20).tolist(), ids(37).tolist()]
+  for prompt, beams in zip(
+    prompts, lm.beam_search(prompts, 3, 50), strict=True
+  ):
+    sums = [x.sum() for x in rescored(lm, prompt, [b.output for b in beams])]
+    assert_close([beam.log_prob for beam in beams], sums, 1e-5)
+
+
 @pytest.mark.quick
 def test_width_one_is_greedy():
   lm = language_model('TransformerLM')

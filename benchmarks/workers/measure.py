@@ -29,7 +29,15 @@ GPT2 = dict(
   n_heads=12,
   max_len=1024,
 )
-PROMPT = 'The capital of France is'
+PRETRAINED = 'openai-community/gpt2', 'HuggingFaceTB/SmolLM2-135M-Instruct'
+# Of five tokens each. They differ, or one prefill would serve them all.
+PROMPTS = [
+  f'The {thing} of {place} is'
+  for thing in ('capital', 'weather', 'history', 'food')
+  for place in ('France', 'Japan', 'Brazil', 'Egypt')
+]
+PROMPT = PROMPTS[0]
+MANY_BATCH, MANY_TOKENS = 16, 96
 PRETRAINED_TOKENS = 64
 GPT2_BATCH = (32, 1024)
 LLAMA = dict(

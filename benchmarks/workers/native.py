@@ -1,10 +1,12 @@
 """Workloads through jaxlm's own interfaces: `jaxlm.load` and the command."""
 
+import itertools
 import json
 import pathlib
 import subprocess
 import sys
 import tempfile
+import time
 
 import measure
 
@@ -58,22 +60,52 @@ def pretrained(name, interface='generate'):
   ids = lm.tokenizer.encode(measure.PROMPT)[None]
   work = {
     'generate': lambda: lm.generate(prompts, n, temperature=0, stop=()),
+    'sampled': lambda: lm.generate(prompts, n, 0.8, 40, 0.9, stop=()),
+    'stream': lambda: list(lm.stream(measure.PROMPT, n, 0, stop=())),
     'beams': lambda: lm.beam_search(prompts, 4, n, stop=()),
-    'trax': lambda: decoding.autoregressive_sample(
-      model, ids, temperature=0, eos_id=-1, max_length=n
+    'trax': lambda: list(
+      itertools.islice(
+        decoding.autoregressive_sample_stream(model, ids, temperature=0), n
+      )
     ),
   }
   return measure.rates(work[interface], n, 3)
 
 
-def narrow(name, precision, n_rows):
+def narrow(name, n_rows, dtype, quantize=None):
   import jaxlm
 
-  option = 'quantize' if precision == 'int8' else 'dtype'
-  lm, n = jaxlm.load(name, **{option: precision}), measure.PRETRAINED_TOKENS
-  prompts = [measure.PROMPT] * n_rows
+  lm = jaxlm.load(name, dtype=dtype, quantize=quantize)
+  prompts, n = measure.PROMPTS[:n_rows], measure.PRETRAINED_TOKENS
   return measure.rates(
-    lambda: lm.generate(prompts, n, temperature=0, stop=()), n * n_rows, 2
+    lambda: lm.generate(prompts, n, temperature=0, stop=()), n * n_rows, 3
+  )
+
+
+def many(name, path):
+  """With no warm-up, so that compilation counts."""
+  import jaxlm
+
+  lm, prompts = jaxlm.load(name), json.loads(pathlib.Path(path).read_text())
+  start, stop = time.perf_counter(), lm.tokenizer.encode('.')
+  lm.generate(
+    prompts, measure.MANY_TOKENS, 0, stop=stop, batch_size=measure.MANY_BATCH
+  )
+  return [60 * len(prompts) / (time.perf_counter() - start)]
+
+
+def speculate(path, temperature, draft=None):
+  import jaxlm
+
+  lm, n = jaxlm.load(measure.PRETRAINED[0]), measure.PRETRAINED_TOKENS
+  prompts = json.loads(pathlib.Path(path).read_text())
+  if draft not in (None, 'lookup'):
+    draft = jaxlm.load(draft, quantize='int8')
+  options = dict(temperature=float(temperature), stop=(), draft=draft)
+  return measure.rates(
+    lambda: lm.generate(prompts, n, batch_size=1, **options),
+    n * len(prompts),
+    1,
   )
 
 
@@ -175,6 +207,8 @@ if __name__ == '__main__':
     generate,
     pretrained,
     narrow,
+    many,
+    speculate,
     exported,
     batches,
     train,

@@ -4,8 +4,10 @@ The Reformer, the Llama and the pretrained models are those of transformers.
 """
 
 import functools
+import json
 import math
 import pathlib
+import time
 
 import measure
 import torch
@@ -144,13 +146,31 @@ def llama_decode():
   return measure.rates(lambda: model.generate(prompt, **options).cpu(), n, 3)
 
 
-def _continuation(name, n, dtype='float32', n_rows=1, **options):
+def _load(name, dtype='float32'):
   import transformers
 
   tokenizer = transformers.AutoTokenizer.from_pretrained(name)
   load = transformers.AutoModelForCausalLM.from_pretrained
-  model = load(name, dtype=getattr(torch, dtype))
-  inputs = tokenizer([measure.PROMPT] * n_rows, return_tensors='pt')
+  return tokenizer, load(name, dtype=getattr(torch, dtype))
+
+
+def many(name, path):
+  """Prompts of like lengths go together, and a batch ends with its last row."""
+  tokenizer, model = _load(name)
+  tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, 'left'
+  prompts = sorted(json.loads(pathlib.Path(path).read_text()), key=len)
+  start, stop = time.perf_counter(), tokenizer.encode('.')
+  options = dict(max_new_tokens=measure.MANY_TOKENS, eos_token_id=stop)
+  for i in range(0, len(prompts), measure.MANY_BATCH):
+    batch = prompts[i : i + measure.MANY_BATCH]
+    inputs = tokenizer(batch, padding=True, return_tensors='pt')
+    tokenizer.batch_decode(model.generate(**inputs, **options, do_sample=False))
+  return [60 * len(prompts) / (time.perf_counter() - start)]
+
+
+def _continuation(name, n, dtype='float32', n_rows=1, **options):
+  tokenizer, model = _load(name, dtype)
+  inputs = tokenizer(measure.PROMPTS[:n_rows], return_tensors='pt')
   options |= dict(min_new_tokens=n, max_new_tokens=n, do_sample=False)
   return lambda: tokenizer.decode(model.generate(**inputs, **options)[0])
 
@@ -162,7 +182,7 @@ def pretrained(name, n_beams=1):
 
 def narrow(name, dtype, n_rows):
   n = measure.PRETRAINED_TOKENS
-  return measure.rates(_continuation(name, n, dtype, n_rows), n * n_rows, 2)
+  return measure.rates(_continuation(name, n, dtype, n_rows), n * n_rows, 3)
 
 
 def sample(name, n):
@@ -208,5 +228,13 @@ def shakespeare(path, steps=2000, warmup=100, context=64):
 
 if __name__ == '__main__':
   measure.serve(
-    train, gpt2, reformer, llama_decode, pretrained, narrow, sample, shakespeare
+    train,
+    gpt2,
+    reformer,
+    llama_decode,
+    pretrained,
+    narrow,
+    many,
+    sample,
+    shakespeare,
   )

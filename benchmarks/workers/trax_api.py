@@ -13,6 +13,8 @@ import numpy as np
 def _decoder(package, kind):
   lib = importlib.import_module(package)
   tl, size = lib.layers, measure.SPARSE if kind else measure.DECODE
+  if kind == 'gpt2':  # Its shape, with random weights.
+    size = measure.GPT2 | {'max_len': 256}
   # Trax's best setting; jaxlm takes this from max_len.
   for name in ('CausalAttention', 'MultiplicativeConvCausalAttention'):
     gin.bind_parameter(f'{name}.max_inference_length', size['max_len'])

@@ -19,6 +19,7 @@ from jax import Array
 from jaxlm import hosts
 from jaxlm import layers as tl
 from jaxlm.decoding import session, steps
+from jaxlm.kernels.kv_cache import KVCache
 from jaxlm.shapes import Tree
 
 
@@ -48,6 +49,20 @@ def _follow(x: Array, parents: Array) -> Array:
   if x.ndim > 1 and x.shape[1] == len(parents):
     return x[parents.T, jnp.arange(len(parents))]
   return x[parents[0]]  # It is the same for all rows, or there is only one.
+
+
+def _reorder(prompt: Tree, state: Tree, parents: Array) -> Tree:
+  """`_follow`, which for a cache of keys can skip what all beams share."""
+  follow = functools.partial(_follow, parents=parents)
+
+  def reorder(old: Any, new: Any) -> Any:
+    if isinstance(new, KVCache):
+      return new.map_after(old.last.min(), follow)
+    return follow(new)
+
+  return jax.tree.map(
+    reorder, prompt, state, is_leaf=lambda x: isinstance(x, KVCache)
+  )
 
 
 def _search(
@@ -89,7 +104,7 @@ def _search(
     new = new._replace(scores=scores, log_probs=sums)
     live, parents, token = _best((new, parents, token), sums, n_beams)
     is_done |= ~(live.scores[:, 0] > finished.scores[:, -1])
-    state = jax.tree.map(functools.partial(_follow, parents=parents), state)
+    state = _reorder(start[1], state, parents)
     return i + 1, is_done, live, finished, feed(state, token.T[..., None])
 
   never = jnp.full((batch, n_beams), -jnp.inf, jnp.float32)

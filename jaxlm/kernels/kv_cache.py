@@ -1,6 +1,7 @@
 """The keys and values that causal attention has seen, per row."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxlm.kernels import dense_attention as dense
 from jaxlm.kernels import hardware, masks
 
 _BLOCK_BYTES = 2**18  # Of keys. Less is not worth a turn of a loop.
+_MOVED_AT_ONCE = 16  # Slots.
 
 
 class KVCache(NamedTuple):
@@ -66,6 +68,27 @@ class KVCache(NamedTuple):
     return sharding.by_heads(
       functools.partial(_read_filled, size), q, self.keys, self.values, *bounds
     )
+
+  def map_after(
+    self, position: Array, f: Callable[[Array], Array]
+  ) -> 'KVCache':
+    """Applies `f` to the keys and values, which it leaves alone to `position`.
+
+    It treats each slot alike. The arrays may have more axes in front.
+    """
+    capacity, size = self.keys.shape[-2], _MOVED_AT_ONCE
+    if capacity % size or hardware.platform(self) != 'cpu':
+      return KVCache(f(self.keys), f(self.values), self.last)
+
+    def block(i: Array, x: Array) -> Array:
+      at = i * size % capacity
+      part = f(jax.lax.dynamic_slice_in_dim(x, at, size, -2))
+      return jax.lax.dynamic_update_slice_in_dim(x, part, at, -2)
+
+    first = (position + 1) // size
+    end = jnp.minimum(self.last.max() // size + 1, first + capacity // size)
+    keys, values = (jax.lax.fori_loop(first, end, block, x) for x in self[:2])
+    return KVCache(keys, values, self.last)
 
 
 def _read_filled(
