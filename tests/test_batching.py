@@ -82,7 +82,7 @@ def test_refilled_rows_get_what_they_would_alone(name):
 @pytest.mark.quick
 def test_refilled_rows_of_many_lengths_slide_their_windows(monkeypatch):
   monkeypatch.setattr(generation, '_READ_AT_ONCE', 32)
-  monkeypatch.setattr(generation, '_SORTED_AT_ONCE', 1)
+  monkeypatch.setattr(generation, '_BATCHES_AT_ONCE', 2)
   prompts = [ids(n, seed=n).tolist() for n in (1, 20, 3, 30, 9, 2, 17)]
   counts, order = [40, 3, 25, 9, 1, 12, 20], []
   found = language_model('like GPT-2').generate(
@@ -215,6 +215,7 @@ def other_draft(**changes):
   ('options', 'message'),
   [
     (lambda: dict(batch_size=0), 'batch_size'),
+    (lambda: dict(batch_size=1.5), 'batch_size'),
     (lambda: dict(max_new_tokens=[1, 2]), '2 entries for 1 prompts'),
     (lambda: dict(max_new_tokens=[-1]), 'a count'),
     (lambda: dict(draft='gpt2'), "'lookup' or a model"),

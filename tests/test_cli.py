@@ -124,16 +124,19 @@ def test_a_file_of_prompts(folder):
   assert rows(
     sample('p.txt', 'the\n\n an "a"\n', '--max-new-tokens', 9, *options)
   ) == [
-    {'prompt': prompt, 'completion': text}
+    {'prompt': prompt, 'continuation': text}
     for prompt, text in zip(prompts, lm.generate(prompts, 9), strict=True)
   ]
   line = '{"id": 7, "prompt": [1, 2], "max_new_tokens": 3}\n\n'
   [row] = rows(sample('p.JSONL', line, '--logprobs', 0))
-  assert (row['id'], [row['completion']]) == (7, lm.generate([[1, 2]], 3))
-  assert [token['id'] for token in row['tokens']] == row['completion']
+  assert (row['id'], [row['continuation']]) == (7, lm.generate([[1, 2]], 3))
+  assert [token['id'] for token in row['new_tokens']] == row['continuation']
   assert 'line 3, has no "prompt"' in sample(
     'p.json', line + '{}', check=refuse
   )
+  assert 'JSON Lines' in sample('p.csv', 'id,prompt\n1,a', check=refuse)
+  hot = '{"Prompt": "a", "Temperature": 2}'
+  assert 'has "temperature"' in sample('p.jsonl', hot, check=refuse)
   assert 'no prompts' in sample('p.txt', '\n', check=refuse)
   assert 'no effect without' in invoke('sample', run, '--samples', 2).stderr
 

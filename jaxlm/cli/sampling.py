@@ -2,8 +2,7 @@
 
 import json
 import pathlib
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -20,6 +19,7 @@ _WITHOUT = {
   'beams': [*_SAMPLING, 'seed', 'draft', 'prompts'],
   'prompts': ['prompt'],
 }
+_LIMIT, _OUTPUTS = 'max_new_tokens', ('continuation', 'new_tokens')
 _TYPED = click.core.ParameterSource.COMMANDLINE
 
 
@@ -112,9 +112,7 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
 def sample(**settings: Any) -> None:
   """Stream a prompt and its continuation, or continue a file of prompts."""
   _drop_unused(settings)
-  records = (
-    list(_read(settings.pop('prompts'))) if 'prompts' in settings else []
-  )
+  requests = 'prompts' in settings and _read(settings.pop('prompts'))
   if settings.get('draft', 'lookup') != 'lookup':
     shared = {k: settings.get(k) for k in ('dtype', 'quantize', 'mesh')}
     own = {'source': settings['draft'], 'imports': settings['imports']}
@@ -124,8 +122,8 @@ def sample(**settings: Any) -> None:
   stop = settings['stop']
   stop = stop if lm.takes_text else [i for text in stop for i in _ids(text)]
   settings['stop'] = [*stop, *lm.end_tokens]
-  if records:
-    _print_all(lm, records, **settings)
+  if requests:
+    _print_all(lm, requests, **settings)
   else:
     _print_one(lm, **settings)
 
@@ -148,45 +146,57 @@ def _drop_unused(settings: dict[str, Any]) -> None:
     del settings[name]
 
 
-def _read(path: pathlib.Path) -> Iterator[dict[str, Any]]:
+class _Request(NamedTuple):
+  fields: dict[str, Any]  # To be printed again.
+  prompt: Any  # Text or ids.
+  max_new_tokens: int | None
+
+
+def _read(path: pathlib.Path) -> list[_Request]:
   from jaxlm.data import shards
 
-  found = False
+  shards.of_file(path)  # It refuses tables, which would pass for lines of text.
+  requests = []
   for fields, place, _ in shards.of_file(path, lines=True).read(0):
     if fields.keys() == {'text'}:
       if not str(fields['text']).strip():
         continue
       fields = {'prompt': fields['text']}
-    prompt, n = fields.get('prompt'), fields.get('max_new_tokens', 0)
+    known = {key.lower(): value for key, value in fields.items()}
+    prompt, n = known.get('prompt', known.get('text')), known.get(_LIMIT)
     is_ids = isinstance(prompt, list) and all(type(i) is int for i in prompt)
     if not (is_ids or isinstance(prompt, str)):
       raise ValueError(f'{place}, has no "prompt" that is a text or ids.')
-    if type(n) is not int or n < 0:
-      raise ValueError(f'{place}: "max_new_tokens" must be a count, not {n!r}.')
-    found = True
-    yield fields
-  if not found:
+    if n is not None and not (type(n) in (int, float) and n >= 0 == n % 1):
+      raise ValueError(f'{place}: "{_LIMIT}" must be a count, not {n!r}.')
+    for key in known.keys() & {*_SAMPLING, 'seed', 'stop', 'ban', *_OUTPUTS}:
+      raise ValueError(
+        f'{place}, has "{key}", which is an option or a result of the command. '
+        'Rename or remove it.'
+      )
+    requests.append(_Request(fields, prompt, n))
+  if not requests:
     raise ValueError(f'{path} has no prompts.')
+  return requests
 
 
 def _print_all(
   lm: Any,
-  records: list[dict[str, Any]],
+  requests: list[_Request],
   samples: int,
   max_new_tokens: int,
   **settings: Any,
 ) -> None:
   def show(i: int, result: Any) -> None:
-    new = {'completion': result}
+    values = [result]
     if 'logprobs' in settings:
-      tokens = [_described(lm, token) for token in result.tokens]
-      new = {'completion': result.output, 'tokens': tokens}
-    _print_json(records[i] | new)
+      values = [result.output, [_described(lm, t) for t in result.tokens]]
+    _print_json(requests[i].fields | dict(zip(_OUTPUTS, values, strict=False)))
 
-  records = [record for record in records for _ in range(samples)]
+  requests = [request for request in requests for _ in range(samples)]
   lm.generate(
-    [_given(lm, record['prompt']) for record in records],
-    [record.get('max_new_tokens', max_new_tokens) for record in records],
+    [_given(lm, prompt) for _, prompt, _ in requests],
+    [max_new_tokens if n is None else n for *_, n in requests],
     on_result=show,
     **settings,
   )
@@ -214,7 +224,9 @@ def _print_one(lm: Any, prompt: str, beams: int = 0, **settings: Any) -> None:
 
 
 def _print_json(fields: dict[str, Any]) -> None:
-  print(json.dumps(fields, ensure_ascii=False, default=str), flush=True)
+  line = json.dumps(fields, ensure_ascii=False, default=str)
+  # Half of a surrogate pair goes back to the escape that it was.
+  print(line.encode(errors='backslashreplace').decode(), flush=True)
 
 
 def _described(lm: Any, token: Any) -> dict[str, Any]:

@@ -137,7 +137,9 @@ def _json_lines(path: pathlib.Path, start: int) -> Iterator[Record]:
     try:
       fields = json.loads(line.lstrip('\ufeff'))  # Of files that were joined.
     except (ValueError, RecursionError) as error:
-      raise ValueError(f'{place}, is not JSON: {error}') from None
+      raise ValueError(
+        f'{place}, is not JSON: {error}. JSON Lines has an object a line.'
+      ) from None
     if not isinstance(fields, dict):
       raise ValueError(f'{place}, is not a JSON object.')
     yield Record(fields, place)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import numbers
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ _AHEAD = 1024  # The most new tokens that a cache is made for at first.
 # For each device that the batch is split over:
 _ROWS = 32  # The default batch.
 _READ_AT_ONCE = 1024  # Tokens in a prefill, unless one prompt has more.
-_SORTED_AT_ONCE = 16  # Batches of prompts; more would delay the first results.
+_BATCHES_AT_ONCE = 32  # These are finished first, so that results keep coming.
 
 
 def has_start_token(model: tl.Layer) -> bool:
@@ -67,10 +68,22 @@ def limits(max_new_tokens: Any, n_prompts: int) -> list[int]:
     raise ValueError(
       f'max_new_tokens has {len(each)} entries for {n_prompts} prompts.'
     )
-  for n in each:
-    if n is not None and not (n >= 0 and n % 1 == 0):
-      raise ValueError(f'max_new_tokens must be a count, not {n}.')
-  return [_NO_LIMIT if n is None else int(min(n, _NO_LIMIT)) for n in each]
+  return [
+    _NO_LIMIT if n is None else min(_count('max_new_tokens', n), _NO_LIMIT)
+    for n in each
+  ]
+
+
+def _count(name: str, n: Any, least: int = 0) -> int:
+  if not (
+    isinstance(n, numbers.Real) and n % 1 == 0 and int(float(n)) >= least
+  ):
+    raise ValueError(f'{name} must be a count from {least} up, not {n!r}.')
+  return int(float(n))
+
+
+def _power_of_two(n: int) -> int:
+  return 1 << (n - 1).bit_length()
 
 
 class Generator:
@@ -122,22 +135,20 @@ class Generator:
     rows = list(self._rows(prompts, wanted, seed, bool(stop_texts)))
     size = min(self._batch_size(batch_size), len(rows))
     readers = [self, draft] if isinstance(draft, Generator) else [self]
-    if draft is not None:
-      self._check_draft(readers[-1], n_guesses, rows)
+    n_guesses = 0 if draft is None else _count('draft_length', n_guesses, 1)
+    if n_guesses:
+      self._check_draft(readers[-1], rows)
 
     def start(first: session.Session) -> Batch:
       banned = self._banned(ban, stop_ids, first.vocab_size)
       return Batch(first, settings, stop_ids, banned, latency, n_top)
 
-    while rows := [row for row in rows if row.wanted]:
-      for row in rows:
-        if len(row.tokens) - row.start >= self._window:
-          row.start = len(row.tokens) - self._window // 2
-      for alike in self._by_source(rows):
-        slots = Slots(
-          size, start, stop_ids, stop_texts, n_guesses if draft else 0
-        )
-        yield from slots.decode(self._prefill(alike, size, readers))
+    for part in self._parts(rows, _BATCHES_AT_ONCE * size):
+      # A row that has filled its window or its cache goes on in the next round.
+      while part := [row for row in part if row.wanted]:
+        n_slots = min(size, _power_of_two(len(part)))
+        slots = Slots(n_slots, start, stop_ids, stop_texts, n_guesses)
+        yield from slots.decode(self._prefill(part, n_slots, readers))
 
   def beam_search(
     self,
@@ -161,11 +172,11 @@ class Generator:
       )
     size = max(len(rows), 1) if session.takes_padding(self._model) else 1
     results: dict[Row, list[beams.Beam]] = {}
-    for alike in self._by_source(rows):
+    for alike in self._parts(rows, len(rows)):
       for first in range(0, len(alike), size):
         batch = alike[first : first + size]
         end = self._make_room(batch, _NO_LIMIT)
-        started = self._read(self._windows(batch), self._sources(batch), end)
+        started = self._read(self._windows(batch), batch, end)
         banned = self._banned(ban, ends, started.vocab_size)
         room = np.array([row.room for row in batch])
         found = beams.search(
@@ -200,15 +211,23 @@ class Generator:
     seed: int,
     stops_on_text: bool,
   ) -> Iterator[Row]:
-    encoded = [encode(prompt, self._tokenizer) for prompt in prompts]
+    encoded = []
+    for i, prompt in enumerate(prompts):
+      try:
+        encoded.append(encode(prompt, self._tokenizer))
+        if not len(encoded[i]) and not has_start_token(self._model):
+          raise ValueError(
+            'This model has no start token, so it needs a prompt.'
+          )
+      except ValueError as error:
+        where = f'Prompt {i + 1} of {len(prompts)}: ' * (len(prompts) > 1)
+        raise ValueError(f'{where}{error}') from None
     keys = sampling.row_keys(
       seed % 2**32,
       np.array([sampling.prompt_hashes(ids) for ids in encoded], np.uint32),
       list(repeats(ids.tobytes() for ids in encoded)),
     )
     for i, (prompt, ids) in enumerate(zip(prompts, encoded, strict=True)):
-      if not len(ids) and not has_start_token(self._model):
-        raise ValueError('This model has no start token, so it needs a prompt.')
       row: list[int] = ids.tolist()
       tokens, source = ([], row) if self._model.n_in > 1 else (row, [])
       as_text, detokenizer = isinstance(prompt, str), None
@@ -227,17 +246,11 @@ class Generator:
     return 1 if mesh is None else sharding.n_batch_shards(mesh)
 
   def _batch_size(self, given: int | None) -> int:
-    if given is not None and given < 1:
-      raise ValueError(f'batch_size must be positive, not {given}.')
-    if not session.takes_padding(self._model):
-      return 1
-    return given or _ROWS * self._n_shards
+    size = _ROWS * self._n_shards if given is None else given
+    size = _count('batch_size', size, 1)
+    return size if session.takes_padding(self._model) else 1
 
-  def _check_draft(
-    self, draft: 'Generator', n_guesses: int, rows: Sequence[Row]
-  ) -> None:
-    if n_guesses < 1:
-      raise ValueError(f'draft_length must be positive, not {n_guesses}.')
+  def _check_draft(self, draft: 'Generator', rows: Sequence[Row]) -> None:
     if not all(session.takes_padding(x._model) for x in (self, draft)):
       raise ValueError(
         "A wrong guess cannot be taken back from a layer's own `state`. Keep "
@@ -252,19 +265,24 @@ class Generator:
         f'{needed}. Ask for fewer, or take a draft with a longer max_len.'
       )
 
-  def _by_source(self, rows: list[Row]) -> Iterable[list[Row]]:
-    """Parts whose sources can share an array without changing a result."""
+  def _parts(self, rows: list[Row], size: int) -> Iterable[list[Row]]:
+    """Each has `size` distinct prompts, whose sources can share an array."""
     pads = tree.unwrap(self._model).masks_source_padding
+    ranks: dict[Hashable, int] = {}
     parts = collections.defaultdict(list)
     for row in rows:
-      parts[pads or len(row.source)].append(row)
+      rank = ranks.setdefault((*row.source, *row.tokens), len(ranks))
+      parts[rank // size, None if pads else len(row.source)].append(row)
     return parts.values()
 
   def _make_room(self, rows: list[Row], ahead: int) -> int:
-    """Says how many tokens each row can add, and returns the longest's end.
+    """Slides full windows, sets each row's room, and returns the last end.
 
-    That is at most `ahead`, or as many as the longest row has if that is more.
+    A room is at most `ahead`, or as long as the longest row if that is more.
     """
+    for row in rows:
+      if len(row.tokens) - row.start >= self._window:
+        row.start = len(row.tokens) - self._window // 2
     lengths = [len(row.tokens) - row.start + 1 for row in rows]
     ahead = max(ahead, *lengths)
     for row, length in zip(rows, lengths, strict=True):
@@ -278,16 +296,13 @@ class Generator:
     )
     return [(0, *window.tolist()) for window in windows]
 
-  def _sources(self, rows: list[Row], longest: int = 0) -> np.ndarray | None:
-    if self._model.n_in == 1:
-      return None
-    sources = [row.source for row in rows]
-    return session.pad_sources(self._model, sources, longest)
-
   def _read(
-    self, windows: Sequence[Any], sources: np.ndarray | None, end: int
+    self, windows: Sequence[Any], rows: Sequence[Row], end: int, width: int = 0
   ) -> session.Session:
-    return session.Session(self._model, windows, sources, self._dtype, end)
+    source = None
+    if self._model.n_in > 1:
+      source = session.pad_sources(self._model, [r.source for r in rows], width)
+    return session.Session(self._model, windows, source, self._dtype, end)
 
   def _prefill(
     self, rows: list[Row], size: int, readers: Sequence['Generator']
@@ -298,24 +313,18 @@ class Generator:
     twins = collections.defaultdict(list)
     for row, window in zip(rows, self._windows(rows), strict=True):
       twins[window, tuple(row.source)].append(row)
-    ranked = sorted(
-      enumerate(twins.items()),
-      key=lambda x: (x[0] // (_SORTED_AT_ONCE * size), -len(x[1][0][0])),
-    )
-    queue = collections.deque((key[0], same) for _, (key, same) in ranked)
-    most = min(size, 1 << (len(queue) - 1).bit_length())
+    queue = [(window, same) for (window, _), same in twins.items()]
+    queue.sort(key=lambda item: -len(item[0]))
+    most = min(size, _power_of_two(len(queue)))
     while queue:
-      length = session.bucket(len(queue[0][0]))
-      n = min(max(_READ_AT_ONCE // (length + width), 1) * self._n_shards, most)
-      group: list[Any] = []
-      while queue and len(group) < n and len(queue[0][0]) <= length:
-        group.append(queue.popleft())
+      length = session.bucket(len(queue[0][0])) + width
+      n = min(max(_READ_AT_ONCE // length, 1) * self._n_shards, most)
+      group, queue = queue[:n], queue[n:]
       waiting = [(i, row) for i, (_, same) in enumerate(group) for row in same]
       group += group[-1:] * (n - len(group))  # One shape for each length.
-      windows = [window for window, _ in group]
-      sources = self._sources([same[0] for _, same in group], width)
+      windows, firsts = zip(*((w, same[0]) for w, same in group), strict=True)
       yield Prefilled(
-        _compatible([each._read(windows, sources, end) for each in readers]),
+        _compatible([x._read(windows, firsts, end, width) for x in readers]),
         collections.deque(waiting),
       )
 

@@ -94,7 +94,7 @@ class Slots:
       return self._hand_out(batch.run(n_busy))
     guesses = np.full((self._size, n), -1, np.int32)
     for slot, row in self._rows.items():
-      guesses[slot] = speculation.look_up(row.tokens[row.start :], n)
+      guesses[slot] = speculation.look_up(row.tokens, n)
     # Every row pays for a check, so most should stand to gain.
     if 2 * (guesses[:, 0] >= 0).sum() > len(self._rows):
       return self._hand_out(*batch.verify(guesses))
@@ -104,7 +104,8 @@ class Slots:
     self, drawn: steps.Drawn, counts: np.ndarray | None = None
   ) -> Pieces:
     for slot, row in list(self._rows.items()):
-      if n := row.room if counts is None else counts[slot]:
+      n = row.room if counts is None else counts[slot]
+      if n:
         own = (x if x is None else x[slot, :n].tolist() for x in drawn)
         yield row, row.take(steps.Drawn(*own), *self._stops)
       if not row.room:

@@ -23,11 +23,12 @@ from jaxlm.layers.context import Clock
 from jaxlm.shapes import Tree
 
 _MATCHES = range(3, 9)  # A shorter one is wrong too often to pay for its check.
+_SEARCHED = 4096  # Tokens.
 
 
 def look_up(tokens: Sequence[int], n_guesses: int) -> np.ndarray:
   """What came after the latest longest match of the text's end, or else -1."""
-  text = np.array(tokens, np.int32)
+  text = np.array(tokens[-_SEARCHED:], np.int32)
   ends, end = np.arange(1, len(text)), None
   for length in range(1, _MATCHES.stop):
     ends = ends[ends >= length]
