@@ -117,7 +117,8 @@ def plan(
     )
   target = costs.DEVICES[device]
   mesh = sharding.abstract_mesh(mesh or own['mesh'], target.abstract, n_devices)
-  batch, found = _batch(own['inputs'], sharding.n_batch_shards(mesh))
+  inputs = own['inputs'] or trainer_lib.default_inputs()
+  batch, found = _batch(inputs, sharding.n_batch_shards(mesh))
   build = config.with_vocab_size(own['model'], vocab_size or found)
   model = build(mode='train')
   loss = trainer_lib.scored(model, own['loss_fn'])

@@ -295,6 +295,8 @@ def test_a_failed_save_raises_and_keeps_the_checkpoint(
 
 
 def test_an_interrupt_or_the_end_of_the_data_saves_first(run):
+  # A shell's background job begins with the signal ignored.
+  signal.signal(signal.SIGINT, signal.default_int_handler)
   interrupt = at(6, lambda loop: signal.raise_signal(signal.SIGINT))
   with pytest.raises(KeyboardInterrupt):
     make_loop(run, callbacks=[interrupt]).run(99)

@@ -109,7 +109,7 @@ def test_int8_on_a_mesh(name):
     assert w.dtype != np.int8 or 4 * w.addressable_shards[0].data.size == w.size
 
 
-@pytest.mark.parametrize('kind', map(slow, SERVERS))
+@pytest.mark.parametrize('kind', [*map(slow, SERVERS)])
 def test_int8_exports(kind, tmp_path):
   _, lm, tokens, _ = pair('like GPT-2', quantize='int8')
   export.save(lm, tmp_path, kind)
@@ -121,6 +121,8 @@ def test_what_int8_cannot_do(tmp_path):
   _, lm, *_ = pair('like GPT-2', quantize='int8')
   with pytest.raises(ValueError, match='do not train'):
     lm.model('train')
+  with pytest.raises(ValueError, match='are not saved'):
+    lm.model().save_to_file(tmp_path / 'weights')
   with pytest.raises(ValueError, match='do not quantize'):
     export.save(lm, tmp_path, 'hf')
   with pytest.raises(ValueError, match="None or 'int8'"):

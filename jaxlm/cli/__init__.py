@@ -74,7 +74,7 @@ def main(debug: bool) -> None:
   sys.path.append(os.getcwd())
 
 
-def run() -> None:
+def run(arguments: list[str] | None = None) -> None:
   """The entry point of a process."""
   # XLA's CPU backend maps its scratch memory anew at each step. With huge pages
   # that costs next to nothing, but glibc reads the setting only at start-up.
@@ -88,7 +88,7 @@ def run() -> None:
   sys.unraisablehook = _report_unraisable
   warnings.formatwarning = lambda message, *_, **__: f'Warning: {message}\n'
   try:
-    main()
+    main(arguments)
   except SystemExit as end:
     jax = sys.modules.get('jax')
     if end.code and jax and jax.distributed.is_initialized():

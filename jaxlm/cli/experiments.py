@@ -58,7 +58,7 @@ _data = click.option(
 
 
 @click.command()
-@click.argument('configs', metavar='CONFIG.gin...', nargs=-1, required=True)
+@click.argument('configs', metavar='CONFIG.gin...', nargs=-1)
 @click.option(
   '--output-dir',
   required=True,
@@ -106,6 +106,8 @@ def train(
   # Orbax logs a traceback in each of its threads before it raises.
   logging.get_absl_logger().setLevel('CRITICAL')
 
+  if not configs and not bindings:
+    raise click.UsageError('Give a gin file, such as quickstart.gin.')
   if n_heads and not init_from:
     raise click.UsageError('--n-heads describes the source of --init-from.')
   _parse(configs, (*(f'import {name}' for name in imports), *bindings))

@@ -1,5 +1,6 @@
 """Sources of documents, and of batches."""
 
+from jaxlm import aliases
 from jaxlm.data.batching import batcher, data_streams, make_inputs
 from jaxlm.data.buckets import Batch, BucketByLength
 from jaxlm.data.byte_groups import byte_group_inputs
@@ -17,6 +18,7 @@ from jaxlm.data.steps import (
   Read,
   Serial,
   Shuffle,
+  add_loss_weights,
 )
 from jaxlm.data.synthetic import (
   addition_inputs,
@@ -25,3 +27,8 @@ from jaxlm.data.synthetic import (
 )
 from jaxlm.data.text import TextInputs, read_text, text_inputs
 from jaxlm.data.tokenizing import Tokenize, detokenize, tokenize, vocab_size
+
+aliases.add(
+  __name__,
+  'inputs tf_inputs',
+)

@@ -218,3 +218,8 @@ def AddLossWeights(id_to_mask: int | None = None) -> Step:
     return inputs, targets, weights.astype(np.float32)
 
   return as_step(lambda examples: examples.map(add))
+
+
+def add_loss_weights(generator: Any, id_to_mask: int | None = None) -> Any:
+  """`AddLossWeights(id_to_mask)(generator)`."""
+  return AddLossWeights(id_to_mask)(generator)

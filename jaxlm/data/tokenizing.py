@@ -62,9 +62,9 @@ def Tokenize(
 
 
 @configurable
-def tokenize(stream: Iterable[Any], keys: Any = None, **vocabulary: Any) -> Any:
-  """`Tokenize(keys, ...)(stream)`."""
-  return Tokenize(keys, **vocabulary)(stream)
+def tokenize(stream: Iterable[Any], *arguments: Any, **options: Any) -> Any:
+  """`Tokenize(...)(stream)`."""
+  return Tokenize(*arguments, **options)(stream)
 
 
 @configurable

@@ -26,6 +26,7 @@ def autoregressive_sample_stream(
   accelerate: bool = True,
   eval_mode: bool = False,
   eval_min_length: int = 1,
+  prefix: Any = None,
 ) -> Iterator[np.ndarray]:
   """Yields a [batch] array of tokens at a time; past max_len it raises.
 
@@ -40,16 +41,14 @@ def autoregressive_sample_stream(
     accelerate: Has no effect: decoding is always compiled.
     eval_mode: Whether `model` is in eval mode, to be rerun for each token.
     eval_min_length: The least length that eval mode pads to.
+    prefix: [batch, length] tokens that are forced as the first outputs.
   """
+  prompt, source = _start(model, inputs, batch_size, start_id, eval_mode)
+  forced = _forced(prefix, batch_size)
+  yield from forced.T
+  whole, least = np.hstack([prompt, forced]), eval_min_length
   for block in _blocks(
-    model,
-    inputs,
-    batch_size,
-    temperature,
-    start_id,
-    eval_mode,
-    eval_min_length,
-    latency=0.03,
+    model, whole, source, temperature, eval_mode, least, latency=0.03
   ):
     yield from block.T
 
@@ -65,27 +64,24 @@ def autoregressive_sample(
   accelerate: bool = True,
   eval_mode: bool = False,
   eval_min_length: int = 1,
+  prefix: Any = None,
 ) -> np.ndarray:
   """Returns [batch, at most max_length] new tokens, end tokens included.
 
   It stops once every row has had `eos_id`; a row that has one keeps sampling.
-  The other arguments are those of `autoregressive_sample_stream`.
+  A `prefix` counts towards `max_length`, and ends no row. The other arguments
+  are those of `autoregressive_sample_stream`.
   """
-  tokens = np.zeros((batch_size, 0), np.int32)
+  prompt, source = _start(model, inputs, batch_size, start_id, eval_mode)
+  forced = _forced(prefix, batch_size)[:, :max_length]
+  whole, least = np.hstack([prompt, forced]), eval_min_length
+  new, count = forced[:, :0], max_length - forced.shape[1]
   blocks = _blocks(
-    model,
-    inputs,
-    batch_size,
-    temperature,
-    start_id,
-    eval_mode,
-    eval_min_length,
-    max_length,
-    [eos_id],
+    model, whole, source, temperature, eval_mode, least, count, [eos_id]
   )
-  while tokens.shape[1] < max_length and not (tokens == eos_id).any(1).all():
-    tokens = np.concatenate([tokens, next(blocks)], axis=1)
-  return tokens
+  while new.shape[1] < count and not (new == eos_id).any(1).all():
+    new = np.hstack([new, next(blocks)])
+  return np.hstack([forced, new])
 
 
 def beam_search(
@@ -131,6 +127,19 @@ def beam_search(
   ]
 
 
+def _rows(ids: Any, batch_size: int, name: str) -> np.ndarray:
+  if np.ndim(ids) != 2 or len(ids) != batch_size:
+    raise ValueError(
+      f'{name} must be [batch_size={batch_size}, length], not {np.shape(ids)}.'
+    )
+  return session.as_ids(ids, name)
+
+
+def _forced(prefix: Any, batch_size: int) -> np.ndarray:
+  nothing = np.zeros((batch_size, 0), np.int32)
+  return nothing if prefix is None else _rows(prefix, batch_size, 'prefix')
+
+
 def _start(
   model: tl.Layer, inputs: Any, batch_size: int, start_id: Any, eval_mode: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
@@ -141,27 +150,22 @@ def _start(
       "Sample from a model built with mode='predict', or from one built with "
       "mode='eval' by passing eval_mode=True."
     )
-  if inputs is not None and (np.ndim(inputs) != 2 or len(inputs) != batch_size):
-    raise ValueError(
-      f'inputs must be [batch_size={batch_size}, length], '
-      f'not {np.shape(inputs)}.'
-    )
+  inputs = None if inputs is None else _rows(inputs, batch_size, 'inputs')
   prompt, source = np.full((batch_size, 1), start_id, np.int32), None
   if model.n_in > 1:
     if inputs is None:
       raise ValueError('A two-input model needs its source as `inputs`.')
-    source = session.pad_sources(model, list(session.as_ids(inputs, 'inputs')))
+    source = session.pad_sources(model, list(inputs))
   elif inputs is not None:
-    prompt = np.concatenate([prompt, session.as_ids(inputs, 'inputs')], axis=1)
+    prompt = np.hstack([prompt, inputs])
   return prompt, source
 
 
 def _blocks(
   model: tl.Layer,
-  inputs: Any,
-  batch_size: int,
+  prompt: np.ndarray,
+  source: np.ndarray | None,
   temperature: float,
-  start_id: int,
   eval_mode: bool,
   eval_min_length: int,
   count: int = _ENDLESS,
@@ -169,9 +173,8 @@ def _blocks(
   latency: float = 0.5,
 ) -> Iterator[np.ndarray]:
   """Yields blocks of tokens, and raises if asked for one past the limit."""
-  prompt, source = _start(model, inputs, batch_size, start_id, eval_mode)
   settings = Sampling(temperature=temperature).checked()
-  keys = np.random.randint(2**32, size=(batch_size, 2), dtype=np.uint32)
+  keys = np.random.randint(2**32, size=(len(prompt), 2), dtype=np.uint32)
 
   if eval_mode:
     yield from _rerun(model, prompt, source, settings, keys, eval_min_length)
@@ -180,7 +183,7 @@ def _blocks(
   started = session.Session(model, list(prompt), source, length=length)
   room, limit = tree.room(started.state) or (_ENDLESS, None)
   batch = Batch(started, settings, stop, latency=latency)
-  first = batch.begin(keys, [min(count, room + 1)] * batch_size).tokens
+  first = batch.begin(keys, [min(count, room + 1)] * len(prompt)).tokens
   # As in Trax, everything is compiled by the time of the first token.
   tokens = np.hstack([first, batch.run().tokens])
   while tokens.size:

@@ -1,5 +1,6 @@
 """Layers, under Trax's names: `from jaxlm import layers as tl`."""
 
+from jaxlm import aliases
 from jaxlm.layers.activations import (
   Elu,
   Exp,
@@ -185,3 +186,10 @@ from jaxlm.layers.tree import (
   place,
 )
 from jaxlm.layers.wrappers import Accelerate, Cache
+
+aliases.add(
+  __name__,
+  'acceleration activation_fns attention base combinators convolution core '
+  'initializers metrics normalization reversible rnn research '
+  'research.efficient_attention research.position_encodings research.sparsity',
+)

@@ -184,7 +184,11 @@ class Dropout(Layer):
     return drop(x, self._rate, self._shared_axes, self.rng) if self._rate else x
 
 
-log_softmax, one_hot = jax.nn.log_softmax, jax.nn.one_hot
+log_softmax = jax.nn.log_softmax
+
+
+def one_hot(x: Any, n_categories: int, dtype: Any = jnp.float32) -> Array:
+  return jax.nn.one_hot(x, n_categories, dtype=dtype)
 
 
 def logsoftmax_sample(log_probs: Any, temperature: float = 1.0) -> Any:

@@ -24,6 +24,8 @@ def save(
 ) -> None:
   weights, state, signature, _ = values_of(layer)
   signature = input_signature or signature
+  if tree.is_quantised(layer):
+    raise ValueError('Weights in 8 bits are not saved; load without quantize.')
   if signature is None and not weights:
     raise ValueError(f'{layer.name} has nothing to save; call init first.')
   saved = checkpoints.Saved(weights, {} if weights_only else state, signature)
@@ -72,7 +74,8 @@ def load(
 
 def values_of(layer: 'Layer') -> checkpoints.Saved:
   weights, state = tree.named(layer), tree.named(layer, 'state')
-  return checkpoints.Saved(weights, state, layer.input_signature)
+  signature = layer.input_signature or tree.unwrap(layer).input_signature
+  return checkpoints.Saved(weights, state, signature)
 
 
 def adopt(

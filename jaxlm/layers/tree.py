@@ -166,6 +166,11 @@ def _is_int8(value: Any) -> bool:
   return isinstance(value, Int8)
 
 
+def is_quantised(layer: 'Layer') -> bool:
+  values = (held(frame.resolve(own), 'weights') for own in unique(layer))
+  return any(map(_is_int8, jax.tree.leaves(list(values), _is_int8)))
+
+
 def named(
   layer: 'Layer', kind: Kind = 'weights', but: Container[str] = ()
 ) -> dict[str, Any]:

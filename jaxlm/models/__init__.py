@@ -1,12 +1,13 @@
 """Models: functions of a `mode` that return layers."""
 
+from jaxlm import aliases
 from jaxlm.models.configurable import (
   ConfigurableTransformer,
   ConfigurableTransformerLM,
 )
 from jaxlm.models.decoder_lm import DecoderLM
 from jaxlm.models.llaminate import Llaminate
-from jaxlm.models.mlp import MLP
+from jaxlm.models.mlp import MLP, FrameStackMLP
 from jaxlm.models.reformer import Reformer, ReformerLM
 from jaxlm.models.rnn import GRULM, RNNLM
 from jaxlm.models.terraformer import ConfigurableTerraformer, Reformer2
@@ -15,4 +16,10 @@ from jaxlm.models.transformer import (
   TransformerDecoder,
   TransformerEncoder,
   TransformerLM,
+)
+
+aliases.add(
+  __name__,
+  'atari_cnn reformer reformer.reformer research '
+  'research.configurable_transformer research.terraformer',
 )

@@ -1,4 +1,4 @@
-"""The multilayer perceptron."""
+"""Multilayer perceptrons."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,4 +18,23 @@ def MLP(
   layers = [f for n in layer_widths for f in (tl.Dense(n), activation_fn())]
   return tl.Serial(
     tl.Flatten() if flatten else None, layers if out_activation else layers[:-1]
+  )
+
+
+@configurable
+def FrameStackMLP(
+  n_frames: int = 4,
+  hidden_sizes: Sequence[int] = (64,),
+  output_size: int = 64,
+  mode: str = 'train',
+) -> tl.Layer:
+  """An MLP on the last `n_frames` vectors at each position of a sequence."""
+  if mode == 'predict':
+    raise ValueError("FrameStackMLP does not decode; use mode='eval'.")
+  return tl.Serial(
+    tl.ToFloat(),
+    tl.Branch(*(tl.ShiftRight(lag, mode) for lag in range(n_frames))),
+    tl.Concatenate(n_frames),
+    [[tl.Dense(n), tl.Relu()] for n in hidden_sizes],
+    tl.Dense(output_size),
   )

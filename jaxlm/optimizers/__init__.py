@@ -1,5 +1,6 @@
 """Optimizers under Trax's names, and the trainer that applies them."""
 
+from jaxlm import aliases
 from jaxlm.optimizers.adafactor import Adafactor
 from jaxlm.optimizers.base import Chain, Optax, Optimizer
 from jaxlm.optimizers.blocks import (
@@ -18,3 +19,8 @@ from jaxlm.optimizers.standard import (
   RMSProp,
 )
 from jaxlm.optimizers.trainer import Trainer
+
+aliases.add(
+  __name__,
+  'adam base momentum rms_prop trainer',
+)

@@ -236,7 +236,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     batch: Tree,
     rng: Array,
     step: int,
-    learning_rate: float | None,
+    controls: Params,
     after: Outcome | None = None,
   ) -> Outcome:
     """As Trainer's, but it returns only when the step is done.
@@ -250,7 +250,7 @@ class ReversibleSerialTrainer(BaseTrainer):
         'prepared_inputs.isolate = False.'
       )
     stack, key = as_stack(self._split(batch)), jax.random.fold_in(rng, step)
-    settings = key, np.int32(step), self._params(learning_rate)
+    settings = key, np.int32(step), self._params(controls)
     model, norms = self.model_with_loss, dict.fromkeys(_NORMS, 0.0)
     state, is_sound = model.state, False
     try:

@@ -130,7 +130,8 @@ class BaseTrainer:
 
     A bad id or a non-finite loss raises, and changes nothing.
     """
-    loss, stats, *_ = self.start_step(batch, rng, step, learning_rate).checked()
+    controls = {} if learning_rate is None else {'learning_rate': learning_rate}
+    loss, stats, *_ = self.start_step(batch, rng, step, controls).checked()
     return loss, {**stats, 'loss': loss}
 
   def start_step(
@@ -138,24 +139,29 @@ class BaseTrainer:
     batch: Tree,
     rng: Array,
     step: int,
-    learning_rate: float | None,
+    controls: Params,
     after: Outcome | None = None,
   ) -> Outcome:
     """`one_step` without the wait. Its key is `rng` with `step` folded in.
 
-    If the unchecked step `after` was skipped, so is this one.
+    `controls` replace some of the optimizer's `opt_params`. If the unchecked
+    step `after` was skipped, so is this one.
     """
     raise NotImplementedError
 
-  def _params(self, learning_rate: float | None) -> Params:
-    params = dict(self.optimizer.opt_params)
-    if learning_rate is not None:
-      if 'learning_rate' not in params:
-        raise ValueError(
-          'An Optax transformation has its own learning rate, so it takes no '
-          'schedule. Give Optax the schedule instead.'
-        )
-      params['learning_rate'] = learning_rate
+  def _params(self, controls: Params) -> Params:
+    own = self.optimizer.opt_params
+    if controls and not own:
+      raise ValueError(
+        'An Optax transformation has its own learning rate, so it takes no '
+        'schedule. Give Optax the schedule instead.'
+      )
+    if unknown := controls.keys() - own.keys():
+      raise ValueError(
+        f'The schedule sets {", ".join(sorted(unknown))}, but the optimizer '
+        f'has only {", ".join(own)}.'
+      )
+    params = own | controls
     return {name: np.float32(value) for name, value in params.items()}
 
   def _split(self, batch: Tree) -> Tree:

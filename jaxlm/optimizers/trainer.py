@@ -178,7 +178,7 @@ class Trainer(BaseTrainer):
     places = jax.tree.map(
       lambda x: sharding.batch_sharding(mesh, x.shape), batch
     )
-    rest = np.zeros(2, np.uint32), np.int32(0), self._params(None), np.True_
+    rest = np.zeros(2, np.uint32), np.int32(0), self._params({}), np.True_
     return self._shapes, files.at_places(batch, places), *shapes.abstract(rest)
 
   def trace(self, batch: Tree) -> Any:
@@ -190,10 +190,10 @@ class Trainer(BaseTrainer):
     batch: Tree,
     rng: Array,
     step: int,
-    learning_rate: float | None,
+    controls: Params,
     after: Outcome | None = None,
   ) -> Outcome:
-    params, batch = self._params(learning_rate), self._split(batch)
+    params, batch = self._params(controls), self._split(batch)
     model, (*values, _) = self.stepped, self._values()
     if self._slots_exposed:
       self._slots = _copy(sharding.put(self._slots, self._places[2]))

@@ -16,6 +16,9 @@ class History:
     """Takes a name such as 'metrics/loss' or 'training/learning_rate'."""
     return list(self._values.get(mode, {}).get(metric, ()))
 
+  def clear(self) -> None:
+    self._values.clear()
+
   @property
   def modes(self) -> list[str]:
     return sorted(self._values)

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxlm import costs, hosts, optimizers, shapes, sharding
 from jaxlm import layers as tl
-from jaxlm.checkpoints.runs import Run
 from jaxlm.layers import files, frame, repeating, tree
 from jaxlm.optimizers import blocks
 from jaxlm.optimizers.steps import BaseTrainer, Outcome, make_context
@@ -20,16 +19,13 @@ from jaxlm.training import interrupts, resuming
 from jaxlm.training.callbacks import TrainingStepCallback
 from jaxlm.training.evaluator import Evaluator
 from jaxlm.training.experiment import Experiment
+from jaxlm.training.folder import Folder
 from jaxlm.training.history import History
 from jaxlm.training.meter import Meter
 from jaxlm.training.reporter import Reporter, say
 from jaxlm.training.tasks import EvalTask, TrainTask
 
 Predicate = Callable[[int], bool]
-_UNSHARED = (
-  'The hosts do not share {}. Put the run on a file system that all of them '
-  'mount, or in a bucket.'
-)
 
 
 class Loop:
@@ -119,12 +115,11 @@ class Loop:
     )
     self._best: dict[str, float] = {}
 
-    self._run = None if output_dir is None else Run(output_dir)
+    self._folder = Folder(output_dir, experiment or Experiment())
+    self._run = self._folder.run
     self.output_dir = self._run and str(self._run.path)
-    self._experiment = experiment or Experiment()
     self._reporter = Reporter(self._run)
-    self._latest: str | None = None  # The checkpoint that this state follows.
-    self._is_open = self._has_written = False
+    self._is_open = False
     if peak_flops is not None and peak_flops <= 0:
       raise ValueError(f'peak_flops must be positive, not {peak_flops}.')
     kind = self.mesh.devices.flat[0].device_kind
@@ -181,6 +176,8 @@ class Loop:
         'made, and bind no host_id.'
       )
     self.load_checkpoint()
+    for task in self.tasks:
+      task.follow(self.history)
     self._callbacks = [make(self) for make in callbacks or ()]
 
   def _best_labels(
@@ -262,9 +259,9 @@ class Loop:
       callback.on_step_begin(step)
     after = self._running[2] if self._running else None
     try:
-      batch, rate = task.next_batch(), task.learning_rate(step)
+      batch, controls = task.next_batch(), task.controls(step)
       flops = self._meter.flops(trainer.model_with_loss, batch)
-      outcome = trainer.start_step(batch, self._key, step, rate, after)
+      outcome = trainer.start_step(batch, self._key, step, controls, after)
     except Exception:
       self.step -= 1
       raise
@@ -286,7 +283,8 @@ class Loop:
       outcome = outcome.checked()
     except (FloatingPointError, tl.LayerError) as error:
       self.step = step - 1
-      kept = f' Checkpoint {self._latest} is kept.' if self._latest else ''
+      latest = self._folder.latest
+      kept = f' Checkpoint {latest} is kept.' if latest else ''
       raise type(error)(f'Step {step}: {error}{kept}') from None
     self._meter.add(index, outcome, flops)
     self._reporter.advance(step, float(outcome.loss))
@@ -312,8 +310,7 @@ class Loop:
     self._settle()
     for index, stats in self._meter.drain():
       task = self.tasks[index]
-      if (rate := task.learning_rate(self.step)) is not None:
-        stats['learning_rate'] = rate
+      stats |= task.controls(self.step)
       values = [(task.loss_name, stats['loss'])]
       values += [(f'training/{name}', value) for name, value in stats.items()]
       self._reporter.scalars(
@@ -338,6 +335,20 @@ class Loop:
           self._reporter.scalars(self.step, 'eval', label, values)
           metrics = dict(reversed(values)) | metrics
     return metrics
+
+  def log_summary(
+    self,
+    values: Mapping[str, Any],
+    summary_writer: None = None,
+    value_prefix: str = '',
+    log_prefix: str = 'eval',
+  ) -> None:
+    """Logs a callback's numbers as metrics of the mode 'train' or 'eval'."""
+    prefix = value_prefix.removeprefix('metrics/')
+    named = [(prefix + name, float(value)) for name, value in values.items()]
+    mode = 'train' if log_prefix == 'train' else 'eval'
+    with self._opened(self.step):
+      self._reporter.scalars(self.step, mode, '', named)
 
   def log_sample(self, text: str) -> None:
     self._reporter.sample(self.step, text)
@@ -375,7 +386,7 @@ class Loop:
         'key': self._key.tolist(),
         'generators': resuming.generators() if self._is_seeded else None,
       }
-      self._latest = self._run.save(trees, progress, labels)
+      self._folder.latest = self._run.save(trees, progress, labels)
 
   def load_checkpoint(
     self,
@@ -383,27 +394,9 @@ class Loop:
     filename: str = 'model',
   ) -> None:
     """Resumes from a checkpoint; by default, from the run's latest if any."""
-    own = self._run
-    if own and not hosts.agree(own.latest()):
-      raise ValueError(_UNSHARED.format(own.path))
-    if (
-      directory is None
-      and filename == 'model'
-      and not (own and own.manifest() and own.latest())
-    ):
+    if (found := self._folder.find(directory, filename)) is None:
       return
-    run = own if directory is None else Run(directory)
-    if run is None:
-      raise ValueError('This Loop has no output_dir, so give a directory.')
-    name = run.resolve(filename.removesuffix('.pkl.gz'))
-    resumes = own is not None and own.path == run.path and name == own.latest()
-    if resumes:
-      self._experiment.require_same(run)
-    elif own and own.latest():
-      raise ValueError(
-        f'{own.path} has checkpoints of its own. To branch from another, give '
-        'the Loop a new output_dir.'
-      )
+    run, name, resumes = found
     with self._holding():
       progress = resuming.restore(
         run, name, self.model, self._trainers, self._streams(), self._home
@@ -413,7 +406,7 @@ class Loop:
       jax.device_put(np.array(progress['key'], np.uint32)),
     )
     if resumes:
-      self._latest, self._best = name, progress['best']
+      self._folder.latest, self._best = name, progress['best']
       self._reporter.rewind(self.step)
     if self._is_seeded and progress['generators']:
       resuming.set_generators(progress['generators'])
@@ -424,38 +417,14 @@ class Loop:
 
   @contextlib.contextmanager
   def _opened(self, last_step: int) -> Iterator[None]:
-    """Holds the run folder. Nothing is written to it outside this."""
+    """Holds the run folder and the logs, unless a caller does already."""
     with contextlib.ExitStack() as stack:
       if not self._is_open:
         self._is_open = True
         stack.callback(setattr, self, '_is_open', False)
-        if run := self._run:
-          self._claim(run, stack)
-          stack.callback(self._finish_saving, run)
+        stack.enter_context(self._folder.held())
         stack.enter_context(self._reporter.session(self.step, last_step))
       yield
-
-  def _claim(self, run: Run, stack: contextlib.ExitStack) -> None:
-    hosts.gather()  # The others may still be reading it.
-    with hosts.together():
-      if hosts.is_chief():
-        stack.enter_context(run.locked())
-        if run.latest() != self._latest:
-          raise ValueError(
-            f'Another run has saved to {run.path} since this Loop read it. '
-            'Build a new Loop to resume from there.'
-          )
-        if not self._has_written:
-          self._experiment.write(run)
-          self._has_written = True
-    if not all(hosts.gather(bool(run.manifest()))):
-      raise ValueError(_UNSHARED.format(run.path))
-
-  def _finish_saving(self, run: Run) -> None:
-    try:
-      run.wait()
-    finally:
-      self._latest = run.latest()
 
   def describe(self) -> str:
     """Some lines on the model, the hardware and where the run stands."""
@@ -465,7 +434,7 @@ class Loop:
       f'{tl.n_weights(self.model):,} weights, {precision} on '
       + sharding.describe(self.mesh)
       + (f' of {n_hosts} hosts' if n_hosts > 1 else '')
-      + (f', resumed at step {self.step}.' if self._latest else '.'),
+      + (f', resumed at step {self.step}.' if self._folder.latest else '.'),
       self._trainers[0].describe(),
       f'MFU is of {self._peak / 1e12:g} TFLOP/s a device: {costs.CONVENTION}.'
       if self._peak

@@ -53,7 +53,8 @@ class Reporter:
   def rewind(self, step: int) -> None:
     """Reloads the history up to `step`; the next write drops any after it."""
     assert self._run is not None
-    self.history, self._kept = History(), []
+    self.history.clear()
+    self._kept = []
     for line in (self._run.read_text(_FILE) or '').split('\n'):
       with contextlib.suppress(ValueError):  # A kill can cut the last line.
         row = json.loads(line)

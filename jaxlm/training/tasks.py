@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxlm.config import configurable
 from jaxlm.layers.combinators import Layers, as_layer
 from jaxlm.optimizers.base import as_optimizer
 from jaxlm.shapes import Tree
-from jaxlm.training.lr_schedules import Schedule
+from jaxlm.training.history import History
 
 
 class _Task:
@@ -72,7 +72,8 @@ class TrainTask(_Task):
       replaces the top of one, and the loss takes the result.
     loss_layer: Gives a scalar.
     optimizer: An Optimizer, an Optax transformation, or a function for one.
-    lr_schedule: A function of the step; by default, the optimizer's rate.
+    lr_schedule: From the step to the learning rate, or to a dictionary of any
+      of the optimizer's `opt_params`. By default, the optimizer's own hold.
     n_steps_per_checkpoint: The period of evaluations and checkpoints.
     n_steps_per_permanent_checkpoint: The period of checkpoints that are kept.
     loss_name: For the logs; by default, the loss layer's.
@@ -86,7 +87,7 @@ class TrainTask(_Task):
     labeled_data: Iterable[Tree],
     loss_layer: Layers,
     optimizer: Any,
-    lr_schedule: Schedule | None = None,
+    lr_schedule: Callable[[int], Any] | None = None,
     n_steps_per_checkpoint: int = 100,
     n_steps_per_permanent_checkpoint: int | None = None,
     loss_name: str | None = None,
@@ -104,11 +105,22 @@ class TrainTask(_Task):
     self.n_steps_per_permanent_checkpoint = n_steps_per_permanent_checkpoint
     self.loss_name = loss_name or self.loss_layer.name
 
+  def follow(self, history: History) -> None:
+    """Gives a schedule whose `history` is None that of the Loop."""
+    if getattr(self.lr_schedule, 'history', history) is None:
+      vars(self.lr_schedule)['history'] = history
+
+  def controls(self, step: int) -> dict[str, float]:
+    """The learning rate, and whatever else the schedule sets."""
+    given = {} if self.lr_schedule is None else self.lr_schedule(step)
+    given = given if isinstance(given, Mapping) else {'learning_rate': given}
+    own = self.optimizer.opt_params
+    rate = {name: own[name] for name in own if name == 'learning_rate'}
+    return {name: float(value) for name, value in {**rate, **given}.items()}
+
   def learning_rate(self, step: int) -> float | None:
     """None for an Optax transformation, which keeps its rate to itself."""
-    if self.lr_schedule is not None:
-      return float(self.lr_schedule(step))
-    return self.optimizer.opt_params.get('learning_rate')
+    return self.controls(step).get('learning_rate')
 
 
 @configurable

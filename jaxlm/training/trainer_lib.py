@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 import gin
 from jax import Array
 
-from jaxlm import config, data, importers, optimizers, sharding, tokenizers
+from jaxlm import (
+  config,
+  data,
+  fastmath,
+  importers,
+  optimizers,
+  sharding,
+  tokenizers,
+)
 from jaxlm import layers as tl
 from jaxlm.checkpoints import runs
 from jaxlm.config import configurable
@@ -41,7 +49,7 @@ def train(
   output_dir: str | os.PathLike[str] | None,
   model: Callable[..., tl.Layer] | None = None,
   loss_fn: Any = tl.WeightedCategoryCrossEntropy,
-  inputs: data.Inputs | Callable[..., data.Inputs] = data.text_inputs,
+  inputs: data.Inputs | Callable[..., data.Inputs] | None = None,
   optimizer: Any = optimizers.Adafactor,
   lr_schedule_fn: Callable[[], lr_schedules.Schedule]
   | None = lr_schedules.multifactor,
@@ -89,7 +97,8 @@ def train(
     model: A function of `mode`. Gin can give it `@tokenizer_vocab_size()`.
       By default it is the model of `init_checkpoint`.
     loss_fn: A loss layer, or a function that makes one.
-    inputs: An Inputs, or a function that makes one.
+    inputs: An Inputs, or a function that makes one. By default `batcher`, if
+      gin gives that its `data_streams`, and else `text_inputs`.
     optimizer: An optimizer or Optax transformation, or a function for one.
     lr_schedule_fn: Makes the schedule. With None, or with an Optax
       transformation, the optimizer's own rate holds.
@@ -106,6 +115,7 @@ def train(
     histogram_frequency: The period of weight histograms in TensorBoard.
     profile_steps: The first and last step of a profile in TensorBoard.
   """
+  fastmath.backend()  # A config may ask for another.
   resumes = output_dir is not None and runs.Run(output_dir).latest()
   # A run that resumes has all that came with its first weights.
   origin = output_dir if resumes else init_checkpoint
@@ -133,7 +143,9 @@ def train(
   mesh = sharding.make_mesh(mesh)
   n_shards = sharding.n_batch_shards(mesh)
   resuming.seed_generators(random_seed)  # A task reads a batch when it is made.
-  inputs = fine_tuning.build_inputs(inputs, source, origin, bool(overlay))
+  inputs = fine_tuning.build_inputs(
+    inputs or default_inputs(), source, origin, bool(overlay)
+  )
   text = inputs if isinstance(inputs, data.TokenInputs) else None
   has_text = config.is_bound('jaxlm.data.text_inputs.path')
   if has_text and not isinstance(inputs, data.TextInputs):
@@ -250,6 +262,11 @@ def train(
   else:
     say(f'The run has already reached step {steps}.')
   return loop
+
+
+def default_inputs() -> Callable[..., data.Inputs]:
+  is_batched = config.is_bound('jaxlm.data.batcher.data_streams')
+  return data.batcher if is_batched else data.text_inputs
 
 
 def _default_metrics(text: data.TokenInputs | None) -> dict[str, tl.Layer]:

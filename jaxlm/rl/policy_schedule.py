@@ -1,0 +1,180 @@
+"""A schedule in which a policy sets hyperparameters from the metrics so far."""
+
+import os
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm import extras, models
+from jaxlm import layers as tl
+from jaxlm.config import configurable
+from jaxlm.rl.policies import policy_and_value_net
+from jaxlm.shapes import signature
+from jaxlm.training import History
+
+_UNMEASURED = 'train', 'metrics/accuracy'  # By a Loop, which logs only a loss.
+
+
+class Control(NamedTuple):
+  """If `flip`, what is multiplied is the value's distance from 1."""
+
+  name: str
+  start: float
+  bounds: tuple[float, float]
+  flip: bool
+
+  def _flipped(self, value: np.ndarray | float) -> np.ndarray:
+    return np.asarray(1 - value if self.flip else value, float)
+
+  def moved(self, value: float, multiplier: float) -> float:
+    new = self._flipped(self._flipped(value) * multiplier)
+    return float(np.clip(new, *self.bounds))
+
+  def share(self, values: np.ndarray) -> np.ndarray:
+    """From 0 to 1 between the bounds, on a logarithmic scale."""
+    low, high = sorted(np.log(self._flipped(np.array(self.bounds))))
+    return (np.log(self._flipped(values)) - low) / (high - low)
+
+
+@configurable
+class PolicySchedule:
+  """Maps a step to {control: value}, which changes after each evaluation.
+
+  Args:
+    history: By default, that of the Loop whose task has this schedule.
+    observation_metrics: The (mode, name) of each series that the policy sees.
+      A history that lacks the accuracy in training shows zeros for it.
+    include_controls_in_observation: Whether it sees the controls too.
+    control_configs: (name, start, (low, high), flip) for each control, which is
+      'learning_rate' or another of the optimizer's `opt_params`.
+    observation_range: Metrics are clipped to it, and controls spread over it.
+    action_multipliers: The choices for a control.
+    policy_and_value_model: The `body` of `policy_and_value_net`.
+    policy_and_value_two_towers: See there.
+    policy_and_value_vocab_size: See there.
+    policy_dir: The last of its files `model-NNNNNN*` has the policy's weights.
+    temperature: Of its choices; 0 takes the likeliest.
+    seed: A choice depends on this and on the history alone, so runs resume.
+
+  Attributes:
+    net: The policy, in eval mode. Its `save_to_file` writes such a file.
+  """
+
+  def __init__(
+    self,
+    history: History | None = None,
+    observation_metrics: Sequence[tuple[str, str]] = (
+      _UNMEASURED,
+      ('train', 'metrics/loss'),
+      ('eval', 'metrics/accuracy'),
+      ('eval', 'metrics/loss'),
+    ),
+    include_controls_in_observation: bool = False,
+    control_configs: Sequence[tuple[str, float, tuple[float, float], bool]] = (
+      ('learning_rate', 1e-3, (1e-9, 10.0), False),
+    ),
+    observation_range: tuple[float, float] = (0.0, 10.0),
+    action_multipliers: Sequence[float] = (1 / 1.5, 1 / 1.25, 1.0, 1.25, 1.5),
+    policy_and_value_model: Callable[..., tl.Layer] = models.FrameStackMLP,
+    policy_and_value_two_towers: bool = False,
+    policy_and_value_vocab_size: int | None = None,
+    policy_dir: str | os.PathLike[str] | None = None,
+    temperature: float = 1.0,
+    seed: int = 0,
+  ) -> None:
+    self.history, self._range = history, observation_range
+    self._metrics = [(mode, name) for mode, name in observation_metrics]
+    self._controls = [Control(*config) for config in control_configs]
+    self._seen = self._controls if include_controls_in_observation else []
+    self._multipliers, self._temperature = action_multipliers, temperature
+    self._seed, self._latest = seed, ([0], self._starts())
+    if temperature < 0 or not self._metrics or not self._controls:
+      raise ValueError(
+        'PolicySchedule needs a metric, a control and a temperature from 0 up.'
+      )
+
+    spaces = extras.require('gymnasium', 'rl').spaces
+    width = len(self._metrics) + len(self._seen)
+    self.net = policy_and_value_net(
+      spaces.Box(*observation_range, (width,)),
+      spaces.MultiDiscrete([len(action_multipliers)] * len(self._controls)),
+      policy_and_value_model,
+      policy_and_value_vocab_size,
+      policy_and_value_two_towers,
+      mode='eval',
+    )
+    shapes = signature(self._inputs(np.zeros((1, width))))
+    if policy_dir is None:
+      self.net.init(shapes)
+    else:
+      self.net.init_from_file(_newest(policy_dir), True, shapes)
+    self._has_policy = policy_dir is not None
+
+  def __call__(self, step: int) -> dict[str, float]:
+    if not self._has_policy or self.history is None:
+      raise ValueError('PolicySchedule needs a policy_dir and a history.')
+    lengths = [len(self.history.get(*metric)) for metric in self._metrics]
+    if lengths != self._latest[0]:
+      self._latest = lengths, self._decide(self.history)
+    return dict(self._latest[1])
+
+  def _starts(self) -> dict[str, float]:
+    return {control.name: control.start for control in self._controls}
+
+  def _observations(self, history: History) -> np.ndarray:
+    """[time, series], as far as all the series go."""
+    controls = [('train', f'training/{each.name}') for each in self._seen]
+    series = {
+      key: np.array([value for _, value in history.get(*key)])
+      for key in (*self._metrics, *controls)
+    }
+    lengths = {
+      k: len(x) for k, x in series.items() if len(x) or k != _UNMEASURED
+    }
+    n = min(lengths.values(), default=0)
+    if not n and max(lengths.values(), default=0) > 1:
+      missing = [key for key in lengths if not lengths[key]]
+      known = [
+        (m, x) for m in history.modes for x in history.metrics_for_mode(m)
+      ]
+      raise ValueError(f'The history has no {missing}; it has {known}.')
+    low, high = self._range
+    columns = [
+      series[k][:n] if k in lengths else np.zeros(n) for k in self._metrics
+    ]
+    columns += [
+      low + (high - low) * control.share(series[key][:n])
+      for control, key in zip(self._seen, controls, strict=True)
+    ]
+    table = np.stack(columns, 1)
+    return np.where(np.isnan(table).any(0), 0, table.clip(low, high))
+
+  def _inputs(self, observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    actions = np.zeros(
+      (1, len(observations) - 1, len(self._controls)), np.int32
+    )
+    return observations[None].astype(np.float32), actions
+
+  def _decide(self, history: History) -> dict[str, float]:
+    observations = self._observations(history)
+    if not (n := len(observations)):
+      return self._starts()
+    # Each length is met once, and one program compiles sooner than its parts.
+    log_probs, _ = tl.Accelerate(self.net, 1)(self._inputs(observations))
+    last = np.asarray(log_probs[0, -1])
+    noise = np.random.default_rng([self._seed, n]).gumbel(size=last.shape)
+    values, choices = {}, (last + self._temperature * noise).argmax(-1)
+    for control, choice in zip(self._controls, choices, strict=True):
+      past = history.get('train', f'training/{control.name}')
+      value = past[-1][1] if past else control.start
+      values[control.name] = control.moved(value, self._multipliers[choice])
+    return values
+
+
+def _newest(folder: str | os.PathLike[str]) -> pathlib.Path:
+  files = pathlib.Path(folder).expanduser().glob('model-' + '[0-9]' * 6 + '*')
+  if (newest := max(files, default=None)) is None:
+    raise FileNotFoundError(f'{folder} has no file such as model-000001.pkl.')
+  return newest
