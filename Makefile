@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 RUN ?= runs/$$(basename "$${TEXT:-quickstart}")
 export TEXT
 
-.PHONY: demo test lint bench accelerator
+.PHONY: demo test lint reference bench accelerator
 
 demo: $(VENV)/installed
 	$(BIN)/jaxlm train quickstart.gin --output-dir "$(RUN)" $${TEXT:+--text "$$TEXT"}
@@ -20,6 +20,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/installed
+	$(BIN)/python docs/make_api.py > docs/api.md
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)

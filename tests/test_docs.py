@@ -1,8 +1,10 @@
-"""Runs the `python` and `sh` blocks of each page; `gin` blocks are files."""
+"""Runs the `python` and `sh` blocks of each page; a named block is a file."""
 
+import json
 import os
 import pathlib
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -10,20 +12,25 @@ import sys
 import pytest
 from helpers import ROOT
 
-PAGES = [ROOT / 'README.md', *sorted((ROOT / 'docs').glob('*.md'))]
+PAGES = sorted([*ROOT.glob('*.md'), *ROOT.glob('docs/*.md')])
+LONGER = [pytest.mark.slow, pytest.mark.example]
 BLOCK = re.compile(r'^```(python|sh|gin)\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize(
   'page',
-  [p for p in PAGES if BLOCK.search(p.read_text())],
+  [
+    pytest.param(p, marks=LONGER * (p.stem not in ('README', 'layers')))
+    for p in PAGES
+    if BLOCK.search(p.read_text())
+  ],
   ids=lambda p: p.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
   env, names = os.environ | {'XDG_CACHE_HOME': str(tmp_path)}, {}
   for language, code in BLOCK.findall(page.read_text()):
-    if language == 'gin':
+    if re.match(r'# \w+\.(gin|py)\n', code):
       pathlib.Path(code.split()[1]).write_text(code)
     elif language == 'python':
       exec(code, names)
@@ -36,11 +43,36 @@ def test_examples_run(page, tmp_path, monkeypatch):
         assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.example
+def test_the_notebook_runs(monkeypatch):
+  monkeypatch.setenv('MPLBACKEND', 'agg')
+  notebook, names = json.loads((ROOT / 'examples/tour.ipynb').read_text()), {}
+  for cell in notebook['cells']:
+    if cell['cell_type'] == 'code':
+      exec(''.join(cell['source']), names)
+  assert names['losses'][-1] < 0.6 * names['losses'][0]
+  assert len(names['pyplot'].gca().lines) == 2
+  assert names['gap'] < 1e-4
+
+
+def test_the_reference_is_current():
+  reference = runpy.run_path(str(ROOT / 'docs/make_api.py'))['reference']
+  assert reference() == (ROOT / 'docs/api.md').read_text(), 'make reference'
+
+
 def test_links_lead_somewhere():
+  def anchors(page):
+    titles = re.findall(r'^#+ (.*)', page.read_text(), re.MULTILINE)
+    return {re.sub(r'[^\w -]', '', t.lower()).replace(' ', '-') for t in titles}
+
   links = [
-    page.parent / target
+    (page.parent / file if file else page, anchor)
     for page in PAGES
-    for target in re.findall(r'\]\((?!http)([^)#]+)', page.read_text())
+    for file, anchor in re.findall(
+      r'\]\((?!http)([\w./-]*)#?([\w-]*)\)', page.read_text()
+    )
   ]
   assert links
-  assert [link for link in links if not link.exists()] == []
+  assert [file for file, _ in links if not file.exists()] == []
+  assert [(file, x) for file, x in links if x and x not in anchors(file)] == []

@@ -1,0 +1,100 @@
+"""Prints docs/api.md from the docstrings: `make reference`."""
+
+import ast
+import importlib
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+# Each module's public names; None for all that it has.
+MODULES = {
+  'jaxlm': 'load LanguageModel',
+  'jaxlm.layers': None,
+  'jaxlm.models': None,
+  'jaxlm.data': None,
+  'jaxlm.tokenizers': 'load train_bpe Tokenizer',
+  'jaxlm.optimizers': None,
+  'jaxlm.supervised.training': None,
+  'jaxlm.supervised.trainer_lib': None,
+  'jaxlm.supervised.lr_schedules': None,
+  'jaxlm.supervised.callbacks': None,
+  'jaxlm.supervised.history': None,
+  'jaxlm.supervised.decoding': None,
+  'jaxlm.rl': None,
+  'jaxlm.rl.space_serializer': 'create SpaceSerializer BoxSpaceSerializer',
+  'jaxlm.export': 'save to_tensorflow',
+  'jaxlm.importers': 'convert',
+  'jaxlm.testing': 'assert_causal assert_eval_equals_predict',
+  'jaxlm.planning': 'plan',
+  'jaxlm.hosts': 'join',
+  'jaxlm.shapes': 'ShapeDtype signature splice_signatures',
+}
+WITH_METHODS = {
+  *('LanguageModel', 'Layer', 'Context', 'Tokenizer', 'Optimizer', 'Loop'),
+  *('TrainingStepCallback', 'History', 'SerializedModel'),
+}
+
+
+def _is_ours(value: Any) -> bool:
+  is_code = inspect.isclass(value) or inspect.isfunction(value)
+  return is_code and value.__module__.startswith('jaxlm.')
+
+
+def _node(value: Any) -> Any:
+  return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
+
+
+def _arguments(function: Any) -> str:
+  """As the source has them, without their types."""
+  arguments = _node(inspect.unwrap(function)).args
+  arguments.args = [x for x in arguments.args if x.arg not in ('self', 'cls')]
+  for node in ast.walk(arguments):
+    if isinstance(node, ast.arg):
+      node.annotation = None
+  return ast.unparse(arguments)
+
+
+def _signature(name: str, value: Any) -> str:
+  if not inspect.isclass(value):
+    return f'{name}({_arguments(value)})'
+  for node in (_node(x) for x in value.__mro__ if _is_ours(x)):
+    if any(getattr(x, 'name', '') == '__init__' for x in node.body):
+      return f'{name}({_arguments(value.__init__)})'
+  fields = inspect.get_annotations(value)
+  return f'{name}({", ".join(fields)})'
+
+
+def _prose(value: Any) -> str:
+  text = re.sub(r'\n {4,}', ' ', inspect.cleandoc(value.__doc__ or ''))
+  text = re.sub(r'^ {2}([*\w]+):', r'- `\1`:', text, flags=re.MULTILINE)
+  return re.sub(r'^(Args|Attributes|Returns):$', r'\1:\n', text, flags=re.M)
+
+
+def _entry(level: int, name: str, value: Any) -> Iterator[str]:
+  yield f'{"#" * level} {name}'
+  yield f'`{_signature(name, value)}`'
+  if inspect.isfunction(value) or ast.get_docstring(_node(value)):
+    yield _prose(value)
+  for key, member in vars(value).items() if name in WITH_METHODS else ():
+    if inspect.isfunction(member) and member.__doc__ and key[0] != '_':
+      yield from _entry(level + 1, f'{name}.{key}', member)
+
+
+def reference() -> str:
+  parts = [
+    '# API reference',
+    '`make reference` writes this from the docstrings.',
+  ]
+  for path, names in MODULES.items():
+    module = importlib.import_module(path)
+    parts.append(f'## {path}')
+    for name in names.split() if names else sorted(vars(module)):
+      if name[0] != '_' and _is_ours(value := getattr(module, name)):
+        parts += _entry(3, name, value)
+  return '\n\n'.join(filter(None, parts)) + '\n'
+
+
+if __name__ == '__main__':
+  print(reference(), end='')
