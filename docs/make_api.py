@@ -26,7 +26,9 @@ MODULES = {
   'jaxlm.rl.space_serializer': 'create SpaceSerializer BoxSpaceSerializer',
   'jaxlm.export': 'save to_tensorflow',
   'jaxlm.importers': 'convert',
-  'jaxlm.testing': 'assert_causal assert_eval_equals_predict',
+  'jaxlm.testing': (
+    'assert_causal assert_eval_equals_predict assert_isolates_documents'
+  ),
   'jaxlm.planning': 'plan',
   'jaxlm.hosts': 'join',
   'jaxlm.shapes': 'ShapeDtype signature splice_signatures',

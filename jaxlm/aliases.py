@@ -13,6 +13,12 @@ def add(package: str, paths: str) -> None:
       raise AttributeError(name)
     return getattr(sys.modules[package], name)
 
+  def refuse(name: str) -> Any:
+    raise AttributeError(
+      f"{package} has no {name!r}. For Trax's names, see docs/from-trax.md."
+    )
+
+  vars(sys.modules[package])['__getattr__'] = refuse
   for path in paths.split():
     whole = f'{package}.{path}'
     module = sys.modules.setdefault(whole, types.ModuleType(whole))

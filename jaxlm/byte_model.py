@@ -11,11 +11,11 @@ import numpy as np
 from jaxlm import layers as tl
 from jaxlm import sharding
 from jaxlm.checkpoints import Saved
-from jaxlm.decoding import Sampling, generation
+from jaxlm.decoding import Sampling, checks
 from jaxlm.decoding.byte_groups import GroupGenerator
 from jaxlm.decoding.rows import until_stop
 from jaxlm.kernels import hardware
-from jaxlm.layers import files, quantising
+from jaxlm.layers import files, modes, quantising
 
 
 class ByteModel:
@@ -47,7 +47,7 @@ class ByteModel:
   def model(self, mode: str = 'eval') -> Any:
     """New layers with these weights."""
     model = self._model_fn(mode=mode)
-    (quantising if self.quantize else files).adopt(model, self._eval)
+    (quantising if self.quantize else modes).adopt(model, self._eval)
     return model
 
   def generate(
@@ -59,9 +59,9 @@ class ByteModel:
     **options: Any,
   ) -> list[str]:
     """Continues each prompt in turn, with the arguments of `stream`."""
-    prompts, results = generation.listed(prompts), []
-    limits = generation.limits(max_new_tokens, len(prompts))
-    for i, repeat in enumerate(generation.repeats(map(str, prompts))):
+    prompts, results = checks.listed(prompts), []
+    limits = checks.limits(max_new_tokens, len(prompts))
+    for i, repeat in enumerate(checks.repeats(map(str, prompts))):
       pieces = self.stream(
         prompts[i], limits[i], *arguments, repeat=repeat, **options
       )

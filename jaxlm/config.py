@@ -5,6 +5,7 @@ import contextvars
 import difflib
 import functools
 import importlib.util
+import os
 import pathlib
 import re
 import tokenize
@@ -141,7 +142,8 @@ def parse(files: Iterable[str], overrides: Sequence[str] = ()) -> None:
 
 def _parse_file(name: str, parents: tuple[pathlib.Path, ...]) -> None:
   folders = [*(p.parent for p in parents[-1:]), pathlib.Path(), SHIPPED]
-  found = [(f / name).resolve() for f in folders if (f / name).is_file()]
+  paths = (folder / os.path.expanduser(name) for folder in folders)
+  found = [path.resolve() for path in paths if path.is_file()]
   # A file may include the shipped one of its own name.
   path = next((p for p in found if p not in parents), None)
   if path is None:
@@ -219,7 +221,7 @@ def unused_bindings() -> list[str]:
   unused = []
   for key in bindings(written):
     *scope, name = key.split('/')
-    for unknown in sorted(set(scope) - scopes) if key not in used else ():
+    if key not in used and (unknown := min(set(scope) - scopes, default='')):
       close = difflib.get_close_matches(unknown, scopes, n=1)
       raise ValueError(
         f'The binding {key} has no effect: nothing is in scope {unknown!r}.'

@@ -106,9 +106,9 @@ def abstract_eval(f: Callable[..., Tree]) -> Callable[..., Tree]:
 def custom_vjp(
   f: Any, f_fwd: Any, f_bwd: Any, nondiff_argnums: Sequence[int] = ()
 ) -> Any:
-  """`f_bwd` gets the residuals and the output's gradient, and nothing else."""
-  function = jax.custom_vjp(f, tuple(nondiff_argnums))
-  function.defvjp(f_fwd, lambda *args: f_bwd(*args[-2:]))
+  """As in Trax, `f_bwd` has an entry even for each of `nondiff_argnums`."""
+  function = jax.custom_vjp(f)
+  function.defvjp(f_fwd, f_bwd)
   return function
 
 

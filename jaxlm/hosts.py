@@ -19,10 +19,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 _MESSAGE = 4096  # Bytes.
-_DETECTION = {
-  'slurm': 'slurm',
-  'tpu': None,
-}  # With None, JAX tries all it knows.
+# With None, JAX tries all that it knows.
+_DETECTION = {'slurm': 'slurm', 'tpu': None}
 
 
 def join(

@@ -20,16 +20,16 @@ from jaxlm.decoding import (
   Completion,
   Generator,
   Sampling,
-  generation,
+  checks,
   session,
   steps,
 )
-from jaxlm.decoding.generation import Prompt
+from jaxlm.decoding.checks import Prompt
 from jaxlm.decoding.rows import window_at
 from jaxlm.kernels import hardware
-from jaxlm.layers import files, quantising
+from jaxlm.layers import files, modes, quantising
 from jaxlm.layers.errors import Bound
-from jaxlm.shapes import ShapeDtype, splice_signatures
+from jaxlm.shapes import ShapeDtype, power_of_two, splice_signatures
 
 ModelFn = Callable[..., tl.Layer]
 Stop = Collection[int | str] | int | str | None
@@ -86,9 +86,9 @@ class LanguageModel:
     self._held_as = None  # The dtype of the matrices, if it is not their own.
     mesh = None if mesh is None else sharding.make_mesh(mesh)
     self._eval = model_fn(mode='eval')
-    generation.require_shift(self._eval)
+    checks.require_shift(self._eval)
     if isinstance(weights, tl.Layer):
-      files.adopt(self._eval, weights)
+      modes.adopt(self._eval, weights)
     elif isinstance(weights, Saved):
       if any(isinstance(w, Stored) for w in jax.tree.leaves(weights.weights)):
         self._held_as = self.dtype
@@ -104,10 +104,10 @@ class LanguageModel:
     self._mesh = sharding.mesh_of(self._eval.weights)
     self.takes_text = self.tokenizer is not None
     self.takes_source = self._eval.n_in > 1
-    self.has_start_token = generation.has_start_token(self._eval)
+    self.has_start_token = checks.has_start_token(self._eval)
     decoder = model_fn(mode='predict')
     self.max_len = tl.max_len(decoder)
-    self._window = generation.window_size(decoder)
+    self._window = checks.window_size(decoder)
 
   def model(self, mode: str = 'eval') -> tl.Layer:
     """New layers with these weights. Output t predicts token t, as in Trax."""
@@ -118,7 +118,7 @@ class LanguageModel:
     if self.quantize:
       quantising.adopt(model, self._eval, signature)
     else:
-      files.adopt(model, self._eval, signature, dtype)
+      modes.adopt(model, self._eval, signature, dtype)
     return model
 
   def logits(self, tokens: Any, source: Any = None) -> Array:
@@ -144,9 +144,7 @@ class LanguageModel:
     Without a start token, the first has none. Past max_len, a token gets the
     context that `generate` would give it.
     """
-    rows = [
-      generation.encode(t, self.tokenizer) for t in generation.listed(texts)
-    ]
+    rows = [checks.encode(t, self.tokenizer) for t in checks.listed(texts)]
     sources, window = self._sources(source, len(rows)), self._window
     kept = window // 2
     # (row, where the window starts, how many of its tokens are only context)
@@ -164,9 +162,7 @@ class LanguageModel:
 
     scores = [np.zeros(len(row), np.float32) for row in rows]
     for length, group in by_length.items():
-      size = min(
-        max(_SCORED_AT_ONCE // length, 1), 1 << (len(group) - 1).bit_length()
-      )
+      size = min(max(_SCORED_AT_ONCE // length, 1), power_of_two(len(group)))
       for first in range(0, len(group), size):
         batch = group[first : first + size]
         batch += batch[-1:] * (size - len(batch))  # One shape for all.
@@ -181,17 +177,16 @@ class LanguageModel:
         for (i, start, skip), piece, result in zip(
           batch, pieces, results, strict=True
         ):
-          scores[i][start + skip : start + len(piece)] = result[
-            skip : len(piece)
-          ]
+          new = result[skip : len(piece)]
+          scores[i][start + skip : start + len(piece)] = new
     return [row[not self.has_start_token :] for row in scores]
 
   def attribute(
     self, text: Prompt, codes: Sequence[int | str] | None = None
   ) -> list[Attribution]:
     """Ranks control codes, by default the model's, by their fit to a text."""
-    ids = generation.encode(text, self.tokenizer)
-    codes = self.control_codes if codes is None else generation.listed(codes)
+    ids = checks.encode(text, self.tokenizer)
+    codes = self.control_codes if codes is None else checks.listed(codes)
     if self.tokenizer is not None:
       if isinstance(text, str):  # The code takes the place of any <s>.
         ids = ids[len(self.tokenizer.encode('')) :]
@@ -254,8 +249,8 @@ class LanguageModel:
         the batch is split over. A row that ends hands its place to the next.
       on_result: Gets each prompt's index and result, in order, when it is done.
     """
-    prompts = generation.listed(prompts)
-    wanted = generation.limits(max_new_tokens, len(prompts))
+    prompts = checks.listed(prompts)
+    wanted = checks.limits(max_new_tokens, len(prompts))
     found = [Completion('' if isinstance(p, str) else [], []) for p in prompts]
     results: list[Any] = []
 
@@ -334,7 +329,7 @@ class LanguageModel:
     arguments are those of `generate`, except that `stop` takes only ids.
     """
     return self._generator.beam_search(
-      generation.listed(prompts),
+      checks.listed(prompts),
       n_beams,
       max_new_tokens,
       length_penalty,
@@ -361,7 +356,7 @@ class LanguageModel:
   @functools.cached_property
   def _generator(self) -> Generator:
     model = self._model_fn(mode='predict')
-    if not files.mirror(model, self._eval):
+    if not modes.mirror(model, self._eval):
       model = self.model('predict')
     return Generator(model, self.tokenizer, self.dtype, self._leads)
 
@@ -406,10 +401,10 @@ class LanguageModel:
     return result
 
   def _sources(self, source: Any, n_rows: int) -> list[np.ndarray]:
-    rows = [] if source is None else generation.listed(source)
+    rows = [] if source is None else checks.listed(source)
     if len(rows) != n_rows * self.takes_source:
       raise ValueError(
         'A two-input model takes `source=` with a row for each target, and '
         'other models take none.'
       )
-    return [generation.encode(row, self.tokenizer) for row in rows]
+    return [checks.encode(row, self.tokenizer) for row in rows]

@@ -14,8 +14,8 @@ from jaxlm import config, costs, data, optimizers, shapes, sharding
 from jaxlm import layers as tl
 from jaxlm.costs.devices import GIB
 from jaxlm.data.text import require_sizes
-from jaxlm.decoding import sampling, steps
-from jaxlm.layers import files, frame, tree
+from jaxlm.decoding import checks, sampling, steps
+from jaxlm.layers import files, frame, placing
 from jaxlm.optimizers import blocks
 from jaxlm.optimizers.steps import make_context, unpack
 from jaxlm.shapes import Tree
@@ -125,7 +125,7 @@ def plan(
   whole = blocks.chunk_loss([model, loss], own['loss_chunk_size'])
   stack, _ = unpack(batch, tl.Context())
   _init_shapes(whole, stack)
-  tree.log_replicated(whole, mesh)
+  placing.log_replicated(whole, mesh)
 
   optimizer, dtype = own['optimizer'], own['compute_dtype']
   dtype = 'bfloat16' if dtype == 'auto' else dtype
@@ -147,9 +147,7 @@ def plan(
   )
 
   decoder, decoding, cache = build(mode='predict'), None, 0
-  if any(
-    isinstance(x, tl.ShiftRight | tl.Shifted) for _, x in tree.walk(decoder)
-  ):
+  if checks.has_shift(decoder):
     n_rows = sharding.n_batch_shards(mesh)
     decoding, cache = trace_decoding(decoder, mesh, n_rows, dtype)
   return Plan(
@@ -216,7 +214,7 @@ def trace_decoding(
   source = shape((n_rows, longest), 'int32') if model.n_in > 1 else None
   _init_shapes(model, ids if source is None else (source, ids))
   context = make_context(dtype, None)
-  places = list(tree.shardings(model, mesh).values())
+  places = list(placing.shardings(model, mesh).values())
   weights = files.at_places(
     model.weights, jax.tree.unflatten(jax.tree.structure(model.weights), places)
   )

@@ -61,6 +61,11 @@ def splice_signatures(*signatures: Tree) -> Tree:
   return items[0] if len(items) == 1 else tuple(items)
 
 
+def power_of_two(n: int) -> int:
+  """The least that is at least `n`. Rounding so keeps the shapes few."""
+  return 1 << (n - 1).bit_length()
+
+
 def assert_shape_equals(array: Any, shape: Sequence[int]) -> None:
   if tuple(array.shape) != tuple(shape):
     raise AssertionError(f'Expected shape {tuple(shape)}, got {array.shape}.')

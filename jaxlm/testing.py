@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
-from jaxlm.decoding import session
-from jaxlm.layers import files, frame, printing, tree
+from jaxlm.decoding import checks, session
+from jaxlm.layers import frame, modes, printing, tree
 from jaxlm.layers.detached import Detached
 from jaxlm.shapes import Tree
 
@@ -47,7 +47,7 @@ class _Subject:
       shapes.signature([*self.sources, self.target])
     )
     if weights is not None:
-      files.adopt(model, weights, self.signature)
+      modes.adopt(model, weights, self.signature)
     else:
       model.init(self.signature, jax.random.PRNGKey(seed))
       # Weights that start at zero would hide the layers before them.
@@ -102,15 +102,15 @@ class _Runner:
     return floats | {'': jax.tree.leaves(y)[:1]}, made, state, notes
 
   def __call__(
-    self, x: np.ndarray, state: Tree, valid: Any, every_layer: bool
+    self, x: np.ndarray, state: Tree, every_layer: bool, **context: Any
   ) -> tuple[Outputs, Tree]:
     inputs = (*self._sources, x) if self._sources else x
-    inputs, context = sharding.shard_batch(
-      (inputs, tl.Context(valid)), self._mesh
+    inputs, own = sharding.shard_batch(
+      (inputs, tl.Context(**context)), self._mesh
     )
     with jax.default_matmul_precision('highest'):
       outputs, choices, state, notes = self._program(
-        every_layer, inputs, self.model.weights, state, context
+        every_layer, inputs, self.model.weights, state, own
       )
     notes.enforce()
     outputs, choices = jax.device_get((outputs, choices))
@@ -167,7 +167,9 @@ def _decode(
   results, start = [], 0
   for chunk in chunks:
     x = spread[:, start : start + chunk.shape[1]]
-    outputs, state = run(x, state, None if valid.all() else chunk, every_layer)
+    outputs, state = run(
+      x, state, every_layer, valid=None if valid.all() else chunk
+    )
     results.append(outputs)
     start += chunk.shape[1]
 
@@ -302,7 +304,7 @@ def assert_eval_equals_predict(
   subject = _Subject(model_fn, inputs, weights, mesh, seed, length)
   model, target = subject.model, subject.target
   decoder = model_fn(mode='predict')
-  files.adopt(decoder, model)
+  modes.adopt(decoder, model)
   if shift is None:
     shifts = [layer.n_positions for layer in tree.find(model, tl.ShiftRight)]
     shift = sum(shifts) + len(tree.find(model, tl.Shifted))
@@ -313,7 +315,7 @@ def assert_eval_equals_predict(
   def compare(
     chunks: list[np.ndarray], every_layer: bool
   ) -> tuple[Outputs, Outputs]:
-    expected, _ = evaluate(target, model.state, None, every_layer)
+    expected, _ = evaluate(target, model.state, every_layer)
     return expected, _decode(predict, decoder.state, fed, chunks, every_layer)
 
   schedules = _schedules(
@@ -351,12 +353,12 @@ def assert_causal(
   subject = _Subject(model_fn, inputs, weights, mesh, seed, length)
   model, target = subject.model, subject.target
   trained = model_fn(mode='train')
-  files.adopt(trained, model)
-  shifts = bool(tree.find(model, tl.ShiftRight) or tree.find(model, tl.Shifted))
+  modes.adopt(trained, model)
+  shifts = checks.has_shift(model)
   other = subject.rng.permutation(target.ravel()).reshape(target.shape)
 
   def early(run: _Runner, x: np.ndarray, n: int, every_layer: bool) -> Outputs:
-    outputs, _ = run(x, run.model.state, None, every_layer)
+    outputs, _ = run(x, run.model.state, every_layer)
     return {
       path: [
         y[:, : n + (shifts and y.shape[1] == x.shape[1])]
@@ -387,8 +389,47 @@ def assert_causal(
       functools.partial(compare, run, n),
       atol,
       rtol,
-      f'In {mode} mode, inputs from position {n} on change earlier outputs',
+      f'In {mode} mode, inputs from position {n} on change outputs too early',
     )
     for mode, run in runs.items()
     for n in cuts
+  )
+
+
+def assert_isolates_documents(
+  model_fn: Callable[..., tl.Layer],
+  inputs: Tree = None,
+  *,
+  weights: tl.Layer | None = None,
+  mesh: sharding.MeshLike = None,
+  length: int = 256,
+  atol: float = 1e-5,
+  rtol: float = 1e-5,
+  seed: int = 0,
+) -> float:
+  """Packs two documents into each row, changes the first and watches the other.
+
+  The arguments are those of `assert_causal`, and so is the result.
+  """
+  subject = _Subject(model_fn, inputs, weights, mesh, seed, length)
+  run, target = _Runner(subject.model, subject.sources), subject.target
+  cut, changed = target.shape[1] // 2, target.copy()
+  changed[:, :cut] = np.roll(target[:, :cut], 1, axis=0)
+  segments = np.zeros(target.shape[:2], np.int32)
+  segments[:, cut:] = 1
+
+  def late(x: np.ndarray, every_layer: bool) -> Outputs:
+    outputs, _ = run(x, run.model.state, every_layer, segments=segments)
+    return {
+      path: [y[:, cut:] for y in values if y.ndim > 1]
+      for path, values in outputs.items()
+      if not path.startswith(_CHOICE)
+    }
+
+  return _require_close(
+    run.model,
+    lambda every_layer: (late(target, every_layer), late(changed, every_layer)),
+    atol,
+    rtol,
+    'A packed document depends on the one before it',
   )

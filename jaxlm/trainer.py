@@ -3,7 +3,7 @@
 import os
 import time
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from jaxlm import cli
 
@@ -35,24 +35,26 @@ def _main(argv: list[str]) -> None:
   if len(argv) > 1:
     raise app.UsageError(f'Expected only flags, not {argv[1]!r}.')
   given = flags.FLAGS
+  logging.set_verbosity(logging.WARNING)  # app.run lets libraries chatter.
   bindings = [*given.config]
-  bindings += [f'train.model = @{given.model}'] if given.model else []
-  for name, value in (
-    ('dataset_name', given.dataset),
-    ('data_dir', given.data_dir),
-  ):
-    bindings += [f'data_streams.{name} = {value!r}'] if value else []
-  options = {
-    'output-dir': given.output_dir or time.strftime('~/jaxlm/%F_%H%M%S')
-  }
+  if given.model:
+    bindings.append(f'train.model = @{given.model}')
+  if given.dataset:
+    bindings.append(f'data_streams.dataset_name = {given.dataset!r}')
+  if given.data_dir:
+    bindings.append(f'data_streams.data_dir = {given.data_dir!r}')
+  folder = given.output_dir or time.strftime('~/jaxlm/%Y%m%d_%H%M%S')
+  options = {'output-dir': folder}
   if address := given.gpu_cluster_chief_ip:
-    options |= {
-      'coordinator': f'{address}:{given.gpu_cluster_port or 5005}',
-      'n-hosts': given.gpu_cluster_n_hosts or 1,
-      'host-id': given.gpu_cluster_host_id or 0,
-    }
-  os.environ |= {'JAX_DEBUG_NANS': '1'} if given.jax_debug_nans else {}
-  os.environ |= {'JAX_DISABLE_JIT': '1'} if given.disable_jit else {}
+    if not given.output_dir:
+      raise app.UsageError('Several hosts need one --output_dir.')
+    options['coordinator'] = f'{address}:{given.gpu_cluster_port or 5005}'
+    options['n-hosts'] = given.gpu_cluster_n_hosts or 1
+    options['host-id'] = given.gpu_cluster_host_id or 0
+  if given.jax_debug_nans:
+    os.environ['JAX_DEBUG_NANS'] = '1'
+  if given.disable_jit:
+    os.environ['JAX_DISABLE_JIT'] = '1'
   cli.run(
     [
       'train',

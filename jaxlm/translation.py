@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxlm import extras
-from jaxlm.decoding import generation
+from jaxlm.decoding import checks
 from jaxlm.language_model import LanguageModel
 
 _BATCH = 32
@@ -19,7 +19,7 @@ def translate(
   """Each source's best beam, cut off at twice the source's length and 16."""
   if not lm.takes_source:
     raise ValueError('Translation needs a model with a source and a target.')
-  lengths = [len(generation.encode(text, lm.tokenizer)) for text in sources]
+  lengths = [len(checks.encode(text, lm.tokenizer)) for text in sources]
   order = sorted(range(len(sources)), key=lengths.__getitem__)
   results: dict[int, str] = {}
   for first in range(0, len(order), _BATCH):

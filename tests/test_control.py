@@ -181,7 +181,7 @@ def test_what_a_schedules_policy_sees(tmp_path):
   make(history_of(4, learning_rate=0.1, odd=np.nan))(0)
   jax.effects_barrier()
   assert_close(seen[-1][0], np.float32([[x, 0, 7.5] for x in (10, 10, 10, 9)]))
-  with pytest.raises(ValueError, match=r'has no .*training/odd'):
+  with pytest.raises(ValueError, match=r'has no step with .*training/odd'):
     make(history_of(2, learning_rate=0.1))(0)
   with pytest.raises(FileNotFoundError, match='model-000001'):
     rl.PolicySchedule(policy_dir=tmp_path / 'none')
@@ -220,15 +220,16 @@ def test_a_policy_steers_a_loop_across_a_restart(tmp_path):
     loop = Loop(
       tiny_lm(n_layers=0),
       TrainTask(lm_batches(), loss, optimizers.Adam(), schedule, 2),
-      eval_tasks=EvalTask(lm_batches(), [loss], ['loss']),
+      eval_tasks=[EvalTask(lm_batches(), [loss], ['loss']) for _ in range(2)],
       output_dir=folder,
       n_devices=1,
     )
     loop.run(n_steps)
     return loop
 
-  train(policy(), 4, tmp_path / 'run')
-  steered, expected = train(policy(), 2, tmp_path / 'run'), train(by_hand, 6)
+  schedule = policy()
+  train(schedule, 4, tmp_path / 'run')
+  steered, expected = train(schedule, 2, tmp_path / 'run'), train(by_hand, 6)
   assert_close(steered.model.weights, expected.model.weights)
   rates = steered.history.get('train', 'training/learning_rate')
   assert [rate for _, rate in rates] == pytest.approx(

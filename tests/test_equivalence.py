@@ -393,3 +393,11 @@ def test_a_bare_layer_can_be_checked():
   assert testing.assert_eval_equals_predict(RunningMean, floats(3, 9, 4))
   with pytest.raises(AssertionError, match='Forgetful'):
     testing.assert_eval_equals_predict(Forgetful, floats(3, 9, 4))
+
+
+def test_a_leak_between_packed_documents_is_found():
+  assert testing.assert_isolates_documents(MODELS['like GPT-2']) < 1e-6
+  with pytest.raises(
+    AssertionError, match='first layer to differ is RunningMean'
+  ):
+    testing.assert_isolates_documents(MODELS['own layer'])

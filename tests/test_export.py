@@ -302,3 +302,12 @@ def test_other_models_are_refused_with_the_reason(options, reason, tmp_path):
   with pytest.raises(ValueError, match=f'neither GPT-2 nor Llama.*{reason}'):
     export.save(lm, tmp_path / 'out', 'hf')
   assert not list(tmp_path.iterdir())
+
+
+def test_an_exported_byte_tokenizer_keeps_the_text_around_a_bad_byte(tmp_path):
+  own = jaxlm.tokenizers.load('byte')
+  written = export.tokenizer.write(own, tmp_path)
+  text = ''.join(map(chr, range(0x250))) + ' 日本 🙂 café'
+  assert written.encode(text).ids == list(text.encode())
+  cut = list(text.encode())[:-1]
+  assert written.decode(cut) == own.decode(cut) == text[:-1] + '\ufffd'

@@ -2,12 +2,17 @@
 
 import functools
 import itertools
+import os
 import re
+import shlex
 import shutil
 import signal
+import subprocess
+import sys
 
 import gin
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -25,8 +30,9 @@ from helpers import (
 )
 from test_cli import logged, refuse, stored, succeed
 from test_decoding import kept, language_model
+from test_docs import BLOCK
 from test_efficient_attention import buckets_of, dense, spread
-from test_equivalence import MODELS
+from test_equivalence import MODELS, reformer_lm
 from test_imports import save_ranks
 from test_loop import contents
 from test_pipelines import DOCUMENTS, prepared
@@ -35,6 +41,7 @@ import jaxlm
 from jaxlm import config, data, models, optimizers, tokenizers
 from jaxlm import layers as tl
 from jaxlm.decoding import Sampling, sampling
+from jaxlm.layers import choices, patterns
 from jaxlm.supervised import trainer_lib, training
 
 slow = pytest.mark.slow
@@ -272,6 +279,28 @@ def test_one_chunk_and_one_bucket_is_full_shared_qk_attention():
 
 
 @slow
+def test_a_bfloat16_backward_pass_has_the_forward_buckets(monkeypatch):
+  used, hashes, choose, best = [], [], patterns.choose, choices._best
+  hashed = functools.partial(tl.LSHSelfAttention, chunk_len=4, n_buckets=16)
+  tokens = ids(8, 32)
+  model = reformer_lm(n_layers=2, attention_type=hashed, dropout=0.1)
+  ready(model, tokens)
+  monkeypatch.setattr(
+    patterns, 'choose', lambda *a, **k: used.append(1) or choose(*a, **k)
+  )
+  monkeypatch.setattr(choices, '_best', lambda *a: hashes.append(1) or best(*a))
+
+  def loss(weights):
+    context = tl.Context(dtype=jnp.bfloat16)
+    y, _ = model.pure_fn(tokens, weights, model.state, KEY, context=context)
+    return (y * floats(*y.shape)).sum()
+
+  jax.eval_shape(jax.grad(loss), model.weights)
+  # Each block takes buckets in both passes, and works them out only once.
+  assert (len(used), len(hashes)) == (4, 2)
+
+
+@slow
 def test_copying_falls_to_chance_without_the_lsh_output():
   folder = ROOT / 'testdata' / 'copy'
   config.parse(['reformer_copy.gin', str(folder / 'narrow.gin')])
@@ -423,6 +452,55 @@ def test_a_failed_save_fails_the_command(last, folder, monkeypatch):
   message = refuse(*train('run', last))
   assert re.search('Could not save step 4.*No space left', message)
   assert contents(folder / 'run' / 'checkpoints' / '2') == before
+
+
+# Counts the changes that a save makes to files, and dies before the n-th.
+DYING = """
+import os, signal, sys
+from jaxlm import cli
+
+n, count = int(sys.argv.pop(1)), 0
+
+def hook(event, args):
+  global count
+  writes = event == 'open' and args[2] & (os.O_WRONLY | os.O_RDWR)
+  if writes or event in ('os.mkdir', 'os.rename', 'os.remove', 'os.rmdir'):
+    in_rmtree = event in ('os.remove', 'os.rmdir') and args[1] != -1
+    if in_rmtree or '/checkpoints/' in str(args[0]):
+      count += 1
+      os.write(1, b'+')
+      if count == n:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(hook)
+cli.main()
+"""
+
+
+@slow
+def test_kills_at_ten_points_of_a_save(folder):
+  env = os.environ | {'XDG_CACHE_HOME': str(folder), 'JAX_PLATFORMS': 'cpu'}
+
+  def launch(run, n):
+    shutil.copytree('start', run)
+    command = [sys.executable, '-c', DYING, str(n), *train(run, 4)]
+    return subprocess.run(command, env=env, capture_output=True, timeout=180)
+
+  succeed(*train('start', 2))
+  whole = launch('whole', 0)
+  assert whole.returncode == 0, whole.stderr
+  succeed(*train('whole', 6))
+  n_changes, resumed = whole.stdout.count(b'+'), set()
+  assert n_changes >= 10
+  for n in np.linspace(1, n_changes, 10).astype(int):
+    run = f'killed{n}'
+    assert launch(run, n).returncode == -signal.SIGKILL
+    last = max(filter(str.isdigit, os.listdir(f'{run}/checkpoints')))
+    assert f'resumed at step {last}' in succeed(*train(run, 6)).stderr
+    assert_same(stored(run), stored('whole'))
+    assert os.listdir(f'{run}/checkpoints') == ['6']
+    resumed.add(last)
+  assert resumed == {'2', '4'}
 
 
 @slow
@@ -587,3 +665,47 @@ def test_a_gpu_step_has_the_kernel_that_the_log_names(packed, dropout, caplog):
     assert ('__cudnn$fmha' in program) == (named == 'cudnn')
   with pytest.raises((ValueError, tl.LayerError), match='needs bfloat16'):
     compiled('float32', attention_kernel='cudnn')
+
+
+# Installing.
+
+STRICT = """
+import sys, warnings
+sys.modules['tensorflow'] = None
+for kind in (DeprecationWarning, PendingDeprecationWarning, FutureWarning):
+  warnings.filterwarnings('error', category=kind, module='jaxlm')
+"""
+
+
+@slow
+def test_the_readme_runs_from_a_wheel_without_tensorflow_or_warnings(tmp_path):
+  source, site = tmp_path / 'source', tmp_path / 'site'
+  ignored = shutil.ignore_patterns(
+    '.*', 'runs', 'build', '*.egg-info', 'test*s', 'testdata'
+  )
+  shutil.copytree(ROOT, source, ignore=ignored)
+  env = os.environ | {'PYTHONPATH': str(site), 'XDG_CACHE_HOME': str(tmp_path)}
+
+  def python(*args):
+    result = subprocess.run(
+      [sys.executable, *args],
+      cwd=tmp_path,
+      env=env,
+      capture_output=True,
+      text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+  python('-m', 'pip', 'install', '--no-deps', '--target', site, source)
+  (site / 'sitecustomize.py').write_text(STRICT)
+  probe = 'import sys, jaxlm; print(jaxlm.__file__, sys.modules["tensorflow"])'
+  assert python('-c', probe) == f'{site}/jaxlm/__init__.py None\n'
+  blocks = BLOCK.findall((ROOT / 'README.md').read_text())
+  assert blocks
+  for language, code in blocks:
+    if language == 'python':
+      python('-c', code)
+    else:
+      for line in code.splitlines():
+        python('-m', *shlex.split(line, comments=True))

@@ -296,5 +296,5 @@ def _reading(path: pathlib.Path) -> Iterator[None]:
   try:
     yield
   except Exception as error:  # Orbax raises bare Exceptions.
-    cause = str(error.__cause__ or error).splitlines()[0][:200]
+    cause = str(error.__cause__ or error).partition('\n')[0][:200]
     raise ValueError(f'{path} is truncated or damaged: {cause}') from error

@@ -1,6 +1,7 @@
 """What every kind of checkpoint holds."""
 
 import contextlib
+import json
 import os
 import pathlib
 import shutil
@@ -91,3 +92,14 @@ def new_folder(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
     os.replace(draft, path)
   finally:
     shutil.rmtree(draft, ignore_errors=True)
+
+
+def read_json(path: pathlib.Path) -> dict[str, Any]:
+  """An object, which is empty if there is no such file."""
+  try:
+    fields = json.loads(path.read_bytes()) if path.exists() else {}
+  except (ValueError, RecursionError) as error:
+    raise ValueError(f'{path} is not valid JSON: {error}') from None
+  if not isinstance(fields, dict):
+    raise ValueError(f'{path} does not hold a JSON object.')
+  return fields

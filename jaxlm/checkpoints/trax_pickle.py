@@ -130,5 +130,5 @@ def read(path: pathlib.Path) -> Saved:
   except Exception as error:  # A damaged pickle can fail in any way.
     raise ValueError(
       f'{source} is truncated, damaged or not a Trax checkpoint: '
-      f'{error or type(error).__name__}'
+      f'{str(error) or type(error).__name__}'
     ) from None

@@ -1,6 +1,7 @@
 """`jaxlm train`, `jaxlm plan` and `jaxlm check`."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -14,10 +15,12 @@ def _anchored(name: str | None) -> str | None:
   return os.path.abspath(name) if name and is_local else name
 
 
-def _parse(configs: tuple[str, ...], bindings: tuple[str, ...]) -> None:
+def _parse(
+  configs: Sequence[str], imports: Sequence[str], bindings: Sequence[str]
+) -> None:
   from jaxlm import config
 
-  config.parse(configs, bindings)
+  config.parse(configs, [*(f'import {name}' for name in imports), *bindings])
 
 
 def _bind(values: dict[str, Any]) -> None:
@@ -42,7 +45,8 @@ def _bind(values: dict[str, Any]) -> None:
 def _bind_data(text: str | None, data: tuple[str, ...]) -> None:
   _bind(
     {
-      'jaxlm.data.text_inputs.path': text and os.path.abspath(text),
+      'jaxlm.data.text_inputs.path': text
+      and os.path.abspath(os.path.expanduser(text)),
       '{}.data': [*map(_anchored, data)] or None,
     }
   )
@@ -110,7 +114,7 @@ def train(
     raise click.UsageError('Give a gin file, such as quickstart.gin.')
   if n_heads and not init_from:
     raise click.UsageError('--n-heads describes the source of --init-from.')
-  _parse(configs, (*(f'import {name}' for name in imports), *bindings))
+  _parse(configs, imports, bindings)
   _bind_data(text, data)
   owner = 'trainer_lib.train.init_' if init_from else '{}.'
   _bind(
@@ -161,12 +165,11 @@ def plan(
   **target: Any,
 ) -> None:
   """Print an experiment's memory and FLOPs, with no accelerator."""
-  os.environ['JAX_PLATFORMS'] = (
-    'cpu'  # A run may be using the one that is here.
-  )
+  # A run may be using the accelerator that is here.
+  os.environ['JAX_PLATFORMS'] = 'cpu'
   from jaxlm import config, planning
 
-  _parse(configs, (*(f'import {name}' for name in imports), *bindings))
+  _parse(configs, imports, bindings)
   _bind_data(text, data)
   config.require_macros()
   click.echo(planning.plan(**target))
@@ -211,7 +214,7 @@ def check(
   if sources[0].endswith('.gin'):
     for module in imports:
       importlib.import_module(module)
-    _parse(sources, bindings)
+    _parse(sources, (), bindings)
     config.require_macros()
     model_fn = config.with_vocab_size(config.bound_model(gin.config_str()), 256)
     weights = None
@@ -240,3 +243,24 @@ def check(
     raise click.ClickException(str(error)) from None
   for how, gap in gaps.items():
     click.echo(f'ok  eval equals predict {how}: {gap:.1e}')
+  _check_packing(model_fn, settings)
+
+
+def _check_packing(model_fn: Any, settings: dict[str, Any]) -> None:
+  """For the user's own layers. A leak fails only a config that packs rows."""
+  import gin
+
+  from jaxlm import config, testing
+  from jaxlm.layers import tree
+
+  model, bound = model_fn(mode='eval'), config.settings(gin.config_str())
+  if tree.is_built_in(model) or model.n_in > 1:
+    return
+  try:
+    gap = testing.assert_isolates_documents(model_fn, **settings)
+    click.echo(f'ok  packed documents: {gap:.1e}')
+  except (AssertionError, ValueError) as error:
+    packs = 'prepared_inputs' in repr(bound.get('train.inputs'))
+    if packs and bound.get('prepared_inputs.isolate', True):
+      raise click.ClickException(str(error)) from None
+    click.echo(f'--  not for packed rows. {error}')

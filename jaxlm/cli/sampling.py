@@ -142,7 +142,8 @@ def _drop_unused(settings: dict[str, Any]) -> None:
     if click.get_current_context().get_parameter_source(name) is _TYPED:
       flag = name.replace('_', '-')
       raise click.UsageError(f'--{flag} has no effect {reason}.')
-  for name in settings.keys() - (given - dict(unused).keys()):
+  kept = given - {name for name, _ in unused}
+  for name in settings.keys() - kept:
     del settings[name]
 
 
@@ -167,12 +168,14 @@ def _read(path: pathlib.Path) -> list[_Request]:
     is_ids = isinstance(prompt, list) and all(type(i) is int for i in prompt)
     if not (is_ids or isinstance(prompt, str)):
       raise ValueError(f'{place}, has no "prompt" that is a text or ids.')
-    if n is not None and not (type(n) in (int, float) and n >= 0 == n % 1):
+    if n is not None and not (
+      type(n) in (int, float) and n >= 0 and n % 1 == 0
+    ):
       raise ValueError(f'{place}: "{_LIMIT}" must be a count, not {n!r}.')
-    for key in known.keys() & {*_SAMPLING, 'seed', 'stop', 'ban', *_OUTPUTS}:
+    if taken := known.keys() & {*_SAMPLING, 'seed', 'stop', 'ban', *_OUTPUTS}:
       raise ValueError(
-        f'{place}, has "{key}", which is an option or a result of the command. '
-        'Rename or remove it.'
+        f'{place}, has "{min(taken)}", which is an option or a result of the '
+        'command. Rename or remove it.'
       )
     requests.append(_Request(fields, prompt, n))
   if not requests:

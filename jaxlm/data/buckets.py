@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlm.config import configurable
 from jaxlm.data.steps import Step, as_step, length_of
+from jaxlm.shapes import power_of_two
 
 
 def _stack(
@@ -16,7 +17,7 @@ def _stack(
   """Pads with zeros: to the longest, or so that few shapes occur."""
   shape = np.max([x.shape for x in arrays], axis=0).astype(int).tolist()
   if shape and boundary is not None:
-    power = 1 << (shape[0] - 1).bit_length()
+    power = power_of_two(shape[0])
     if strict:
       shape[0] = max(-(-shape[0] // boundary), 1) * boundary
     else:

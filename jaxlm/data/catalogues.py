@@ -5,9 +5,9 @@ import pathlib
 from collections.abc import Iterator, Mapping
 
 from jaxlm import extras
+from jaxlm.checkpoints.saved import read_json
 from jaxlm.data import shards
 from jaxlm.data.shards import Record, Shard
-from jaxlm.tokenizers.base import read_json
 
 INFO = 'dataset_info.json'
 Splits = Mapping[str, list[Shard]]
@@ -45,10 +45,8 @@ def _of_length(path: pathlib.Path, length: int) -> Shard:
 def tfds(name: str, data_dir: str | os.PathLike[str] | None) -> Splits:
   """Finds 'name[/config][:version]', or has TFDS download and prepare it."""
   root = data_dir or os.environ.get('TFDS_DATA_DIR', '~/tensorflow_datasets')
-  root, (path, _, version) = (
-    pathlib.Path(root).expanduser(),
-    name.partition(':'),
-  )
+  root = pathlib.Path(root).expanduser()
+  path, _, version = name.partition(':')
   found = [
     info.parent
     for pattern in (path, f'{path}/*')  # Without its config, if it has but one.

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
+from jaxlm.checkpoints.saved import read_json
 from jaxlm.config import configurable
 from jaxlm.data import preparing, text
 from jaxlm.data.inputs import Packed, TokenInputs
-from jaxlm.tokenizers.base import read_json
 
 Folder = str | os.PathLike[str]
 
@@ -23,19 +23,15 @@ class Corpus:
 
   def __init__(self, folder: Folder, held_out: float) -> None:
     path = pathlib.Path(folder).expanduser()
-    self._file, self.manifest = (
-      path / preparing.TOKENS,
-      read_json(path / preparing.MANIFEST),
-    )
+    self._file = path / preparing.TOKENS
+    self.manifest = read_json(path / preparing.MANIFEST)
     if not self.manifest or not self._file.exists():
       raise FileNotFoundError(
         f'{folder} is not a folder of tokens from `jaxlm data prepare`.'
       )
     saved.require_known_format(self.manifest.get('format'), path)
-    self._dtype, self.size = (
-      np.dtype(self.manifest['dtype']),
-      self.manifest['tokens'],
-    )
+    self._dtype = np.dtype(self.manifest['dtype'])
+    self.size = self.manifest['tokens']
     for file, n_bytes in (
       (self._file, self.size * self._dtype.itemsize),
       (path / preparing.ENDS, self.manifest['documents'] * 8),

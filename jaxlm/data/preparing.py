@@ -15,6 +15,7 @@ from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
 from jaxlm.data import control, tfrecords
 from jaxlm.data.sources import Source
+from jaxlm.shapes import power_of_two
 
 MANIFEST, TOKENS, ENDS = 'prepared.json', 'tokens.bin', 'ends.bin'
 _GROUP = 2**18  # The characters that a thread takes at a time.
@@ -95,7 +96,7 @@ def stats(source: Source, tokenizer: tokenizers.Source = 'byte') -> Any:
     total, histogram = 0, collections.Counter[int]()
     for length, count in sorted(counter.items()):
       total += length * count
-      histogram[length and 1 << (length - 1).bit_length()] += count
+      histogram[length and power_of_two(length)] += count
     return {
       'total': total,
       'min': min(counter),
@@ -130,7 +131,8 @@ def prepare(
     length: With a control code, that of TFRecords of `input` and `output`.
   """
   cuts = control_code and format == 'tfrecords'
-  if (length or 0) < 2 if cuts else length is not None:
+  is_valid = (length or 0) >= 2 if cuts else length is None
+  if not is_valid:
     raise ValueError(
       'A length, of 2 or more, goes with TFRecords that have a control code.'
     )

@@ -94,10 +94,8 @@ def sequence_copy_inputs(
     n = rng.choice(lengths)
     word = rng.integers(1, vocab_size - 1, (batch_size, n))
     rows, weights = np.zeros((2, batch_size, 2 * n + 2), np.int32)
-    rows[:, 1 : n + 1], rows[:, n + 2 :] = (
-      word,
-      word[:, :: -1 if reverse else 1],
-    )
+    rows[:, 1 : n + 1] = word
+    rows[:, n + 2 :] = word[:, ::-1] if reverse else word
     weights[:, n + 2 :] = 1
     return rows, rows, weights
 

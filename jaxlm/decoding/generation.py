@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import numbers
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -10,80 +9,21 @@ import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm import sharding
-from jaxlm.decoding import beams, sampling, session
+from jaxlm.decoding import beams, checks, sampling, session
 from jaxlm.decoding.batches import Batch
+from jaxlm.decoding.checks import Prompt
 from jaxlm.decoding.rows import Row, window_at
 from jaxlm.decoding.sampling import Sampling
 from jaxlm.decoding.slots import Pieces, Prefilled, Slots
 from jaxlm.layers import tree
+from jaxlm.shapes import power_of_two
 from jaxlm.tokenizers import Detokenizer, Tokenizer
 
-Prompt = str | Sequence[int] | np.ndarray
-_NO_LIMIT = 2**30
 _AHEAD = 1024  # The most new tokens that a cache is made for at first.
 # For each device that the batch is split over:
 _ROWS = 32  # The default batch.
 _READ_AT_ONCE = 1024  # Tokens in a prefill, unless one prompt has more.
 _BATCHES_AT_ONCE = 32  # These are finished first, so that results keep coming.
-
-
-def has_start_token(model: tl.Layer) -> bool:
-  return not tree.find(model, tl.Shifted)
-
-
-def require_shift(model: tl.Layer) -> None:
-  if has_start_token(model) and not tree.find(model, tl.ShiftRight):
-    raise ValueError(
-      'A language model begins with tl.ShiftRight, so that output t predicts '
-      'token t; this one has none.'
-    )
-
-
-def window_size(model: tl.Layer) -> int:
-  """How many tokens a model can read or write at once."""
-  return (tl.max_len(model) or _NO_LIMIT) + (not has_start_token(model))
-
-
-def listed(prompts: Iterable[Any]) -> list[Any]:
-  if isinstance(prompts, str):
-    raise ValueError(
-      f'Expected a list; for one string, pass [{prompts[:20]!r}].'
-    )
-  return list(prompts)
-
-
-def repeats(items: Iterable[Hashable]) -> Iterator[int]:
-  """How many times each has come before."""
-  counts: collections.Counter[Hashable] = collections.Counter()
-  for item in items:
-    yield counts[item]
-    counts[item] += 1
-
-
-def limits(max_new_tokens: Any, n_prompts: int) -> list[int]:
-  """One for each prompt, from one for all or a list. None is no limit."""
-  each = max_new_tokens
-  each = list(each) if np.ndim(each) else [each] * n_prompts
-  if len(each) != n_prompts:
-    raise ValueError(
-      f'max_new_tokens has {len(each)} entries for {n_prompts} prompts.'
-    )
-  return [
-    _NO_LIMIT if n is None else min(_count('max_new_tokens', n), _NO_LIMIT)
-    for n in each
-  ]
-
-
-def _count(name: str, n: Any, least: int = 0) -> int:
-  if not (
-    isinstance(n, numbers.Real) and n % 1 == 0 and int(float(n)) >= least
-  ):
-    raise ValueError(f'{name} must be a count from {least} up, not {n!r}.')
-  return int(float(n))
-
-
-def _power_of_two(n: int) -> int:
-  return 1 << (n - 1).bit_length()
 
 
 class Generator:
@@ -100,9 +40,9 @@ class Generator:
     dtype: Any = None,
     leads: Collection[int] = (),
   ) -> None:
-    require_shift(model)
+    checks.require_shift(model)
     self._model, self._tokenizer, self._dtype = model, tokenizer, dtype
-    self._window, self._leads = window_size(model), leads
+    self._window, self._leads = checks.window_size(model), leads
 
   def __call__(
     self,
@@ -126,16 +66,20 @@ class Generator:
       raise ValueError('seed and logprobs cannot be negative.')
     settings = settings.checked()
     stop_texts = [s for s in stop if isinstance(s, str)]
-    stop_ids = _id_set([s for s in stop if not isinstance(s, str)], 'stop')
+    stop_ids = checks.id_set(
+      [s for s in stop if not isinstance(s, str)], 'stop'
+    )
     if '' in stop_texts:
       raise ValueError('A stop string cannot be empty.')
     if stop_texts:  # Only the host sees those, and till then a slot is wasted.
       latency = min(latency, 0.03)
-    wanted = limits(max_new_tokens, len(prompts))
+    wanted = checks.limits(max_new_tokens, len(prompts))
     rows = list(self._rows(prompts, wanted, seed, bool(stop_texts)))
     size = min(self._batch_size(batch_size), len(rows))
     readers = [self, draft] if isinstance(draft, Generator) else [self]
-    n_guesses = 0 if draft is None else _count('draft_length', n_guesses, 1)
+    n_guesses = (
+      0 if draft is None else checks.as_count('draft_length', n_guesses, 1)
+    )
     if n_guesses:
       self._check_draft(readers[-1], rows)
 
@@ -146,7 +90,7 @@ class Generator:
     for part in self._parts(rows, _BATCHES_AT_ONCE * size):
       # A row that has filled its window or its cache goes on in the next round.
       while part := [row for row in part if row.wanted]:
-        n_slots = min(size, _power_of_two(len(part)))
+        n_slots = min(size, power_of_two(len(part)))
         slots = Slots(n_slots, start, stop_ids, stop_texts, n_guesses)
         yield from slots.decode(self._prefill(part, n_slots, readers))
 
@@ -162,7 +106,7 @@ class Generator:
     """Each prompt's beams, as text or ids and without end tokens."""
     if any(isinstance(each, str) for each in stop):
       raise ValueError('Beam search stops at ids, and not at strings.')
-    ends = _id_set(stop, 'stop')
+    ends = checks.id_set(stop, 'stop')
     wanted = [max(max_new_tokens, 0)] * len(prompts)
     rows = list(self._rows(prompts, wanted, 0, False))
     if any(row.start for row in rows):
@@ -175,7 +119,7 @@ class Generator:
     for alike in self._parts(rows, len(rows)):
       for first in range(0, len(alike), size):
         batch = alike[first : first + size]
-        end = self._make_room(batch, _NO_LIMIT)
+        end = self._make_room(batch, checks.NO_LIMIT)
         started = self._read(self._windows(batch), batch, end)
         banned = self._banned(ban, ends, started.vocab_size)
         room = np.array([row.room for row in batch])
@@ -194,15 +138,17 @@ class Generator:
   def _output(self, row: Row, ids: list[int]) -> str | list[int]:
     if not row.as_text:
       return ids
-    return Detokenizer(_required(self._tokenizer), row.tokens).push(ids, True)
+    return Detokenizer(checks.required(self._tokenizer), row.tokens).push(
+      ids, True
+    )
 
   def _banned(
     self, ban: Collection[int], stop: Collection[int], vocab_size: int
   ) -> list[int]:
-    ban = _id_set(ban, 'ban')
+    ban = checks.id_set(ban, 'ban')
     if any(i >= vocab_size for i in (*ban, *stop)):
       raise ValueError(f'stop and ban take ids below {vocab_size}.')
-    return [*ban, *unknown_ids(self._tokenizer, vocab_size, stop)]
+    return [*ban, *checks.unknown_ids(self._tokenizer, vocab_size, stop)]
 
   def _rows(
     self,
@@ -214,8 +160,8 @@ class Generator:
     encoded = []
     for i, prompt in enumerate(prompts):
       try:
-        encoded.append(encode(prompt, self._tokenizer))
-        if not len(encoded[i]) and not has_start_token(self._model):
+        encoded.append(checks.encode(prompt, self._tokenizer))
+        if not len(encoded[i]) and not checks.has_start_token(self._model):
           raise ValueError(
             'This model has no start token, so it needs a prompt.'
           )
@@ -225,7 +171,7 @@ class Generator:
     keys = sampling.row_keys(
       seed % 2**32,
       np.array([sampling.prompt_hashes(ids) for ids in encoded], np.uint32),
-      list(repeats(ids.tobytes() for ids in encoded)),
+      list(checks.repeats(ids.tobytes() for ids in encoded)),
     )
     for i, (prompt, ids) in enumerate(zip(prompts, encoded, strict=True)):
       row: list[int] = ids.tolist()
@@ -234,7 +180,7 @@ class Generator:
       if self._tokenizer is not None and not set(row[:1]) & set(self._leads):
         self._tokenizer.check_prompt(row)
       if as_text or stops_on_text:
-        detokenizer = Detokenizer(_required(self._tokenizer), tokens)
+        detokenizer = Detokenizer(checks.required(self._tokenizer), tokens)
       start = max(len(tokens) - self._window + 1, 0)
       yield Row(
         i, tokens, source, keys[i], wanted[i], detokenizer, as_text, start
@@ -247,7 +193,7 @@ class Generator:
 
   def _batch_size(self, given: int | None) -> int:
     size = _ROWS * self._n_shards if given is None else given
-    size = _count('batch_size', size, 1)
+    size = checks.as_count('batch_size', size, 1)
     return size if session.takes_padding(self._model) else 1
 
   def _check_draft(self, draft: 'Generator', rows: Sequence[Row]) -> None:
@@ -315,7 +261,7 @@ class Generator:
       twins[window, tuple(row.source)].append(row)
     queue = [(window, same) for (window, _), same in twins.items()]
     queue.sort(key=lambda item: -len(item[0]))
-    most = min(size, _power_of_two(len(queue)))
+    most = min(size, power_of_two(len(queue)))
     while queue:
       length = session.bucket(len(queue[0][0])) + width
       n = min(max(_READ_AT_ONCE // length, 1) * self._n_shards, most)
@@ -334,31 +280,3 @@ def _compatible(sessions: list[session.Session]) -> list[session.Session]:
   if draft != own:
     raise ValueError(f'The draft has {draft} ids, and the model has {own}.')
   return sessions
-
-
-def unknown_ids(
-  tokenizer: Tokenizer | None, vocab_size: int, ends: Collection[int]
-) -> list[int]:
-  """A model may have more outputs than its tokenizer has tokens."""
-  known = tokenizer.vocab_size if tokenizer else vocab_size
-  return [i for i in range(known, vocab_size) if i not in ends]
-
-
-def _id_set(ids: Any, what: str) -> set[int]:
-  ids = [ids] if np.isscalar(ids) else ids
-  return set(session.as_ids(list(ids), what).tolist())
-
-
-def encode(prompt: Prompt, tokenizer: Tokenizer | None) -> np.ndarray:
-  """A string or a list of ids, as a vector of ids."""
-  if isinstance(prompt, str):
-    prompt = _required(tokenizer).encode(prompt)
-  if np.ndim(prompt) != 1:
-    raise ValueError(f'Expected a string or a list of ids, got {prompt!r}.')
-  return session.as_ids(prompt, 'The input')
-
-
-def _required(tokenizer: Tokenizer | None) -> Tokenizer:
-  if tokenizer is None:
-    raise ValueError('This model has no tokenizer; give it one, or use ids.')
-  return tokenizer

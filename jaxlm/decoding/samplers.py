@@ -46,9 +46,9 @@ def autoregressive_sample_stream(
   prompt, source = _start(model, inputs, batch_size, start_id, eval_mode)
   forced = _forced(prefix, batch_size)
   yield from forced.T
-  whole, least = np.hstack([prompt, forced]), eval_min_length
+  whole = np.hstack([prompt, forced])
   for block in _blocks(
-    model, whole, source, temperature, eval_mode, least, latency=0.03
+    model, whole, source, temperature, eval_mode, eval_min_length, latency=0.03
   ):
     yield from block.T
 
@@ -74,10 +74,17 @@ def autoregressive_sample(
   """
   prompt, source = _start(model, inputs, batch_size, start_id, eval_mode)
   forced = _forced(prefix, batch_size)[:, :max_length]
-  whole, least = np.hstack([prompt, forced]), eval_min_length
+  whole = np.hstack([prompt, forced])
   new, count = forced[:, :0], max_length - forced.shape[1]
   blocks = _blocks(
-    model, whole, source, temperature, eval_mode, least, count, [eos_id]
+    model,
+    whole,
+    source,
+    temperature,
+    eval_mode,
+    eval_min_length,
+    count,
+    [eos_id],
   )
   while new.shape[1] < count and not (new == eos_id).any(1).all():
     new = np.hstack([new, next(blocks)])
@@ -205,13 +212,10 @@ def _rerun(
 ) -> Iterator[np.ndarray]:
   if prompt[:, 0].any():
     raise ValueError('In eval mode the model puts 0 first, so start_id is 0.')
-  compiled, tokens, limit = (
-    tl.Accelerate(model),
-    prompt[:, 1:],
-    tl.max_len(model),
-  )
+  compiled, tokens = tl.Accelerate(model), prompt[:, 1:]
+  limit = tl.max_len(model)
   for n in itertools.count(tokens.shape[1]):
-    length = max(n + 1, session.bucket(max(n + 1, min_length), limit))
+    length = session.bucket(max(n + 1, min_length), limit)
     ids, _ = session.pad(list(tokens), length)
     inputs = ids if source is None else (source, ids)
     outputs, _ = compiled.pure_fn(inputs, model.weights, model.state, None)

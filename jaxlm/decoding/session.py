@@ -16,7 +16,7 @@ from jaxlm import layers as tl
 from jaxlm.decoding import steps
 from jaxlm.kernels import hardware
 from jaxlm.layers import printing, tree
-from jaxlm.shapes import Tree
+from jaxlm.shapes import Tree, power_of_two
 
 _MIN_CAPACITY = 256
 
@@ -34,7 +34,7 @@ def as_ids(ids: Any, what: str) -> np.ndarray:
 
 def bucket(length: int, limit: int | None = None) -> int:
   """Rounds a length up, so that few shapes are ever compiled."""
-  rounded = max(16, 1 << (length - 1).bit_length())
+  rounded = max(16, power_of_two(length))
   if length > 128 and length <= rounded * 3 // 4:
     rounded = rounded * 3 // 4
   return max(length, min(rounded, limit or rounded))
@@ -75,9 +75,6 @@ def _prefill(model: tl.Layer, *args: Any) -> tuple[Array, Tree, Any]:
   logits, state, notes = steps.prefill(model, *args)
   # The loop donates the state, so it must share no buffer with the model's.
   return logits, jax.tree.map(jnp.copy, state), notes
-
-
-_copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
 
 
 @jax.jit
@@ -125,7 +122,7 @@ class Session:
     size = None
     if length is not None:
       length += 0 if source is None else source.shape[1]  # Some join the two.
-      size = capacity(model, max(_MIN_CAPACITY, 1 << (length - 1).bit_length()))
+      size = capacity(model, max(_MIN_CAPACITY, power_of_two(length)))
     self._context = tl.Context(dtype=dtype, capacity=size)
 
     longest, padded = max(map(len, prompts)), takes_padding(model)
@@ -156,7 +153,7 @@ class Session:
     if not np.array_equal(places, range(len(self.logits))):
       twin._rows = _take(self._movable(), self.shard(places))
     elif keeps:
-      twin._rows = _copy(self._rows)
+      twin._rows = hardware.copy(self._rows)
     return twin
 
   def replace(self, other: 'Session', places: np.ndarray) -> None:

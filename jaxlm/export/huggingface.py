@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm.checkpoints import safetensors_file
-from jaxlm.decoding import generation
+from jaxlm.decoding import checks
 from jaxlm.export import tokenizer
 from jaxlm.importers.decoder import Decoder
 from jaxlm.importers.families import FAMILIES
@@ -50,7 +50,7 @@ def write(lm: LanguageModel, folder: pathlib.Path) -> None:
     'eos_token_id': ends[0] if len(ends) == 1 else ends or None,
   }
   _write_json(folder / 'config.json', config | ids | {'dtype': 'float32'})
-  padding = generation.unknown_ids(lm.tokenizer, decoder.vocab_size, ends)
+  padding = checks.unknown_ids(lm.tokenizer, decoder.vocab_size, ends)
   _write_json(
     folder / 'generation_config.json',
     ids | {'suppress_tokens': padding or None},

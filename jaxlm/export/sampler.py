@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxlm import layers as tl
-from jaxlm.decoding import generation, sampling, session, steps
+from jaxlm.decoding import checks, sampling, session, steps
 from jaxlm.language_model import LanguageModel
 from jaxlm.layers import frame, tree
 from jaxlm.shapes import Tree
@@ -43,7 +43,7 @@ class Sampler:
 
   def __init__(self, lm: LanguageModel, max_len: int | None = None) -> None:
     self._lm, self._model = lm, lm.model('predict')
-    window = generation.window_size(self._model)
+    window = checks.window_size(self._model)
     if max_len is not None and not 2 <= max_len <= window:
       raise ValueError(f'max_len is from 2 to {window} here, not {max_len}.')
     if lm.takes_source and not tree.unwrap(self._model).masks_source_padding:
@@ -71,10 +71,8 @@ class Sampler:
   ) -> dict[str, Any]:
     """What a request must keep to, and whether one with `n` ids a row does."""
     lm, size = self._lm, self.max_len
-    shortest, used = (
-      int(not lm.has_start_token),
-      0 if lm.takes_source else n.max(),
-    )
+    shortest = int(not lm.has_start_token)
+    used = 0 if lm.takes_source else n.max()
     is_valid = jnp.array([length >= 0, *settings.valid().values()]).all()
     return {
       'Expected length, top_k and temperature of 0 or more, top_p from 0 to 1, '
@@ -118,7 +116,7 @@ class Sampler:
       return logits[0], state
 
     vocab = np.arange(logits.shape[1])
-    unknown = generation.unknown_ids(lm.tokenizer, len(vocab), lm.end_tokens)
+    unknown = checks.unknown_ids(lm.tokenizer, len(vocab), lm.end_tokens)
     rules = steps.Rules(
       settings, np.isin(vocab, unknown), np.isin(vocab, lm.end_tokens)
     )
@@ -128,7 +126,7 @@ class Sampler:
     held = self._rules(
       length, settings, prompt_lengths, inp.shape[1], fits.all()
     )
-    checks = jnp.array(list(held.values()))
+    verdicts = jnp.array(list(held.values()))
     hashes = sampling.prompt_hashes(ids, valid)
     repeats = jnp.tril(hashes[:, None] == hashes, -1).sum(1)
     keys = sampling.row_keys(seed, hashes, repeats)
@@ -138,7 +136,7 @@ class Sampler:
       functools.partial(jax.vmap(feed_row), source=sources),
       (state, first, cursor),
       rules,
-      (length - 1) * checks.all(),
+      (length - 1) * verdicts.all(),
       size - 1,
     )
 
@@ -146,7 +144,7 @@ class Sampler:
     is_end = jnp.asarray(rules.is_stop)[tokens]
     last = jnp.where(is_end.any(1), is_end.argmax(1), size)[:, None]
     tokens = tokens[rows, jnp.minimum(jnp.arange(size), last)]
-    return jnp.where(checks.all(), tokens, -1 - checks.argmin())
+    return jnp.where(verdicts.all(), tokens, -1 - verdicts.argmin())
 
   def _prefill(
     self, weights: Tree, ids: Array, lengths: Array, sources: Array | None

@@ -5,12 +5,19 @@ import warnings
 from collections.abc import Sequence
 
 import tokenizers as library
-from tokenizers import decoders, models
+from tokenizers import decoders, models, pre_tokenizers
 
 from jaxlm import tokenizers
 from jaxlm.tokenizers import huggingface
 
 OWN_FILE = 'jaxlm_tokenizer.json'
+
+
+def _byte_level_ids() -> dict[str, int]:
+  """A byte is its own character, or if that is unprintable the next spare."""
+  alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+  spare = (char for char in alphabet if ord(char) > 255)
+  return {chr(i) if chr(i) in alphabet else next(spare): i for i in range(256)}
 
 
 def write(
@@ -27,10 +34,11 @@ def write(
       tokenizer = library.Tokenizer.from_str(own.definition)
       prefix += own.prefix
     case tokenizers.ByteTokenizer():
-      # With no other tokens, every character falls back to its bytes.
-      vocab = {f'<0x{byte:02X}>': byte for byte in range(256)}
-      tokenizer = library.Tokenizer(models.BPE(vocab, [], byte_fallback=True))
-      tokenizer.decoder = decoders.ByteFallback()
+      tokenizer = library.Tokenizer(models.BPE(_byte_level_ids(), []))
+      tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(
+        add_prefix_space=False, use_regex=False
+      )
+      tokenizer.decoder = decoders.ByteLevel()
     case tokenizers.CharTokenizer():
       # As there is no such token, another character is an error and not lost.
       vocab = {own.decode([i]): i for i in range(own.vocab_size)}

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxlm import hub, tokenizers
 from jaxlm.checkpoints import Stored, safetensors_file, torch_file
+from jaxlm.checkpoints.saved import read_json
 from jaxlm.importers.decoder import Decoder
 from jaxlm.importers.families import FAMILIES, Family
 from jaxlm.importers.source import Source
 from jaxlm.tokenizers import Tokenizer
-from jaxlm.tokenizers.base import read_json
 
 _WEIGHTS = ('model.safetensors', 'pytorch_model.bin')
 # Constants that older versions of transformers saved with the weights.

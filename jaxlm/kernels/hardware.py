@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+# device_put may share buffers even when told not to.
+copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
+
 
 def _device(arrays: Any) -> Any:
   """What traced arrays are meant for, which need not be here."""

@@ -11,6 +11,7 @@ from jax import Array
 from jaxlm import sharding
 from jaxlm.kernels import dense_attention as dense
 from jaxlm.kernels import hardware, masks
+from jaxlm.shapes import power_of_two
 
 _BLOCK_BYTES = 2**18  # Of keys. Less is not worth a turn of a loop.
 _MOVED_AT_ONCE = 16  # Slots.
@@ -59,7 +60,7 @@ class KVCache(NamedTuple):
     """Attends to the positions `first` to `last`, each [batch, length]."""
     capacity = self.keys.shape[2]
     n_slots = _BLOCK_BYTES * capacity // (self.keys.size * q.dtype.itemsize)
-    size = max(32, 1 << n_slots.bit_length() >> 1)
+    size = max(32, power_of_two(n_slots + 1) // 2)
     bounds = jax.tree.map(lambda x: x[:, None], (first, last, self.positions()))
     # On a GPU, each turn of such a loop would wait for the host.
     if capacity < 4 * size or capacity % size or hardware.platform(q) != 'cpu':

@@ -84,6 +84,7 @@ from jaxlm.layers.core import (
   log_softmax,
   logsoftmax_sample,
   one_hot,
+  to_list,
 )
 from jaxlm.layers.efficient_attention import (
   EncDecAttention,
@@ -125,6 +126,7 @@ from jaxlm.layers.metrics import (
   WeightedSum,
 )
 from jaxlm.layers.normalization import BatchNorm, LayerNorm, RMSNorm
+from jaxlm.layers.placing import on_accelerator, on_cpu, place
 from jaxlm.layers.positions import (
   AxialPositionalEncoding,
   FixedBasePositionalEncoding,
@@ -177,14 +179,7 @@ from jaxlm.layers.sparse_dense import (
   SparseDenseWithOptions,
 )
 from jaxlm.layers.sparse_feed_forward import BlockSparseFF, SparseFF
-from jaxlm.layers.tree import (
-  max_len,
-  n_weights,
-  named,
-  on_accelerator,
-  on_cpu,
-  place,
-)
+from jaxlm.layers.tree import max_len, n_weights, named
 from jaxlm.layers.wrappers import Accelerate, Cache
 
 aliases.add(

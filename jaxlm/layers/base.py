@@ -11,9 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm import checkpoints, shapes
-from jaxlm.layers import files, frame, gradients, printing, tree
+from jaxlm.layers import files, frame, gradients, placing, printing, tree
 from jaxlm.layers.context import Clock, Context
-from jaxlm.layers.errors import Bound, LayerError, Notes, creation_site
+from jaxlm.layers.errors import (
+  Bound,
+  LayerError,
+  Notes,
+  creation_site,
+  failure_site,
+)
 from jaxlm.layers.initialiser import Initialiser
 from jaxlm.shapes import Tree
 from jaxlm.sharding import Axes, MeshLike, as_constants, make_mesh
@@ -313,7 +319,7 @@ class Layer:
       initialiser.draw(self, signature, self._rng)
       initialiser.commit()
       if mesh is not None:
-        tree.place(self, mesh)
+        placing.place(self, mesh)
     return self.weights, self.state
 
   def output_signature(self, input_signature: Tree) -> Tree:
@@ -477,7 +483,7 @@ class Layer:
         'it has no weights yet. Call init(signature) on the model, and list '
         'every layer that another calls among its sublayers.'
         if unready
-        else f'{type(error).__name__}: {error}'
+        else f'{type(error).__name__}: {error}{failure_site(error, method)}'
       )
       raise LayerError(
         f'{printing.locate(self, path)} failed in {method} '

@@ -187,6 +187,12 @@ class Dropout(Layer):
 log_softmax = jax.nn.log_softmax
 
 
+def to_list(outputs: Tree) -> Tree:
+  """Arrays as nested lists, for printing and for tests."""
+  lists = jax.tree.map(lambda x: np.asarray(x).tolist(), outputs)
+  return list(lists) if isinstance(lists, tuple) else lists
+
+
 def one_hot(x: Any, n_categories: int, dtype: Any = jnp.float32) -> Array:
   return jax.nn.one_hot(x, n_categories, dtype=dtype)
 

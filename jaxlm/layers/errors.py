@@ -3,6 +3,7 @@
 import dataclasses
 import pathlib
 import sys
+import traceback
 from typing import Any, NamedTuple
 
 import gin
@@ -27,6 +28,14 @@ def creation_site() -> str:
   while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
     frame = frame.f_back
   return f'{frame.f_code.co_filename}:{frame.f_lineno}'
+
+
+def failure_site(error: Exception, method: str) -> str:
+  """Where in a method of the user's own an error arose, if it did."""
+  for frame in traceback.extract_tb(error.__traceback__):
+    if frame.name == method and not frame.filename.startswith(_LIBRARIES):
+      return f' ({frame.filename}:{frame.lineno})'
+  return ''
 
 
 class Bound(NamedTuple):

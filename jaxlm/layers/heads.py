@@ -13,7 +13,7 @@ from jaxlm.kernels.dense_attention import attend
 from jaxlm.kernels.masks import Dropout
 from jaxlm.layers import frame, tree
 from jaxlm.layers.base import Layer
-from jaxlm.layers.core import dropout_rate
+from jaxlm.layers.core import divide, dropout_rate
 from jaxlm.layers.patterns import Pattern, Scene
 
 BARE_MAX_LEN = 2048  # Of a layer that no model has told otherwise.
@@ -114,8 +114,4 @@ def merge(x: Array) -> Array:
 
 
 def head_size(d_feature: int, n_heads: int) -> int:
-  if d_feature % n_heads:
-    raise ValueError(
-      f'n_heads={n_heads} does not divide the width {d_feature}.'
-    )
-  return d_feature // n_heads
+  return divide(d_feature, n_heads, 'n_heads')

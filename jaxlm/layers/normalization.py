@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxlm.config import configurable
@@ -89,11 +90,8 @@ class BatchNorm(Layer):
       running = mean, variance
       mean = x.mean(self._axes, keepdims=True, where=real)
       variance = x.var(self._axes, keepdims=True, where=real)
-      running = jax.tree.map(
-        lambda old, new: self._momentum * old + (1 - self._momentum) * new,
-        running,
-        (mean, variance),
-      )
+      new = mean, variance
+      running = optax.tree.update_moment(new, running, self._momentum, 1)
       self.state = *running, n_batches + 1
     x = (x - mean) * jax.lax.rsqrt(variance + self._epsilon)
     x = x * scale.reshape(mean.shape) if self._scale else x

@@ -201,10 +201,8 @@ class CausalHashed:
   def __call__(
     self, q: Array, k: Array, v: Array, scene: Scene
   ) -> tuple[Array, Tree]:
-    size, n_buckets = (
-      self.hashing.chunk_len,
-      math.prod(self.hashing.factors(scene.max_len)),
-    )
+    size = self.hashing.chunk_len
+    n_buckets = math.prod(self.hashing.factors(scene.max_len))
     if scene.capacity is None:
       return self._in_parallel(q, unit(k), v, scene), None
     k, buckets = unit(k), self.hashing(q, scene)

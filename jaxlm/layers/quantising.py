@@ -5,7 +5,7 @@ import functools
 import jax
 
 from jaxlm.kernels import int8
-from jaxlm.layers import files, tree
+from jaxlm.layers import modes, tree
 from jaxlm.layers.base import Layer
 from jaxlm.layers.initialiser import Initialiser
 from jaxlm.shapes import Tree
@@ -18,12 +18,12 @@ def checked(quantize: str | None) -> str | None:
 
 
 def adopt(model: Layer, source: Layer, signature: Tree = None) -> None:
-  """`files.adopt` from a quantised source."""
+  """`modes.adopt` from a quantised source."""
   if 'train' in tree.modes(model) and 'train' not in tree.modes(source):
     raise ValueError('Weights in 8 bits do not train; load without quantize.')
   Initialiser.for_loading(model, signature or source.input_signature)
   quantise(model)
-  files.share(model, source)
+  modes.share(model, source)
 
 
 def quantise(model: Layer) -> None:

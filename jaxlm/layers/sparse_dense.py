@@ -253,10 +253,8 @@ def SparseDenseWithOptions(
     return EinsumDense(d_input, n_units, use_bias)
   if sparsity_type in ('local', 'local3'):
     divide(d_input or sparsity, sparsity)
-    size, kernel_size = (
-      divide(n_units, sparsity),
-      1 + 2 * (sparsity_type == 'local3'),
-    )
+    size = divide(n_units, sparsity)
+    kernel_size = 3 if sparsity_type == 'local3' else 1
     return LocallyConnectedDense(sparsity, size, kernel_size, use_bias=use_bias)
   raise ValueError(
     "sparsity_type is 'mult', 'lowrank', 'einsum', 'local', 'local3' or None; "

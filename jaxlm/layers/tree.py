@@ -1,14 +1,11 @@
 """A tree of layers seen as nested tuples, as Trax has it, or as flat names."""
 
-import collections
 import dataclasses
-import logging
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import jax
-from jax.sharding import NamedSharding
 
 from jaxlm import shapes, sharding
 from jaxlm.kernels.int8 import Int8
@@ -22,7 +19,6 @@ if TYPE_CHECKING:
 T = TypeVar('T')
 Kind = Literal['weights', 'state']
 KINDS: tuple[Kind, Kind] = ('weights', 'state')
-_log = logging.getLogger('jaxlm')
 
 
 class Shared(NamedTuple):
@@ -141,7 +137,7 @@ def scatter(
     scatter(sublayer, kind, entry, seen)
 
 
-def _entries(
+def entries(
   layer: 'Layer', kind: Kind, exposes: bool = False
 ) -> Iterator[tuple[str, Any, sharding.Axes]]:
   for own, (path, leaf) in unique(layer).items():
@@ -179,75 +175,31 @@ def named(
   The order is Trax's, and the names are the same in every mode. The decode
   cache is not included.
   """
-  entries = _entries(layer, kind, exposes=True)
-  return {name: _read(value) for name, value, _ in entries if name not in but}
+  found = entries(layer, kind, exposes=True)
+  return {name: _read(value) for name, value, _ in found if name not in but}
 
 
 def signatures(layer: 'Layer', kind: Kind = 'weights') -> dict[str, Any]:
   """The shapes of `named`, which take no memory."""
-  return {name: shapes.abstract(x) for name, x, _ in _entries(layer, kind)}
+  return {name: shapes.abstract(x) for name, x, _ in entries(layer, kind)}
 
 
 def weight_axes(layer: 'Layer') -> list[sharding.Axes]:
-  return [axes for _, _, axes in _entries(layer, 'weights')]
+  return [axes for _, _, axes in entries(layer, 'weights')]
 
 
 def assign(layer: 'Layer', kind: Kind, values: Mapping[str, Any]) -> None:
   """The inverse of `named`. Arrays that `values` lacks stay as they are."""
-  entries = _entries(layer, kind, exposes=True)
-  arrays = iter([values[n] if n in values else _read(x) for n, x, _ in entries])
+  found = entries(layer, kind, exposes=True)
+  arrays = iter([values[n] if n in values else _read(x) for n, x, _ in found])
   for own in unique(layer):
     slot = frame.resolve(own)
     setattr(slot, kind, jax.tree.map(lambda _: next(arrays), held(slot, kind)))
 
 
-def shardings(layer: 'Layer', mesh: Any) -> dict[str, NamedSharding]:
-  """Where each named weight belongs on `mesh`."""
-  return {
-    name: sharding.weight_sharding(mesh, value.shape, axes)
-    for name, value, axes in _entries(layer, 'weights')
-  }
-
-
-def log_replicated(layer: 'Layer', mesh: Any) -> None:
-  """Names the weights that are split less than their rules ask."""
-  names = collections.defaultdict(list)
-  for name, value, axes in _entries(layer, 'weights'):
-    for cause in sharding.undivided(mesh, value.shape, axes):
-      names[cause].append(name)
-  for cause, found in names.items() if jax.process_index() == 0 else ():
-    _log.warning('%s, so that is replicated in %s.', cause, some(found))
-
-
 def some(names: list[str]) -> str:
   more = f' and {len(names) - 3} more' if len(names) > 3 else ''
   return ', '.join(names[:3]) + more
-
-
-def place(layer: 'Layer', mesh: sharding.MeshLike) -> None:
-  """Moves a layer's weights and state onto a mesh."""
-  mesh = sharding.make_mesh(mesh)
-  log_replicated(layer, mesh)
-  assign(layer, 'weights', sharding.put(named(layer), shardings(layer, mesh)))
-  layer.state = sharding.put(layer.state, sharding.replicated(mesh))
-
-
-def _host() -> Any:
-  return jax.local_devices(backend='cpu')[0]
-
-
-def drawing_on_cpu() -> Any:
-  """A context in which new arrays are made in the host's memory."""
-  return jax.default_device(_host())
-
-
-def on_cpu(values: Tree) -> Tree:
-  """Moves arrays to the host's memory."""
-  return jax.device_put(values, _host())
-
-
-def on_accelerator(values: Tree) -> Tree:
-  return jax.device_put(values, jax.local_devices()[0])
 
 
 def n_weights(layer: 'Layer') -> int:

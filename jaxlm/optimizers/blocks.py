@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm import shapes
-from jaxlm.layers import tree
+from jaxlm.layers import placing, tree
 from jaxlm.layers.combinators import Layers
 from jaxlm.layers.output_layer import has_weights, is_serial, replace_head
 from jaxlm.layers.wrappers import Wrapper
@@ -108,5 +108,5 @@ def init_reversible_blocks(
   blocks: Sequence[Block], loss_layer: Layers, input_signature: Tree, rng: Array
 ) -> None:
   """Draws the weights straight into the host's memory."""
-  with tree.drawing_on_cpu():
+  with placing.drawing_on_cpu():
     join(blocks, loss_layer).init(shapes.signature(input_signature), rng)

@@ -14,20 +14,25 @@ from jaxlm import hosts, sharding
 from jaxlm import layers as tl
 from jaxlm.data import Packed
 from jaxlm.kernels import hardware
-from jaxlm.layers import detached, frame, reversal, tree
+from jaxlm.layers import detached, frame, placing, reversal, tree
 from jaxlm.layers.combinators import Layers, as_stack
 from jaxlm.layers.errors import Notes
 from jaxlm.layers.reversal import Record, Stack
 from jaxlm.optimizers import blocks as cutting
 from jaxlm.optimizers.base import Optimizer, Params, as_optimizer
-from jaxlm.optimizers.steps import BaseTrainer, Outcome, flatten, loss_of
+from jaxlm.optimizers.steps import (
+  BaseTrainer,
+  Outcome,
+  flatten,
+  loss_of,
+  unflatten,
+)
 from jaxlm.shapes import Tree
 
 Named = dict[str, Array]
 Settings = tuple[Array, Any, Params]  # The key, the step, the optimizer's.
-Past = tuple[
-  Stack | None, list[Record]
-]  # With the inputs, if they must be kept.
+# With the inputs, if they must be kept.
+Past = tuple[Stack | None, list[Record]]
 _NORMS = 'gradients_l2', 'weights_l2'
 
 
@@ -91,10 +96,8 @@ class _Stage:
         self.steps, stack, grads, nested, records, key, self._context
       )
     else:
-      stack, (grads, weight_grads) = (
-        inputs,
-        jax.vjp(again, inputs, nested)[1](grads),
-      )
+      stack = inputs
+      grads, weight_grads = jax.vjp(again, inputs, nested)[1](grads)
     leaves = jax.tree.leaves(self.names), jax.tree.leaves(weight_grads)
     for name, grad in zip(*leaves, strict=True):
       pending[name] = pending.get(name, 0) + grad
@@ -156,12 +159,12 @@ class ReversibleSerialTrainer(BaseTrainer):
       compute_dtype,
       attention_kernel,
     )
-    tree.log_replicated(model, self.mesh)
-    self._places = tree.shardings(model, self.mesh)
+    placing.log_replicated(model, self.mesh)
+    self._places = placing.shardings(model, self.mesh)
     self._stages = list(self._plan(optimizer_fn))
     weights = tl.on_cpu(tl.named(model))
     tree.assign(model, 'weights', weights)
-    with tree.drawing_on_cpu():
+    with placing.drawing_on_cpu():
       self._slots = [
         jax.jit(s.optimizer.new_slots)(
           {name: weights[name] for name in s.owned}
@@ -176,21 +179,15 @@ class ReversibleSerialTrainer(BaseTrainer):
 
   @slots.setter
   def slots(self, slots: Named) -> None:
-    self._slots = [
-      jax.tree.unflatten(
-        jax.tree.structure(own), [slots[k] for k in flatten(own)]
-      )
-      for own in self._slots
-    ]
+    self._slots = [unflatten(own, slots) for own in self._slots]
 
   def _plan(self, optimizer_fn: Callable[[], Any]) -> Iterator[_Stage]:
     model = self.model_with_loss
     groups: list[list[detached.Detached]] = []
     for step in detached.unroll(model, frame.Scope(), cutting.is_sequence):
       is_like = groups and _is_reversible(groups[-1][0]) == _is_reversible(step)
-      if not is_like or tl.named(
-        step.layer
-      ):  # Those without weights ride along.
+      # Those without weights ride along.
+      if not is_like or tl.named(step.layer):
         groups.append([])
       groups[-1].append(step)
     with frame.scratch():
@@ -257,9 +254,8 @@ class ReversibleSerialTrainer(BaseTrainer):
       with concurrent.futures.ThreadPoolExecutor(2) as pool:
         stack, notes, history = self._run_forward(pool, stack, key)
         loss = loss_of(stack)
-        if (after is None or after.is_sound) and notes.hold() & jnp.isfinite(
-          loss
-        ):
+        is_good = notes.hold() & jnp.isfinite(loss)
+        if (after is None or after.is_sound) and is_good:
           norms = self._run_backward(pool, stack, history, settings)
           is_sound = math.isfinite(norms['gradients_l2'])
     finally:

@@ -21,10 +21,9 @@ class MomentumType(enum.IntEnum):
 
 
 def _sketch(x: Array) -> Sketch:
-  axes = range(x.ndim)
-  return [x.max([a for a in axes if a != i], keepdims=True) for i in axes] or [
-    x
-  ]
+  if not (axes := range(x.ndim)):
+    return [x]
+  return [x.max([a for a in axes if a != i], keepdims=True) for i in axes]
 
 
 def _precondition(
@@ -32,9 +31,8 @@ def _precondition(
 ) -> tuple[Array, Sketch]:
   bound = functools.reduce(jnp.minimum, sketch)
   total = decay * bound + (1 - decay or 1) * grad * grad
-  return jnp.where(total > 0, grad / (jnp.sqrt(total) + 1e-16), 0), _sketch(
-    total
-  )
+  step = jnp.where(total > 0, grad / (jnp.sqrt(total) + 1e-16), 0)
+  return step, _sketch(total)
 
 
 @configurable

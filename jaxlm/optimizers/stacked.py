@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxlm.layers.scanned import stack_arrays
 from jaxlm.optimizers.base import Optax, Optimizer, Params
-from jaxlm.optimizers.steps import flatten
+from jaxlm.optimizers.steps import flatten, unflatten, weight_of
 from jaxlm.shapes import Tree
 
 Named = dict[str, Array]
@@ -74,7 +74,7 @@ class Mapped(Optimizer):
 
     def plain_keys(n: int, path: Any, key: str) -> list[str]:
       """A slot that is no weight's, such as a count, is alike in all rows."""
-      name = next((k.key for k in path if getattr(k, 'key', '') in rows), None)
+      name = weight_of(path, rows)
       return [key.replace(name, x) for x in rows[name]] if name else [key] * n
 
     self._keys: list[Any] = [
@@ -121,8 +121,7 @@ class Mapped(Optimizer):
       found.update(
         [(keys, x)] if is_plain else zip(keys, _unstack(x), strict=True)
       )
-    arrays = [found[key] for key in flatten(self._plain)]
-    return jax.tree.unflatten(jax.tree.structure(self._plain), arrays)
+    return unflatten(self._plain, found)
 
   def collect(self, slots: Tree) -> Tree:
     flat = flatten(slots)

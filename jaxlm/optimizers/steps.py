@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -72,6 +72,16 @@ def flatten(values: Tree) -> dict[str, Any]:
     jax.tree_util.keystr(path, simple=True, separator='.'): leaf
     for path, leaf in jax.tree.leaves_with_path(values)
   }
+
+
+def unflatten(like: Tree, named: Mapping[str, Any]) -> Tree:
+  arrays = [named[key] for key in flatten(like)]
+  return jax.tree.unflatten(jax.tree.structure(like), arrays)
+
+
+def weight_of(path: Any, names: Container[str]) -> str:
+  """The name of the weight whose slot lies at `path`, if any."""
+  return next((k.key for k in path if getattr(k, 'key', '') in names), '')
 
 
 class BaseTrainer:
@@ -185,7 +195,7 @@ class BaseTrainer:
     """The optimizer sees weights by name, and its slots lie where they do."""
 
     def place(path: Any, slot: Array) -> Any:
-      name = next((k.key for k in path if getattr(k, 'key', '') in places), '')
+      name = weight_of(path, places)
       fits = name and slot.shape == weights[name].shape
       return places[name] if fits else sharding.replicated(self.mesh)
 

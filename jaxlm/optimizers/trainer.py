@@ -1,7 +1,4 @@
-"""One compiled, donated, sharded training step.
-
-As in Trax, this module also has the names of the reversible trainer.
-"""
+"""One compiled, donated, sharded training step."""
 
 import functools
 from typing import Any
@@ -15,21 +12,13 @@ from jax import Array
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.kernels import hardware
-from jaxlm.layers import files, frame, repeating, tree
+from jaxlm.layers import files, frame, placing, repeating, tree
 from jaxlm.layers.errors import Notes
 from jaxlm.layers.scanned import Scanned
 from jaxlm.optimizers import stacked
 from jaxlm.optimizers.base import Params
-from jaxlm.optimizers.blocks import (  # noqa: F401
-  extract_reversible_blocks,
-  init_reversible_blocks,
-)
-from jaxlm.optimizers.reversible import ReversibleSerialTrainer  # noqa: F401
 from jaxlm.optimizers.steps import BaseTrainer, Outcome, loss_of, unpack
 from jaxlm.shapes import Tree
-
-# device_put may share buffers even when told not to.
-_copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
 
 
 class Trainer(BaseTrainer):
@@ -76,20 +65,18 @@ class Trainer(BaseTrainer):
     self._n_microbatches = n_microbatches
     self._is_rewritten = scan or remat
     self.stepped = model = repeating.rewrite(model_with_loss, scan, remat)
-    self._holders, self._loops = (
-      list(tree.unique(model)),
-      tree.find(model, Scanned),
-    )
+    self._holders = list(tree.unique(model))
+    self._loops = tree.find(model, Scanned)
 
     # A stack of weights goes by the name of its first.
     rows, self._names = self._stacked_names()
     self._layout = jax.tree.structure(model.weights)
     weights, places = (
       dict(zip(self._names, named.values(), strict=True))
-      for named in (tree.signatures(model), tree.shardings(model, self.mesh))
+      for named in (tree.signatures(model), placing.shardings(model, self.mesh))
     )
     plain = tree.signatures(model_with_loss)
-    plain_places = tree.shardings(model_with_loss, self.mesh)
+    plain_places = placing.shardings(model_with_loss, self.mesh)
     slots = jax.eval_shape(self.optimizer.new_slots, plain)
     self._slot_shapes = files.at_places(
       slots, self._slot_places(slots, plain, plain_places)
@@ -161,7 +148,7 @@ class Trainer(BaseTrainer):
     model = self.stepped
     if any(holder.exposed for holder in self._holders):
       values = sharding.put((model.weights, model.state), self._places[:2])
-      model.weights, model.state = _copy(values)
+      model.weights, model.state = hardware.copy(values)
     if self._slots is None:
       new = jax.jit(self._rule.new_slots, out_shardings=self._places[2])
       self._slots = new(self._named(model.weights))
@@ -196,7 +183,7 @@ class Trainer(BaseTrainer):
     params, batch = self._params(controls), self._split(batch)
     model, (*values, _) = self.stepped, self._values()
     if self._slots_exposed:
-      self._slots = _copy(sharding.put(self._slots, self._places[2]))
+      self._slots = hardware.copy(sharding.put(self._slots, self._places[2]))
     (model.weights, model.state, self._slots), outcome = self._step(
       (*values, self._slots),
       batch,
@@ -226,10 +213,9 @@ class Trainer(BaseTrainer):
     is_sound: Array,
   ) -> tuple[Tree, Outcome]:
     weights, state, slots = old
-    weights, whole = self._named(weights), self._n_microbatches == 1
-    (loss, (state, notes)), grads = (
-      self._gradient if whole else self._accumulate
-    )(weights, state, batch, jax.random.fold_in(rng, step))
+    weights, key = self._named(weights), jax.random.fold_in(rng, step)
+    gradient = self._gradient if self._n_microbatches == 1 else self._accumulate
+    (loss, (state, notes)), grads = gradient(weights, state, batch, key)
     weights, slots, stats = self._rule.tree_update(
       step, grads, weights, slots, params, False
     )

@@ -5,6 +5,7 @@ import pathlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlm import extras, models
@@ -43,7 +44,7 @@ class PolicySchedule:
   """Maps a step to {control: value}, which changes after each evaluation.
 
   Args:
-    history: By default, that of the Loop whose task has this schedule.
+    history: By default, that of the Loop whose first task has this schedule.
     observation_metrics: The (mode, name) of each series that the policy sees.
       A history that lacks the accuracy in training shows zeros for it.
     include_controls_in_observation: Whether it sees the controls too.
@@ -84,12 +85,14 @@ class PolicySchedule:
     temperature: float = 1.0,
     seed: int = 0,
   ) -> None:
-    self.history, self._range = history, observation_range
+    self.history, self._follows = history, history is None
+    self._range = observation_range
     self._metrics = [(mode, name) for mode, name in observation_metrics]
     self._controls = [Control(*config) for config in control_configs]
     self._seen = self._controls if include_controls_in_observation else []
     self._multipliers, self._temperature = action_multipliers, temperature
-    self._seed, self._latest = seed, ([0], self._starts())
+    self._seed = seed
+    self._latest: tuple[list[int], dict[str, float]] = [], {}
     if temperature < 0 or not self._metrics or not self._controls:
       raise ValueError(
         'PolicySchedule needs a metric, a control and a temperature from 0 up.'
@@ -112,42 +115,42 @@ class PolicySchedule:
       self.net.init_from_file(_newest(policy_dir), True, shapes)
     self._has_policy = policy_dir is not None
 
+  def follow(self, history: History) -> None:
+    """A Loop offers its history, which is taken unless one was given."""
+    if self._follows:
+      self.history, self._latest = history, ([], {})
+
   def __call__(self, step: int) -> dict[str, float]:
     if not self._has_policy or self.history is None:
-      raise ValueError('PolicySchedule needs a policy_dir and a history.')
+      raise ValueError(
+        'PolicySchedule needs a policy_dir, and a history or a first task.'
+      )
     lengths = [len(self.history.get(*metric)) for metric in self._metrics]
     if lengths != self._latest[0]:
       self._latest = lengths, self._decide(self.history)
     return dict(self._latest[1])
 
-  def _starts(self) -> dict[str, float]:
-    return {control.name: control.start for control in self._controls}
-
   def _observations(self, history: History) -> np.ndarray:
-    """[time, series], as far as all the series go."""
+    """[time, series], at the steps that all the series have."""
     controls = [('train', f'training/{each.name}') for each in self._seen]
     series = {
-      key: np.array([value for _, value in history.get(*key)])
-      for key in (*self._metrics, *controls)
+      key: _by_step(history, key) for key in (*self._metrics, *controls)
     }
-    lengths = {
-      k: len(x) for k, x in series.items() if len(x) or k != _UNMEASURED
-    }
-    n = min(lengths.values(), default=0)
-    if not n and max(lengths.values(), default=0) > 1:
-      missing = [key for key in lengths if not lengths[key]]
-      known = [
-        (m, x) for m in history.modes for x in history.metrics_for_mode(m)
-      ]
-      raise ValueError(f'The history has no {missing}; it has {known}.')
+    needed = {k: x for k, x in series.items() if x or k != _UNMEASURED}
+    steps = sorted(set.intersection(*map(set, needed.values() or [{}])))
+    if not steps and any(len(x) > 1 for x in needed.values()):
+      known = {mode: history.metrics_for_mode(mode) for mode in history.modes}
+      raise ValueError(
+        f'The history has no step with {[*needed]}, but {known}.'
+      )
+
+    def column(key: tuple[str, str]) -> np.ndarray:
+      return np.array([series[key].get(step, 0.0) for step in steps])
+
     low, high = self._range
-    columns = [
-      series[k][:n] if k in lengths else np.zeros(n) for k in self._metrics
-    ]
-    columns += [
-      low + (high - low) * control.share(series[key][:n])
-      for control, key in zip(self._seen, controls, strict=True)
-    ]
+    columns = [column(key) for key in self._metrics]
+    for control, key in zip(self._seen, controls, strict=True):
+      columns.append(low + (high - low) * control.share(column(key)))
     table = np.stack(columns, 1)
     return np.where(np.isnan(table).any(0), 0, table.clip(low, high))
 
@@ -160,17 +163,26 @@ class PolicySchedule:
   def _decide(self, history: History) -> dict[str, float]:
     observations = self._observations(history)
     if not (n := len(observations)):
-      return self._starts()
+      return {control.name: control.start for control in self._controls}
     # Each length is met once, and one program compiles sooner than its parts.
-    log_probs, _ = tl.Accelerate(self.net, 1)(self._inputs(observations))
+    net, inputs = self.net, self._inputs(observations)
+    (log_probs, _), _, notes = jax.jit(net.apply)(
+      inputs, net.weights, net.state
+    )
+    notes.enforce()
     last = np.asarray(log_probs[0, -1])
     noise = np.random.default_rng([self._seed, n]).gumbel(size=last.shape)
     values, choices = {}, (last + self._temperature * noise).argmax(-1)
     for control, choice in zip(self._controls, choices, strict=True):
-      past = history.get('train', f'training/{control.name}')
-      value = past[-1][1] if past else control.start
+      past = _by_step(history, ('train', f'training/{control.name}'))
+      value = past[max(past)] if past else control.start
       values[control.name] = control.moved(value, self._multipliers[choice])
     return values
+
+
+def _by_step(history: History, key: tuple[str, str]) -> dict[int, float]:
+  """Where several tasks log one name, the first task's values."""
+  return dict(reversed(history.get(*key)))
 
 
 def _newest(folder: str | os.PathLike[str]) -> pathlib.Path:

@@ -93,23 +93,25 @@ class SerializedModel(tl.Serial):
     significance_decay: float,
     mode: str = 'train',
   ) -> None:
-    if mode == 'predict' or isinstance(seq_model, tl.Layer):
+    if isinstance(seq_model, tl.Layer):
+      raise ValueError('seq_model is a function of `mode`, and not a layer.')
+    if mode == 'predict':
       raise ValueError(
-        'SerializedModel takes a function of `mode`, and trains or evaluates. '
-        'To decode, use make_predict_model() with seq_model_weights.'
+        'A SerializedModel does not decode, but the model inside it does: use '
+        'make_predict_model() with seq_model_weights.'
       )
-    both = seen, _ = observation_serializer, action_serializer
-    self.observation_serializer, self.action_serializer = both
+    seen = self.observation_serializer = observation_serializer
+    done = self.action_serializer = action_serializer
     self._seq_model = seq_model
     weigh = (
       RepresentationMask(seen),
       SignificanceWeights(seen, significance_decay),
     )
     super().__init__(
-      tl.Parallel(*map(Serialize, (*both, seen))),
+      tl.Parallel(Serialize(seen), Serialize(done), Serialize(seen)),
       Interleave(),
       as_layer(seq_model(mode=mode)),
-      Deinterleave(*(each.representation_length for each in both)),
+      Deinterleave(seen.representation_length, done.representation_length),
       tl.Parallel(None, tl.Drop(), None, weigh),
     )
 

@@ -23,5 +23,4 @@ from jaxlm.sharding.traced import (
   gathered,
   head_shapes,
   head_sharding,
-  traced_mesh,
 )

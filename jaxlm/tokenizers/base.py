@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxlm.checkpoints.saved import read_json
+
 Ids = Sequence[int] | np.ndarray
 
 
@@ -46,17 +48,6 @@ def lines(path: pathlib.Path) -> list[str]:
   """Only LF and CRLF end a line: other line breaks can be tokens."""
   text = path.read_bytes().decode('utf-8-sig')
   return text.replace('\r\n', '\n').rstrip('\n').split('\n')
-
-
-def read_json(path: pathlib.Path) -> dict[str, Any]:
-  """An object, which is empty if there is no such file."""
-  try:
-    fields = json.loads(path.read_bytes()) if path.exists() else {}
-  except (ValueError, RecursionError) as error:
-    raise ValueError(f'{path} is not valid JSON: {error}') from None
-  if not isinstance(fields, dict):
-    raise ValueError(f'{path} does not hold a JSON object.')
-  return fields
 
 
 def added_tokens(folder: pathlib.Path) -> dict[int, dict[str, Any]]:

@@ -12,7 +12,8 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from jaxlm.tokenizers.base import Ids, Tokenizer, added_tokens, lines, read_json
+from jaxlm.checkpoints.saved import read_json
+from jaxlm.tokenizers.base import Ids, Tokenizer, added_tokens, lines
 
 END_OF_TEXT = '<|endoftext|>'
 # 100,000 characters and on to a line that ends in a word, where tokens end too.

@@ -7,7 +7,7 @@ import jax
 
 from jaxlm import decoding
 from jaxlm import layers as tl
-from jaxlm.layers import files
+from jaxlm.layers import modes
 from jaxlm.shapes import ShapeDtype
 from jaxlm.tokenizers import Tokenizer
 
@@ -58,12 +58,12 @@ class Samples(TrainingStepCallback):
     return step % self._period == 0
 
   def on_step_end(self, step: int) -> None:
-    files.adopt(self._model, self._loop.model, ShapeDtype((1, 1), 'int32'))
+    modes.adopt(self._model, self._loop.model, ShapeDtype((1, 1), 'int32'))
     pieces = self._generator(
       [self._prompt], self._n_tokens, decoding.Sampling(temperature=0.8)
     )
     self._loop.log_sample(self._prompt + ''.join(p.output for _, p in pieces))
-    files.release(self._model, self._loop.model)
+    modes.release(self._model, self._loop.model)
 
 
 class Histograms(TrainingStepCallback):

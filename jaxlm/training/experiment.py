@@ -1,7 +1,7 @@
 """What makes a run folder belong to one experiment and not to another."""
 
 import dataclasses
-import os
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,7 +53,7 @@ def _comparable(text: str, data: dict[str, Any]) -> dict[str, Any]:
   for key, value in settings.items():
     # Their folders may have moved.
     if key.endswith(('.init_checkpoint', '.init_tokenizer')) and value:
-      settings[key] = os.path.basename(value)
+      settings[key] = pathlib.PurePath(value).name
   return settings | {
     f"the data's {name}": value for name, value in data.items()
   }

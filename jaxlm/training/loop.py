@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlm import costs, hosts, optimizers, shapes, sharding
 from jaxlm import layers as tl
-from jaxlm.layers import files, frame, repeating, tree
+from jaxlm.layers import frame, modes, placing, repeating
 from jaxlm.optimizers import blocks
 from jaxlm.optimizers.steps import BaseTrainer, Outcome, make_context
 from jaxlm.shapes import Tree
@@ -153,7 +153,7 @@ class Loop:
         _trainer(with_loss, task, use_memory_efficient_trainer, options)
       )
     if self.eval_model is not model:
-      files.adopt(self.eval_model, model)
+      modes.adopt(self.eval_model, model)
     self._context = make_context(compute_dtype, attention_kernel)
     self._evaluators = [
       Evaluator(
@@ -176,8 +176,8 @@ class Loop:
         'made, and bind no host_id.'
       )
     self.load_checkpoint()
-    for task in self.tasks:
-      task.follow(self.history)
+    if follow := getattr(first.lr_schedule, 'follow', None):
+      follow(self.history)
     self._callbacks = [make(self) for make in callbacks or ()]
 
   def _best_labels(
@@ -231,7 +231,7 @@ class Loop:
     self, last: int, conclude: bool, signals: interrupts.Signals
   ) -> None:
     if not self._callbacks:  # Nothing can look, and they would take memory.
-      files.release(self.eval_model, self.model)
+      modes.release(self.eval_model, self.model)
     self._meter.restart_clock()
     try:
       while self.step < last and not signals.poll():
@@ -252,13 +252,13 @@ class Loop:
 
   def _train_one_step(self) -> None:
     step = self.step = self.step + 1
-    index = self._which_task(step)
-    task, trainer = self.tasks[index], self._trainers[index]
-    callbacks = [c for c in self._callbacks if c.call_at(step)]
-    for callback in callbacks:
-      callback.on_step_begin(step)
     after = self._running[2] if self._running else None
     try:
+      index = self._which_task(step)
+      task, trainer = self.tasks[index], self._trainers[index]
+      callbacks = [c for c in self._callbacks if c.call_at(step)]
+      for callback in callbacks:
+        callback.on_step_begin(step)
       batch, controls = task.next_batch(), task.controls(step)
       flops = self._meter.flops(trainer.model_with_loss, batch)
       outcome = trainer.start_step(batch, self._key, step, controls, after)
@@ -367,7 +367,7 @@ class Loop:
 
   def _share_weights(self) -> None:
     if self.eval_model is not self.model:
-      files.share(self.eval_model, self.model)
+      modes.share(self.eval_model, self.model)
 
   def save_checkpoint(self, basename: str = 'model') -> None:
     """Saves now. One with another name than 'model' is kept for good."""
@@ -401,10 +401,8 @@ class Loop:
       progress = resuming.restore(
         run, name, self.model, self._trainers, self._streams(), self._home
       )
-    self.step, self._key = (
-      progress['step'],
-      jax.device_put(np.array(progress['key'], np.uint32)),
-    )
+    self.step = progress['step']
+    self._key = jax.device_put(np.array(progress['key'], np.uint32))
     if resumes:
       self._folder.latest, self._best = name, progress['best']
       self._reporter.rewind(self.step)
@@ -431,7 +429,7 @@ class Loop:
     precision = 'bfloat16' if self._context.dtype else 'float32'
     n_hosts = jax.process_count()
     lines = [
-      f'{tl.n_weights(self.model):,} weights, {precision} on '
+      f'{tl.n_weights(self.model):,} weights, products in {precision} on '
       + sharding.describe(self.mesh)
       + (f' of {n_hosts} hosts' if n_hosts > 1 else '')
       + (f', resumed at step {self.step}.' if self._folder.latest else '.'),
@@ -445,7 +443,7 @@ class Loop:
 
 def holding_weights(on_host: bool) -> Callable[[], Any]:
   """Gives the context in which to draw or to load weights."""
-  return tree.drawing_on_cpu if on_host else contextlib.nullcontext
+  return placing.drawing_on_cpu if on_host else contextlib.nullcontext
 
 
 def _trainer(

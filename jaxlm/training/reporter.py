@@ -16,6 +16,7 @@ from jaxlm.checkpoints.runs import Run
 from jaxlm.training.history import History
 
 _FILE = 'metrics.jsonl'
+_RESERVED = 'step', 'mode', 'task', 'sample'  # Of a row's fields.
 _console = console.Console(
   stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
 )
@@ -103,7 +104,7 @@ class Reporter:
     """Logs metrics by their bare names, and statistics as 'training/...'."""
     named: dict[str, float] = {}
     for name, value in values:
-      while name in named or name in ('step', 'mode', 'task', 'sample'):
+      while name in named or name in _RESERVED:
         name += "'"
       named[name] = value
     row = {
@@ -139,7 +140,7 @@ class Reporter:
 
   def _remember(self, row: dict[str, Any]) -> None:
     for name, value in row.items():
-      if name not in ('step', 'mode', 'task', 'sample'):
+      if name not in _RESERVED:
         self.history.append(row['mode'], _full_name(name), row['step'], value)
 
   def _write(self, row: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from jaxlm import shapes
 from jaxlm.checkpoints import saved
 from jaxlm.checkpoints.runs import Run
 from jaxlm.layers import files, frame, tree
-from jaxlm.optimizers.steps import BaseTrainer, flatten
+from jaxlm.optimizers.steps import BaseTrainer, flatten, unflatten
 from jaxlm.shapes import Tree
 from jaxlm.training.tasks import EvalTask, TrainTask
 
@@ -94,7 +94,7 @@ def restore(
   files.fill(model, values, 'its checkpoint', mesh=mesh)
   if has_arrays:
     stored = files.placed(run.restore(name, 'trainers', wanted), wanted)
-  own = jax.tree.unflatten(jax.tree.structure(own), [stored[k] for k in wanted])
+  own = unflatten(own, stored)
   for trainer, entry in zip(trainers, own, strict=True):
     trainer.give_slots(entry['slots'])
     for kind in tree.KINDS:

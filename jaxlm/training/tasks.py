@@ -13,7 +13,6 @@ from jaxlm.config import configurable
 from jaxlm.layers.combinators import Layers, as_layer
 from jaxlm.optimizers.base import as_optimizer
 from jaxlm.shapes import Tree
-from jaxlm.training.history import History
 
 
 class _Task:
@@ -96,19 +95,13 @@ class TrainTask(_Task):
     n_microbatches: int = 1,
   ) -> None:
     super().__init__(labeled_data, sample_batch, export_prefix)
-    self.loss_layer, self.optimizer = (
-      as_layer(loss_layer),
-      as_optimizer(optimizer() if callable(optimizer) else optimizer),
-    )
+    self.loss_layer = as_layer(loss_layer)
+    optimizer = optimizer() if callable(optimizer) else optimizer
+    self.optimizer = as_optimizer(optimizer)
     self.lr_schedule, self.n_microbatches = lr_schedule, n_microbatches
     self.n_steps_per_checkpoint = n_steps_per_checkpoint
     self.n_steps_per_permanent_checkpoint = n_steps_per_permanent_checkpoint
     self.loss_name = loss_name or self.loss_layer.name
-
-  def follow(self, history: History) -> None:
-    """Gives a schedule whose `history` is None that of the Loop."""
-    if getattr(self.lr_schedule, 'history', history) is None:
-      vars(self.lr_schedule)['history'] = history
 
   def controls(self, step: int) -> dict[str, float]:
     """The learning rate, and whatever else the schedule sets."""
@@ -172,10 +165,6 @@ class EvalTask(_Task):
 
   def batches(self) -> Iterator[Tree]:
     """The batches of one evaluation."""
-    source = self.labeled_data if self.restarts else _endless(self)
-    return itertools.islice(source, self.n_eval_batches)
-
-
-def _endless(task: _Task) -> Iterator[Tree]:
-  while True:
-    yield task.next_batch()
+    if self.restarts:
+      return itertools.islice(self.labeled_data, self.n_eval_batches)
+    return (self.next_batch() for _ in range(self.n_eval_batches or 0))

@@ -21,7 +21,7 @@ from jaxlm import (
 from jaxlm import layers as tl
 from jaxlm.checkpoints import runs
 from jaxlm.config import configurable
-from jaxlm.decoding.generation import has_start_token
+from jaxlm.decoding.checks import has_start_token
 from jaxlm.layers import files, repeating, tree
 from jaxlm.optimizers.base import as_optimizer
 from jaxlm.shapes import Tree
@@ -183,16 +183,13 @@ def train(
   )
 
   metrics = metrics or _default_metrics(text)
-  layers, names = (
-    [scored(train_model, metric) for metric in metrics.values()],
-    list(metrics),
-  )
+  layers = [scored(train_model, metric) for metric in metrics.values()]
   streams = [
     NamedStream('', inputs.eval_stream(n_shards)),
     *(additional_eval_streams or ()),
   ]
   eval_tasks = [
-    EvalTask(stream, layers, names, eval_steps, export_prefix=name)
+    EvalTask(stream, layers, list(metrics), eval_steps, export_prefix=name)
     for name, stream in streams
   ]
   callbacks = list(callbacks or ())
@@ -236,11 +233,7 @@ def train(
     attention_kernel=attention_kernel,
     peak_flops=peak_flops,
     experiment=Experiment(
-      tokenizer=text.tokenizer
-      if text
-      else source.tokenizer
-      if source
-      else None,
+      tokenizer=owner.tokenizer if (owner := text or source) else None,
       data=dict(getattr(inputs, 'identity', {})),
       model_from_gin=_gin_rebuilds(model, build, overlay),
       overlay=overlay,
