@@ -48,9 +48,8 @@ def _prose(n_words):
 
 def many(args):
   rng = random.Random(0)
-  starts = (
-    p.split()[: rng.randint(3, 40)] for p in rng.sample(_prose(40), 256)
-  )
+  texts = [p.split() for p in rng.sample(_prose(20), 256)]
+  starts = (words[: rng.randint(3, min(len(words) - 5, 40))] for words in texts)
   with tempfile.NamedTemporaryFile('w') as file:
     print(json.dumps([' '.join(x) for x in starts]), file=file, flush=True)
     command = f'many {PRETRAINED[0]} {file.name}'
@@ -64,7 +63,7 @@ def many(args):
 def speculation(args):
   code = pathlib.Path(argparse.__file__).read_text()
   for kind, prompts in {
-    'prose': [p[:400] for p in _prose(90)[:4]],
+    'prose': [p[:400] for p in _prose(70)[:4]],
     'code': [
       re.sub(' {4}', '\t', code[i : i + 400])
       for i in range(20_000, 60_000, 10_000)

@@ -26,15 +26,16 @@ def test_a_product_is_that_of_the_rounded_matrix(platform, monkeypatch):
   kernel, x = floats(2, 24, 5) + floats(24, 1, seed=1), floats(3, 24, seed=2)
   x[0, 7], x[1], kernel[0, :, 0] = 500, 0, 0  # An outlier, and no scale.
   weight = int8.quantise(kernel, (1,))
-  values, scales, mean = map(np.asarray, weight)
-  rounded = (values * scales[..., None] + mean).swapaxes(1, 2)
+  values, scales, mean, spreads = map(np.asarray, weight)
+  rounded = (values * scales[..., None] * spreads + mean).swapaxes(1, 2)
   assert values.dtype == np.int8
-  assert (abs(rounded - kernel) <= 0.501 * scales[:, None]).all()
+  assert (
+    abs(rounded - kernel) <= 0.501 * scales[:, None] * spreads[:, None]
+  ).all()
   y = int8.project.__wrapped__(x, weight).reshape(3, 2, 5)
   # An input is rounded to 1 / 64,516 of its row's largest.
-  slack = (
-    abs(x).max(1)[:, None, None] / 64516 * abs(rounded - mean[:, None]).sum(1)
-  )
+  slack = abs(x * spreads).max(1)[:, None, None] / 64516
+  slack = slack * abs(values * scales[..., None]).sum(2)
   assert (abs(y - np.einsum('ni,hio->nho', x, rounded)) <= slack + 1e-4).all()
 
 
@@ -53,8 +54,9 @@ def round_in_numpy(model):
     weights, layout = jax.tree.flatten(jax.device_get(layer.weights))
     for name, inputs in layer.int8_inputs.items():
       w = weights[i := [*layer.weight_axes].index(name)]
-      mean = w.mean(tuple({*range(w.ndim)} - {*inputs}), keepdims=True)
-      step = abs(w - mean).max(inputs, keepdims=True) / 127
+      outputs = tuple({*range(w.ndim)} - {*inputs})
+      mean, spread = (f(outputs, keepdims=True) for f in (w.mean, w.std))
+      step = abs((w - mean) / spread).max(inputs, keepdims=True) * spread / 127
       weights[i] = mean + step * np.rint((w - mean) / step)
       layer.weights = jax.tree.unflatten(layout, weights)
   return model

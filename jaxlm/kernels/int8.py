@@ -1,4 +1,4 @@
-"""Matrices in 8 bits, as a mean row and scaled differences from it."""
+"""Matrices in 8 bits, as differences from a mean row, scaled both ways."""
 
 import functools
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ class Int8(NamedTuple):
   values: Array  # int8[*outputs, inputs]
   scales: Array  # float32[*outputs]
   mean: Array  # float32[inputs]
+  spreads: Array  # float32[inputs]
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -26,8 +27,10 @@ def quantise(weight: Array, inputs: tuple[int, ...]) -> Int8:
   rows = jax.lax.collapse(rows, weight.ndim - len(inputs)).astype(jnp.float32)
   # Outliers among the inputs tend to meet weights that all outputs share.
   mean = rows.mean(range(rows.ndim - 1))
-  rows, scales = _scaled(rows - mean)
-  return Int8(jnp.rint(rows).astype(jnp.int8), scales[..., 0], mean)
+  # What those weights do not share is small, and so needs finer steps.
+  spreads = rows.std(range(rows.ndim - 1))
+  rows, scales = _scaled((rows - mean) / jnp.where(spreads, spreads, 1))
+  return Int8(jnp.rint(rows).astype(jnp.int8), scales[..., 0], mean, spreads)
 
 
 def _scaled(rows: Array) -> tuple[Array, Array]:
@@ -40,7 +43,7 @@ def project(x: Array, weight: Int8, dtype: Any = None) -> Array:
   """[..., inputs] -> [..., all outputs], in float32."""
   rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
   shared = (rows * weight.mean).sum(-1, keepdims=True)
-  matrix = weight.values.reshape(-1, x.shape[-1])
+  rows, matrix = rows * weight.spreads, weight.values.reshape(-1, x.shape[-1])
   if hardware.platform((x, weight)) == 'cpu':
     y = _in_integers(rows, matrix)
   else:  # An accelerator widens the matrix as it reads it.
@@ -65,4 +68,4 @@ def _in_integers(rows: Array, matrix: Array) -> Array:
 def take(weight: Int8, ids: Array) -> Array:
   """Rows of a table; NaN for an id past its end."""
   values, scales = (jnp.take(x, ids, axis=0) for x in weight[:2])
-  return values * scales[..., None] + weight.mean
+  return values * scales[..., None] * weight.spreads + weight.mean

@@ -154,6 +154,7 @@ def entries(
         yield whole, value.values, (*outputs, axes[inputs[0]])
         yield f'{whole}_scales', value.scales, outputs
         yield f'{whole}_mean', value.mean, ()
+        yield f'{whole}_spreads', value.spreads, ()
       else:
         yield whole, value, axes
 
