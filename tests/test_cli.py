@@ -231,7 +231,8 @@ def test_init_from_brings_the_weights_and_the_tokenizer(folder):
     (['-p', ' contxt=32'], 'macro %contxt'),
     (['-p', 'text_inputs.tokenizer=char'], 'needs quotes'),
     (['-p', "train.model='DecoderLM'"], 'function of `mode`'),
-    (['-p', 'DecoderLM.n_heads=0'], 'ZeroDivisionError'),
+    (['-p', 'DecoderLM.n_heads=0'], 'does not divide'),
+    (['-p', 'DecoderLM.n_layers=1.5'], 'TypeError'),
     (['missing.gin'], ', quickstart.gin, '),
   ],
 )
