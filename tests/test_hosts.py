@@ -160,7 +160,9 @@ def training(folder, run, *args, n_hosts=1, n_devices=1, env=None):
 def train(*args, **options):
   with training(*args, **options) as hosts:
     pass
-  assert not any(host.returncode for host in hosts), [h.log for h in hosts]
+  assert not any(host.returncode for host in hosts), '\n'.join(
+    h.log for h in hosts
+  )
   return hosts
 
 
@@ -343,6 +345,26 @@ def test_a_save_that_the_disk_refuses(folder, n_hosts):
   assert 'resumed at step 2' in train(*args, 4)[0].log
 
 
+# Cloud Storage says which generation it sends, and the emulator does not.
+# Without that, a save fails if TensorStore happens to read its manifest again.
+EMULATOR = """
+import runpy
+from gcp_storage_emulator.handlers import objects
+
+def download(request, response, storage, send=objects.download):
+  names = request.params['bucket_name'], request.params['object_id']
+  try:
+    generation = storage.get_file_obj(*names)['generation']
+    response['x-goog-generation'] = str(generation)
+  except objects.NotFound:
+    pass
+  send(request, response, storage)
+
+objects.download = download
+runpy.run_module('gcp_storage_emulator', run_name='__main__')
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.pod
 def test_a_run_in_a_bucket(folder):
@@ -364,8 +386,8 @@ def test_a_run_in_a_bucket(folder):
     'GOOGLE_APPLICATION_CREDENTIALS': '',
   }
   objects = f'{url}/storage/v1/b/bucket/o'
-  emulator = '-m gcp_storage_emulator start -H 127.0.0.1 --in-memory'
-  line = [*emulator.split(), '--port', port, '--default-bucket', 'bucket']
+  options = 'start -H 127.0.0.1 --in-memory --default-bucket bucket'
+  line = ['-c', EMULATOR, *options.split(), '--port', port]
   with Host(
     folder, 'emulator.log', line, 1, {'PYTHONUNBUFFERED': '1'}
   ) as store:
@@ -382,6 +404,8 @@ def test_a_run_in_a_bucket(folder):
         names = [item['name'] for item in json.load(answer)['items']]
       assert set(re.findall(r'checkpoints/(\d+)/\w', ' '.join(names))) == {'4'}
       assert any(name.startswith('run/train/events') for name in names)
+      with urllib.request.urlopen(f'{objects}/run%2Frun.json?alt=media') as got:
+        assert got.headers['x-goog-generation']
       train(folder, 'local', '--steps', 4)
       texts = []
       for source in (run, 'local'):
