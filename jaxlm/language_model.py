@@ -240,7 +240,8 @@ class LanguageModel:
         None means the model's end tokens.
       ban: Ids that are never sampled.
       draft: Guesses tokens, so that one pass may give several: a cheaper model,
-        or 'lookup' for repeats in the text so far. It changes no result.
+        or 'lookup' for repeats in the text so far. It changes a result only
+        as rounding may.
       seed: The same one gives the same samples.
       logprobs: If given, each result is a Completion, which lists its tokens
         with their log-probabilities and this many of the likeliest ids.
@@ -261,7 +262,7 @@ class LanguageModel:
 
     for row, new in self._generator(
       prompts,
-      max_new_tokens,
+      tuple(wanted),
       Sampling(repetition_penalty, temperature, top_k, top_p),
       self._stops(stop),
       ban,
@@ -300,7 +301,7 @@ class LanguageModel:
     settings = Sampling(repetition_penalty, temperature, top_k, top_p)
     for _, new in self._generator(
       [prompt],
-      max_new_tokens,
+      checks.limits(max_new_tokens, 1),
       settings,
       self._stops(stop),
       ban,

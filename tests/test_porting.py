@@ -91,6 +91,8 @@ def test_inputs_default_to_a_batcher_that_is_bound():
   gin.bind_parameter('batcher.buckets', ([], [8]))
   loop = trainer_lib.train(None, tiny_lm, steps=0)
   assert_same(loop.tasks[0].sample_batch[0], np.stack([ids(6)] * 8))
+  loop.log_summary({'bleu': 3}, None, 'metrics/', 'eval')
+  assert loop.history.get('eval', 'metrics/bleu') == [(0, 3)]
 
 
 def test_other_backends_are_refused():

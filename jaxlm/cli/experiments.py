@@ -43,10 +43,10 @@ def _bind(values: dict[str, Any]) -> None:
 
 
 def _bind_data(text: str | None, data: tuple[str, ...]) -> None:
+  path = text and os.path.abspath(os.path.expanduser(text))
   _bind(
     {
-      'jaxlm.data.text_inputs.path': text
-      and os.path.abspath(os.path.expanduser(text)),
+      'jaxlm.data.text_inputs.path': path,
       '{}.data': [*map(_anchored, data)] or None,
     }
   )

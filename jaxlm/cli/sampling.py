@@ -97,7 +97,7 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
   '--draft',
   metavar='SOURCE|lookup',
   help='Guess ahead with a cheaper model, or from repeats in the text. The '
-  'result is the same.',
+  'result is the same, up to rounding.',
 )
 @click.option(
   '--draft-length',

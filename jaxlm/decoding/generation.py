@@ -47,7 +47,7 @@ class Generator:
   def __call__(
     self,
     prompts: Sequence[Prompt],
-    max_new_tokens: int | Sequence[int] | None,
+    wanted: Sequence[int],
     settings: Sampling = Sampling(),
     stop: Collection[int | str] = (),
     ban: Collection[int] = (),
@@ -60,7 +60,7 @@ class Generator:
   ) -> Pieces:
     """Yields a prompt's row and more of its continuation, as text or ids.
 
-    The tokens are listed only if `n_top` is given.
+    `wanted` is from `checks.limits`. Tokens are listed only with an `n_top`.
     """
     if min(seed, n_top or 0) < 0:
       raise ValueError('seed and logprobs cannot be negative.')
@@ -73,7 +73,6 @@ class Generator:
       raise ValueError('A stop string cannot be empty.')
     if stop_texts:  # Only the host sees those, and till then a slot is wasted.
       latency = min(latency, 0.03)
-    wanted = checks.limits(max_new_tokens, len(prompts))
     rows = list(self._rows(prompts, wanted, seed, bool(stop_texts)))
     size = min(self._batch_size(batch_size), len(rows))
     readers = [self, draft] if isinstance(draft, Generator) else [self]

@@ -60,7 +60,7 @@ class Samples(TrainingStepCallback):
   def on_step_end(self, step: int) -> None:
     modes.adopt(self._model, self._loop.model, ShapeDtype((1, 1), 'int32'))
     pieces = self._generator(
-      [self._prompt], self._n_tokens, decoding.Sampling(temperature=0.8)
+      [self._prompt], [self._n_tokens], decoding.Sampling(temperature=0.8)
     )
     self._loop.log_sample(self._prompt + ''.join(p.output for _, p in pieces))
     modes.release(self._model, self._loop.model)
