@@ -184,10 +184,17 @@ class Run:
     )
 
   def read_model(self, name: str) -> Saved:
-    signature = common.signature_from_json(self.progress(name)['signature'])
+    progress = self.progress(name)
+    signature = common.signature_from_json(progress['signature'])
     model = self.shapes(name, 'model')
     fetch = functools.partial(self._fetch_model, name)
-    return Saved(model['weights'], model['state'], signature, fetch)
+    return Saved(
+      model['weights'],
+      model['state'],
+      signature,
+      fetch,
+      progress.get('settings'),
+    )
 
   def _fetch_model(self, name: str, like: Tree) -> tuple[Tree, Tree]:
     wanted = self.shapes(name, 'model') | {'weights': like}

@@ -24,7 +24,6 @@ def write_arrays(
   path: pathlib.Path, arrays: Mapping[str, Any], metadata: dict[str, str]
 ) -> None:
   arrays = {name: np.asarray(x, order='C') for name, x in arrays.items()}
-  path.parent.mkdir(parents=True, exist_ok=True)
   with common.replacing(path) as draft:
     draft.touch()
     mode = draft.stat().st_mode  # The library ignores the umask.
@@ -37,9 +36,10 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
   header = {
     'format': common.FORMAT,
     'signature': common.signature_to_json(saved.signature),
+    'settings': saved.settings,
   }
   write_arrays(
-    pathlib.Path(path).expanduser(),
+    common.local(path),
     dict(saved.weights) | state,
     {'jaxlm': json.dumps(header)},
   )
@@ -95,4 +95,5 @@ def read(path: pathlib.Path, lazily: bool = False) -> Saved:
     for name in list(arrays)
     if name.startswith(_STATE)
   }
-  return Saved(arrays, state, common.signature_from_json(header['signature']))
+  signature = common.signature_from_json(header['signature'])
+  return Saved(arrays, state, signature, settings=header.get('settings'))

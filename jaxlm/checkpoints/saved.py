@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -18,13 +19,28 @@ class Saved(NamedTuple):
   """A model's arrays: by name, or from Trax in order and without names.
 
   With a `fetch`, they are only shapes so far. That takes the weights' shapes
-  with their shardings, and reads the weights and the state.
+  with their shardings, and reads the weights and the state. `settings` is JSON
+  with each layer's settings that give its weights their meaning, or None if the
+  checkpoint records none.
   """
 
   weights: dict[str, Any] | list[Any]
   state: dict[str, Any] | list[Any]
   signature: Tree
   fetch: Callable[[Tree], tuple[Tree, Tree]] | None = None
+  settings: dict[str, Any] | None = None
+
+
+def local(path: str | os.PathLike[str]) -> pathlib.Path:
+  """A path on a mounted file system. A URL such as gs://bucket/x is refused."""
+  # With one slash too, which is what pathlib makes of a URL.
+  if re.match(r'[a-zA-Z][a-zA-Z0-9+.-]+:/', os.fspath(path)):
+    raise ValueError(
+      f'{path} is not on a mounted file system, and only the folder of a '
+      'training run can be in a bucket. Use a local path and copy it, or mount '
+      'the bucket.'
+    )
+  return pathlib.Path(path).expanduser()
 
 
 def location(path: str | os.PathLike[str]) -> Any:
@@ -69,8 +85,10 @@ def require_known_format(version: Any, path: pathlib.Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
+def replacing(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
   """Gives a file to write, which takes the place of `path` only once whole."""
+  path = local(path)
+  path.parent.mkdir(parents=True, exist_ok=True)
   draft = path.with_name(f'.{path.name}.{uuid.uuid4().hex}')
   try:
     yield draft
@@ -82,7 +100,7 @@ def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
 @contextlib.contextmanager
 def new_folder(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
   """Gives a folder to fill, which becomes `path` only once whole."""
-  path = pathlib.Path(path).expanduser().resolve()
+  path = local(path).resolve()
   if path.exists() and (path.is_file() or any(path.iterdir())):
     raise FileExistsError(f'{path} exists already. Choose a new folder.')
   draft = path.with_name(f'.{path.name}.{uuid.uuid4().hex}')

@@ -22,7 +22,7 @@ Path = str | os.PathLike[str]
 def save(
   layer: 'Layer', path: Path, weights_only: bool, input_signature: Tree
 ) -> None:
-  weights, state, signature, _ = values_of(layer)
+  weights, state, signature, *_ = values_of(layer)
   signature = input_signature or signature
   if tree.is_quantised(layer):
     raise ValueError('Weights in 8 bits are not saved; load without quantize.')
