@@ -10,6 +10,7 @@ import gin
 import jax
 import pytest
 
+pytest.register_assert_rewrite('support')
 jax.config.update('jax_num_cpu_devices', 8)
 jax.config.update('jax_default_matmul_precision', 'highest')
 

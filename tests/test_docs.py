@@ -10,11 +10,10 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from support.pages import BLOCK, PAGES
+from support.paths import ROOT
 
-PAGES = sorted([*ROOT.glob('*.md'), *ROOT.glob('docs/*.md')])
 LONGER = [pytest.mark.slow, pytest.mark.example]
-BLOCK = re.compile(r'^```(python|sh|gin)\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,10 @@ import sys
 import gin
 import numpy as np
 import pytest
-from helpers import GOLDEN, ROOT, assert_same, ids, ready, tiny_lm
-from test_decoding import language_model, slow
+from support.arrays import assert_same, ids, ready
+from support.decoding import language_model, slow
+from support.paths import GOLDEN, ROOT
+from support.zoo import tiny_lm
 
 import jaxlm
 from jaxlm import fastmath

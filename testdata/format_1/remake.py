@@ -1,7 +1,7 @@
 """Writes this folder's run, weights and tokens, and records what they give.
 
 They stand for files that users already have. So if a change makes
-tests/test_formats.py fail, mend the reader: do not run this again.
+tests/checkpoints/test_formats.py fail, mend the reader: do not run this again.
 """
 
 import json

@@ -1,0 +1,336 @@
+"""Attention against a slow statement of it, a head at a time."""
+
+import functools
+import logging
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.arrays import assert_close, floats, lm_batches, ready
+from support.training import LOSS
+
+from jaxlm import costs, data, models, optimizers, sharding
+from jaxlm import layers as tl
+from jaxlm.kernels import attention, dense_attention, hardware, splash_attention
+from jaxlm.kernels.kv_cache import KVCache
+from jaxlm.kernels.masks import CausalMask, Dropout
+
+pytestmark = pytest.mark.accelerator
+
+
+def slow(q, k, v, visible, scale=1.0):
+  heads = []
+  for h in range(q.shape[1]):
+    g = h * k.shape[1] // q.shape[1]
+    scores = q[:, h] @ k[:, g].mT / np.sqrt(q.shape[-1])
+    weights = (
+      jax.nn.softmax(scores, where=visible) * scale[:, h]
+      if np.ndim(scale)
+      else jax.nn.softmax(scores, where=visible)
+    )
+    heads.append(weights @ v[:, g])
+  return jnp.stack(heads, axis=1)
+
+
+def causal(length, window=None):
+  return np.tri(length, dtype=bool) & ~np.tri(
+    length, k=-(window or length), dtype=bool
+  )
+
+
+def qkv(batch, length, n_heads=4, n_kv_heads=2):
+  sizes = enumerate((n_heads, n_kv_heads, n_kv_heads))
+  return [floats(batch, n, length, 8, seed=i) for i, n in sizes]
+
+
+def with_gradients(f, *args):
+  def both(*args):
+    y, pullback = jax.vjp(f, *args)
+    return y, pullback(floats(*y.shape, seed=9).astype(y.dtype))
+
+  return jax.jit(both)(*args)
+
+
+def case(q, k, window=None, packed=False, rate=0.0):
+  """A mask for the kernels, and the same for `slow`."""
+  batch, _, length, _ = q.shape
+  visible, scale, options = causal(length, window), 1.0, {}
+  if rate:
+    options['dropout'] = Dropout.draw(rate, jax.random.key(0), q, k)
+    scale = options['dropout'](np.ones((*q.shape[:3], length), np.float32))
+  if packed:
+    t = np.broadcast_to(np.arange(length), (batch, 1, length))
+    is_start = np.random.default_rng(1).random(t.shape) < 3 / length
+    starts = np.maximum.accumulate(t * is_start, axis=2)
+    first = np.maximum(starts, t + 1 - (window or length))
+    options |= dict(bounds=(first, t, t), documents=starts)
+    visible = visible & (starts.mT == starts)
+  reference = functools.partial(slow, visible=visible, scale=scale)
+  return CausalMask(window, **options), reference
+
+
+def check(kernel, args, tolerance=1e-5, **options):
+  mask, reference = case(*args[:2], **options)
+  actual = with_gradients(lambda *qkv: kernel(*qkv, mask), *args)
+  expected = with_gradients(reference, *(np.float32(x) for x in args))
+  assert_close(jax.tree.map(np.float32, actual), expected, tolerance)
+
+
+@pytest.mark.parametrize(
+  ('batch', 'length', 'options'),
+  [
+    (2, 9, {}),
+    (2, 9, dict(window=1)),
+    (5, 300, dict(packed=True)),
+    (1, 300, dict(window=70, rate=0.2)),
+    (1, 1100, {}),
+    (2, 1100, dict(window=400, packed=True, rate=0.2)),
+  ],
+)
+def test_causal_kernel_and_its_gradients(batch, length, options):
+  check(attention.attend_causally, qkv(batch, length), **options)
+
+
+def test_blockwise_memory_is_linear_in_length():
+  def scratch(length):
+    def loss(*args):
+      return attention.attend_causally(*args, kernel='blockwise').sum()
+
+    step = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*qkv(1, length))
+    return step.compile().memory_analysis().temp_size_in_bytes
+
+  assert scratch(32768) < 4.2 * scratch(8192)
+
+
+@pytest.mark.parametrize(
+  ('length', 'options'), [(256, {}), (300, dict(window=70, packed=True))]
+)
+def test_splash(length, options):
+  elsewhere = jax.default_backend() != 'tpu'
+  kernel = functools.partial(splash_attention.attend, interpret=elsewhere)
+  check(kernel, qkv(2, length), **options)
+
+
+@pytest.mark.parametrize(
+  ('mesh', 'n_kv_heads'), [('data=2,model=4', 2), ('fsdp=2,model=2', 1)]
+)
+def test_a_kernel_on_a_mesh_needs_only_its_own_rows(mesh, n_kv_heads):
+  if jax.device_count() < 8:
+    pytest.skip('It needs 8 devices.')
+  args = qkv(2, 40, 4, n_kv_heads)
+  mesh = sharding.make_mesh(mesh)
+  args = [
+    jax.device_put(x, sharding.head_sharding(mesh, x.shape)) for x in args
+  ]
+  check(attention.attend_causally, args, packed=True, rate=0.2)
+  program = jax.jit(attention.attend_causally).lower(*args).compile().as_text()
+  assert not re.search('all-|collective-', program)
+
+
+def test_dropout_is_the_same_in_the_gradient():
+  args, mask = qkv(3, 24), causal(24)
+  dropout = Dropout.draw(0.25, jax.random.key(0), *args[:2])
+  scale = dropout(np.ones((3, 4, 24, 24), np.float32))
+  assert abs((scale == 0).mean() - 0.25) < 0.03
+  assert abs(scale.mean() - 1) < 0.04
+  assert_close(
+    with_gradients(lambda *a: dense_attention.attend(*a, mask, dropout), *args),
+    with_gradients(lambda *a: slow(*a, mask, scale), *args),
+  )
+
+
+@pytest.mark.parametrize('n_filled', [(70, 3), (256, 130), (300, 257)])
+def test_a_step_reads_only_the_filled_blocks_of_a_cache(n_filled):
+  """The last case has gone round the ring."""
+  lengths = np.array(n_filled)[:, None]
+  q, k, v = (floats(2, n, 300, 128, seed=i) for i, n in enumerate((8, 4, 4)))
+  t = np.arange(300)
+  cache = KVCache.empty(k, v, 256).write(k, v, np.where(t < lengths, t, -1))
+  if max(n_filled) < 128 and jax.default_backend() == 'cpu':
+    cache = cache._replace(values=cache.values.at[:, :, 128:].set(np.nan))
+  visible = (t < lengths) & (t >= lengths - 256)
+  assert_close(
+    cache.read(q[:, :, :1], np.maximum(lengths - 256, 0), lengths - 1),
+    slow(q[:, :, :1], k, v, visible[:, None]),
+  )
+
+
+def heads(x, kernel, n):
+  return (x @ kernel).reshape(*x.shape[:2], n, -1).swapaxes(1, 2)
+
+
+def rms(x, scale):
+  return scale * x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+def test_grouped_normalised_rotary_windowed_layer():
+  x = floats(2, 10, 12)
+  layer = tl.CausalAttention(
+    12,
+    4,
+    n_kv_heads=2,
+    d_head=6,
+    window=4,
+    qk_norm=True,
+    rotary=tl.Rotary,
+    use_bias=False,
+  )
+  wq, q_scale, wk, k_scale, wv, wo = jax.tree.leaves(ready(layer, x).weights)
+
+  def rotate(y):
+    angles = np.arange(10)[:, None] / 10000 ** (np.arange(3) / 3)
+    turned = (y[..., :3] + 1j * y[..., 3:]) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], -1)
+
+  q, k = (
+    rotate(rms(heads(x, wq, 4), q_scale)),
+    rotate(rms(heads(x, wk, 2), k_scale)),
+  )
+  mixed = slow(q, k, heads(x, wv, 2), causal(10, 4))
+  assert_close(layer(x), mixed.swapaxes(1, 2).reshape(2, 10, 24) @ wo)
+
+
+def test_masked_layer_with_a_window_on_both_sides():
+  x, mask = floats(2, 7, 8), np.arange(7) < np.reshape([7, 5], (2, 1, 1, 1))
+  layer = tl.Attention(8, 4, n_kv_heads=1, window=3, use_bias=False)
+  wq, wk, wv, wo = jax.tree.leaves(ready(layer, (x, mask)).weights)
+  visible = mask[:, 0] & (causal(7, 3) | causal(7, 3).T)
+  mixed = slow(heads(x, wq, 4), heads(x, wk, 1), heads(x, wv, 1), visible)
+  assert_close(layer((x, mask))[0], mixed.swapaxes(1, 2).reshape(2, 7, 8) @ wo)
+
+
+@pytest.fixture
+def cudnn_calls(monkeypatch, caplog):
+  """Without a GPU, XLA stands in, which checks the choice and the arguments."""
+  calls, attend = [], jax.nn.dot_product_attention
+  real = 'NVIDIA' in jax.devices()[0].device_kind
+
+  def record(*args, implementation, **options):
+    calls.append(implementation)
+    return attend(
+      *args, implementation=implementation if real else 'xla', **options
+    )
+
+  gpu = types.SimpleNamespace(device_kind='NVIDIA H100', platform='gpu')
+  monkeypatch.setattr(hardware, '_device', lambda arrays: gpu)
+  monkeypatch.setattr(hardware, 'has_bfloat16', lambda: True)
+  monkeypatch.setattr(jax, 'default_backend', lambda: 'gpu')
+  monkeypatch.setattr(jax.nn, 'dot_product_attention', record)
+  caplog.set_level(logging.INFO, 'jaxlm')
+  attention._race.cache_clear()
+  with jax.default_matmul_precision('default'):
+    yield calls
+
+
+def narrow(arrays):
+  return [x.astype(jnp.bfloat16) for x in arrays]
+
+
+@pytest.mark.parametrize('window', [None, 20])
+def test_bfloat16_takes_cudnn_on_an_nvidia_gpu(window, cudnn_calls, caplog):
+  check(attention.attend_causally, narrow(qkv(2, 64)), 0.04, window=window)
+  attention.attend_causally(*qkv(2, 64))
+  assert cudnn_calls == ['cudnn']
+  assert caplog.messages == [
+    'Attention kernel: cudnn (on a GPU).',
+    'Attention kernel: blockwise (cuDNN needs bfloat16).',
+  ]
+
+
+@pytest.mark.parametrize(
+  'options', [dict(packed=True), dict(rate=0.2), dict(packed=True, rate=0.2)]
+)
+def test_cudnn_under_a_mask(options, cudnn_calls):
+  kernel = functools.partial(attention.attend_causally, kernel='cudnn')
+  check(kernel, narrow(qkv(2, 63)), 0.04, **options)
+  assert cudnn_calls
+
+
+@pytest.mark.parametrize('slower', ['cudnn', 'blockwise', None])
+def test_a_gpu_takes_the_faster_of_a_mask_and_blocks(
+  slower, cudnn_calls, caplog, monkeypatch
+):
+  seconds = attention._seconds
+  monkeypatch.setattr(
+    attention, '_seconds', lambda k, *a: seconds(k, *a) + 1e3 * (k == slower)
+  )
+  args = narrow(qkv(2, 64))
+  mask, _ = case(*args[:2], packed=True)
+  for _ in range(2):  # The second time, the race is remembered.
+    cudnn_calls.clear()
+    jax.make_jaxpr(lambda *qkv: attention.attend_causally(*qkv, mask))(*args)
+  [(name, *times)] = {
+    re.fullmatch(r'.*: (\w+) .* took (.*) ms, .* (.*) ms\)\.', m).groups()
+    for m in caplog.messages
+  }
+  assert name != slower
+  assert max(map(float, times)) < np.inf
+  assert bool(cudnn_calls) == (name == 'cudnn')
+
+
+@pytest.mark.parametrize(
+  ('device', 'kernel', 'options', 'message'),
+  [
+    ('h100', 'splash', {}, 'needs a TPU'),
+    ('tpu-v6e', 'cudnn', {}, 'needs an NVIDIA GPU'),
+    ('h100', 'cudnn', {}, 'needs bfloat16'),
+    ('tpu-v5p', 'splash', dict(rate=0.1), 'no dropout'),
+  ],
+)
+def test_forcing_a_kernel_that_cannot_run(device, kernel, options, message):
+  mesh = sharding.abstract_mesh('data=2', costs.DEVICES[device].abstract)
+  q, k, _ = qkv(2, 128, 2, 2)
+  x = jax.ShapeDtypeStruct(q.shape, q.dtype, sharding=sharding.replicated(mesh))
+  mask, _ = case(q, k, **options)
+  with pytest.raises(ValueError, match=f'cannot run: .*{message}'):
+    jax.jit(lambda x: attention.attend_causally(x, x, x, mask, kernel)).trace(x)
+
+
+@pytest.mark.parametrize(
+  ('options', 'message'),
+  [
+    (dict(n_heads=3), 'n_heads=3'),
+    (dict(n_heads=4, n_kv_heads=3), 'n_kv_heads=3'),
+    (dict(window=0), 'window'),
+    (dict(n_heads=8, rotary=tl.Rotary), 'even d_head'),
+    (dict(dropout=1.0), 'dropout'),
+    (dict(mode='test'), 'mode'),
+  ],
+)
+def test_impossible_settings_are_refused_when_built(options, message):
+  with pytest.raises(ValueError, match=message):
+    tl.CausalAttention(8, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.accelerator
+@pytest.mark.parametrize('dropout', [0.0, 0.1])
+@pytest.mark.parametrize('packed', [False, True])
+def test_a_gpu_step_has_the_kernel_that_the_log_names(packed, dropout, caplog):
+  if 'NVIDIA' not in jax.devices()[0].device_kind:
+    pytest.skip('It needs an NVIDIA GPU.')
+  batch = next(lm_batches(4, 128))
+  if packed:
+    batch = data.Packed(*batch, np.tile(np.arange(128) // 50, (4, 1)))
+  lm = models.DecoderLM(11, 64, 64, 1, 2, attention_dropout=dropout)
+  model = ready(tl.Serial(lm, LOSS()), tuple(batch[:3]))
+
+  def compiled(dtype='bfloat16', **options):
+    trainer = optimizers.Trainer(
+      model, optimizers.SGD(), 1, compute_dtype=dtype, **options
+    )
+    with jax.default_matmul_precision('default'):
+      return trainer.trace(batch).lower().compile().as_text()
+
+  caplog.set_level('INFO', 'jaxlm')
+  for kernel in (None, 'cudnn', 'blockwise'):
+    caplog.clear()
+    program = compiled(attention_kernel=kernel)
+    [named] = set(re.findall(r'Attention kernel: (\w+)', caplog.text))
+    assert named == (kernel or named)
+    assert ('__cudnn$fmha' in program) == (named == 'cudnn')
+  with pytest.raises((ValueError, tl.LayerError), match='needs bfloat16'):
+    compiled('float32', attention_kernel='cudnn')

@@ -1,0 +1,239 @@
+"""Scan, remat and a loss in chunks change no update and no checkpoint."""
+
+import copy
+import functools
+import itertools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from support.arrays import assert_close, assert_same, lm_batches
+from support.training import KEY, LOSS, MIXED, three_steps, trainer_for
+from support.zoo import MODELS, decoder, lsh
+
+from jaxlm import layers as tl
+from jaxlm import optimizers
+from jaxlm.optimizers import blocks
+from jaxlm.supervised import training
+from jaxlm.training.trainer_lib import scored
+
+DEEP = dict(n_encoder_layers=2, n_decoder_layers=3)
+noisy = functools.partial(
+  decoder, n_layers=3, dropout=0.2, attention_dropout=0.2, zero_init=False
+)
+
+
+def own_blocks(mode):
+  def block(i):
+    norm = tl.BatchNorm((0, 1), momentum=0.5, mode=mode)
+    scale = 2.0 if i == 3 else 1.0
+    layers = norm, tl.Dense(8), tl.Fn('Scale', lambda x: scale * x)
+    return tl.Serial(tl.Residual(layers), name=f'part_{i}')
+
+  return tl.Serial(tl.Embedding(12, 8), [*map(block, range(4))], tl.Dense(12))
+
+
+# The model, and what the log says of it.
+CASES = {
+  'decoder': (noisy, '3 blocks run in a loop of 3'),
+  'own blocks': (own_blocks, '3 blocks run in a loop of 3'),
+  'Reformer': (
+    functools.partial(
+      MODELS['LSH'], n_layers=2, attention_type=lsh(), ff_chunk_size=64
+    ),
+    '2 blocks run in a loop of 2',
+  ),
+  'cycle': (
+    functools.partial(noisy, n_layers=5, window=(3, None), start_token=False),
+    '4 blocks run in a loop of 2',
+  ),
+  'translator': (
+    functools.partial(MODELS['Transformer'], **DEEP),
+    'of 2 turns, and 3 blocks',
+  ),
+  'reversible translator': (
+    functools.partial(MODELS['Reformer'], **DEEP),
+    'of 2 turns, and 3 blocks',
+  ),
+  'Terraformer': (
+    functools.partial(MODELS['sparse Terraformer'], **DEEP),
+    'of 2 turns, and 3 blocks',
+  ),
+  'sparse': (
+    functools.partial(MODELS['ConfigurableTransformerLM'], n_layers=4),
+    '4 blocks run in a loop of 2',
+  ),
+  'RNN': (MODELS['RNNLM'], 'No blocks'),
+}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@functools.cache
+def plain(name):
+  return three_steps(CASES[name][0], 'data=1')
+
+
+@pytest.mark.parametrize('name', [*[*CASES][:2], *map(slow, [*CASES][2:])])
+@pytest.mark.parametrize('mesh', ['data=1', slow(MIXED)])
+def test_scan_with_dropout(name, mesh):
+  model_fn, news = CASES[name]
+  assert news in trainer_for(model_fn, mesh, scan=True)[0].describe()
+  assert_close(three_steps(model_fn, mesh, scan=True), plain(name))
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+def test_reversible_scan_on_a_mesh():
+  test_scan_with_dropout('Reformer', MIXED)
+
+
+@pytest.mark.parametrize(
+  ('name', 'remat', 'scan'),
+  [
+    ('decoder', 'full', True),
+    ('own blocks', 'matmuls', False),
+    slow('sparse', 'full', False),
+    slow('translator', jax.checkpoint_policies.dots_saveable, True),
+  ],
+)
+def test_remat(name, remat, scan):
+  assert_close(
+    three_steps(CASES[name][0], 'data=1', remat=remat, scan=scan), plain(name)
+  )
+
+
+def frozen_block():
+  def labels(weights):
+    return {name: name.startswith('block_1') for name in weights}
+
+  rules = {True: optax.set_to_zero(), False: optax.adam(0.01, eps=1e-3)}
+  return optax.chain(
+    optax.clip_by_global_norm(0.1), optax.partition(rules, labels)
+  )
+
+
+@pytest.mark.parametrize(
+  'make',
+  [
+    lambda: optimizers.Adafactor(clip_grad_norm=0.1),
+    lambda: optimizers.Muon(dtype='float32'),
+    frozen_block,
+    slow(lambda: optimizers.SM3(second_moment_averaging=0.9)),
+    slow(lambda: optimizers.AdamW(0.01, 0.5, decay_vectors=False, eps=1e-3)),
+    slow(lambda: optimizers.Muon(adam_weights='head|block_1', dtype='float32')),
+  ],
+)
+def test_an_optimizer_sees_one_block_at_a_time(make):
+  results = []
+  for scan in (False, True):
+    model_fn = functools.partial(decoder, n_layers=2, zero_init=False)
+    trainer, batch = trainer_for(model_fn, 'data=1', make(), scan=scan)
+    for step in range(2):
+      trainer.one_step(batch, KEY, step)
+    results.append((trainer.model_with_loss.weights, trainer.slots))
+  assert jax.tree.structure(results[0]) == jax.tree.structure(results[1])
+  assert_close(*results)
+
+
+def test_the_blocks_still_hold_the_weights():
+  trainer, batch = trainer_for(own_blocks, 'data=1', scan=True)
+  model = trainer.model_with_loss
+  trainer.one_step(batch, KEY)
+  kept = model.weights, model.state
+  copies, twin = jax.device_get(kept), copy.deepcopy(model)
+  first = trainer.one_step(batch, KEY)[0]
+  assert_same(kept, copies)
+  assert_same((twin.weights, twin.state), copies)
+  model.weights, model.state = kept
+  assert trainer.one_step(batch, KEY)[0] == first
+  dense = model.sublayers[0].sublayers[2]
+  dense.weights = jax.tree.map(np.zeros_like, dense.weights)
+  expected, _ = model.pure_fn(batch, model.weights, model.state, None)
+  assert_close(trainer.one_step(batch, KEY)[0], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.pod
+def test_a_run_resumes_with_or_without_scan(tmp_path):
+  def run(folder, n_steps, **options):
+    optimizer = optimizers.Adam(0.01, eps=1e-3)
+    loop = training.Loop(
+      noisy(mode='train'),
+      training.TrainTask(lm_batches(), LOSS(), optimizer),
+      noisy(mode='eval'),
+      training.EvalTask([next(lm_batches())], [LOSS()]),
+      folder,
+      n_devices=1,
+      **options,
+    )
+    loop.run(n_steps, conclude=True)
+    return loop.eval_model.weights, [*loop.run_evals().values()]
+
+  run(tmp_path, 1)
+  run(tmp_path, 2, scan=True, loss_chunk_size=16)
+  assert_close(run(tmp_path, 1), run(None, 4))
+
+
+def test_blocks_that_narrow_the_stream():
+  def model_fn(mode):
+    layers = [tl.Serial(tl.Dense(8), name=f'layer_{i}') for i in range(3)]
+    return tl.Serial(tl.Embedding(12, 8), layers, tl.Dense(12))
+
+  options = [dict(compute_dtype='bfloat16', scan=s) for s in (False, True)]
+  assert_close(*(three_steps(model_fn, 'data=1', **o) for o in options), 2e-3)
+
+
+def test_a_loss_in_chunks_keeps_the_names():
+  model = tl.Serial(
+    tl.Embedding(11, 4), tl.Dense(11), tl.LogSoftmax(), name='LM'
+  )
+  chunked = blocks.chunk_loss([model, tl.CrossEntropyLoss()], 16)
+  chunked.init(next(lm_batches()))
+  assert [*tl.named(chunked)] == [*tl.named(model)]
+
+
+def test_a_program_is_as_long_for_any_depth():
+  def n_lines(n_layers):
+    model_fn = functools.partial(decoder, n_layers=n_layers)
+    trainer, batch = trainer_for(
+      model_fn, 'data=1', optimizers.Adam(), scan=True
+    )
+    return trainer.trace(batch).lower().as_text().count('\n')
+
+  assert n_lines(12) < 1.01 * n_lines(4)
+
+
+def test_remat_lowers_compiled_memory():
+  def scratch(remat):
+    model_fn = functools.partial(decoder, n_layers=8, max_len=128)
+    trainer, batch = trainer_for(
+      model_fn, 'data=1', length=128, scan=True, remat=remat
+    )
+    compiled = trainer.trace(batch).lower().compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+  sizes = [*map(scratch, ('full', 'matmuls', None))]
+  assert all(a < 0.9 * b for a, b in itertools.pairwise(sizes))
+
+
+@pytest.mark.parametrize('name', ['like GPT-2', 'like CTRL'])
+def test_a_loss_in_chunks_never_has_all_the_logits(name):
+  def build(**options):
+    model = MODELS[name](vocab_size=77, n_layers=1)
+    batches, loss = [next(lm_batches(8, 18))], scored(model, LOSS)
+    task = training.TrainTask(itertools.cycle(batches), loss, optimizers.SGD())
+    evals = training.EvalTask(batches, [loss])
+    loop = training.Loop(model, task, None, evals, n_devices=1, **options)
+    loop.run(1)
+    evaluator, batch = loop._evaluators[0], batches[0]
+    programs = (
+      loop._trainers[0].trace(batch),
+      evaluator._run.trace(evaluator.values(), batch, KEY),
+    )
+    has_all = ['[8,18,77]' in str(program.jaxpr) for program in programs]
+    return has_all, (loop.model.weights, [*loop.run_evals().values()])
+
+  (plainly, expected), (in_chunks, actual) = build(), build(loss_chunk_size=32)
+  assert (plainly, in_chunks) == ([True, True], [False, False])
+  assert_close(actual, expected)

@@ -1,0 +1,9 @@
+"""Where the repository keeps test data, and where other programs are."""
+
+import pathlib
+
+ROOT = pathlib.Path(__file__).parents[2]
+GOLDEN = ROOT / 'testdata' / 'trax'
+IMPORTS = ROOT / 'testdata' / 'imports'
+TORCH = ROOT / '.peers' / 'torch' / 'bin' / 'python'
+SHARED = ROOT.parent / 'shared'
