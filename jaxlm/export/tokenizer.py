@@ -32,7 +32,7 @@ def write(
       return None
     case tokenizers.HuggingFaceTokenizer():
       tokenizer = library.Tokenizer.from_str(own.definition)
-      prefix += own.prefix
+      prefix += own.conventions.prefix
     case tokenizers.ByteTokenizer():
       tokenizer = library.Tokenizer(models.BPE(_byte_level_ids(), []))
       tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(

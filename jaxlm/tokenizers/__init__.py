@@ -34,8 +34,14 @@ _KINDS: tuple[type[Tokenizer], ...] = (
 )
 
 
-def load(source: Source) -> Tokenizer:
-  """Takes 'byte', 'tiktoken:NAME', a file, a folder or a Hugging Face id."""
+def load(source: Source, with_start: bool = False) -> Tokenizer:
+  """Takes 'byte', 'tiktoken:NAME', a file, a folder or a Hugging Face id.
+
+  Args:
+    source: docs/pretrained.md lists the formats.
+    with_start: Whether the tokenizer of a Hugging Face model opens each text as
+      it does for that model, with Llama's <s> for instance.
+  """
   if isinstance(source, Tokenizer):
     return source
   if source == 'byte':
@@ -56,6 +62,8 @@ def load(source: Source) -> Tokenizer:
       "tokenizer.json, SentencePiece's .model, .tiktoken and .subword files, "
       "and folders with CPM's, CTRL's or GPT-2's vocabulary."
     )
+  if with_start and (path / 'config.json').exists():
+    return getattr(tokenizer, 'with_start', lambda: tokenizer)()
   return tokenizer
 
 
@@ -69,7 +77,9 @@ def find(path: pathlib.Path) -> Tokenizer | None:
       return next(filter(None, (k.from_files(path) for k in _KINDS)), None)
     if (name := fields.pop('kind', None)) is None:
       return HuggingFaceTokenizer(json.dumps(fields))
-    return {kind.kind: kind for kind in _KINDS}[name](**fields)
+    conventions = fields.pop('conventions', {})
+    tokenizer = {kind.kind: kind for kind in _KINDS}[name](**fields)
+    return tokenizer.with_conventions(**conventions)
   except (ImportError, OSError):
     raise
   except Exception as error:  # The libraries raise bare Exceptions.

@@ -1,14 +1,18 @@
 """The tokenizer interface, and decoding a few ids at a time."""
 
 import abc
+import copy
+import dataclasses
 import json
 import pathlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from jaxlm.checkpoints.saved import read_json
+from jaxlm.tokenizers import long_texts
+from jaxlm.tokenizers.conventions import Conventions
 
 Ids = Sequence[int] | np.ndarray
 
@@ -17,7 +21,7 @@ class Tokenizer(abc.ABC):
   """Maps text to ids in [0, vocab_size)."""
 
   vocab_size: int
-  end_token: int | None = None  # If the format says which it is.
+  conventions = Conventions()
   unknown: int | None = None
   control_codes: Sequence[str] = ()  # Tokens that should open a prompt.
   kind = ''  # Its name in a stored file,
@@ -36,9 +40,47 @@ class Tokenizer(abc.ABC):
   def decode(self, ids: Ids) -> str:
     """Gives U+FFFD for bytes that are not a whole character."""
 
+  def encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+    """The ids of one long text, in bounded memory and on every core.
+
+    The text comes in pieces that may be cut anywhere. The vectors that are
+    yielded, one or more, join to `encode(''.join(pieces))`.
+    """
+    return long_texts.encode(self.encode, pieces)
+
+  @property
+  def start_token(self) -> int | None:
+    """The id from which a model continues an empty text, if there is one."""
+    return self.conventions.start_token
+
+  @property
+  def end_token(self) -> int | None:
+    """The id that follows each document, if there is one."""
+    return self.conventions.end_token
+
+  def with_conventions(self, **changes: Any) -> Self:
+    """A copy in which some fields of `conventions` have other values."""
+    tokenizer = copy.copy(self)
+    tokenizer.conventions = dataclasses.replace(self.conventions, **changes)
+    return tokenizer
+
+  def same_as(self, other: 'Tokenizer') -> bool:
+    """Whether ids from one suit a model that was trained with the other.
+
+    They must have the same vocabulary and rules, and open a text alike. One may
+    know more than the other, such as an end token or a chat template.
+    """
+    own, theirs = (
+      (t.kind, json.dumps(t.fields), t.conventions.prefix)
+      for t in (self, other)
+    )
+    return own == theirs
+
   def to_json(self) -> str:
     """The contents of a file that `tokenizers.load` reads back."""
-    return json.dumps({'kind': self.kind, **self.fields})
+    conventions = self.conventions.given()
+    stored = {'conventions': conventions} if conventions else {}
+    return json.dumps({'kind': self.kind, **self.fields, **stored})
 
   def check_prompt(self, ids: Ids) -> None:  # noqa: B027
     """Warns of a prompt that the vocabulary's models do not expect."""

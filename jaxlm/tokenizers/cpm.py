@@ -13,6 +13,7 @@ import numpy as np
 from jaxlm import extras
 from jaxlm.tokenizers import sentencepiece
 from jaxlm.tokenizers.base import Ids, Tokenizer, first_file
+from jaxlm.tokenizers.conventions import Conventions
 
 # A space stands between words, so the text's own whitespace has these marks.
 _MARKED = str.maketrans({' ': '\u2582', '\n': '\u2583'})
@@ -44,7 +45,8 @@ class CpmTokenizer(Tokenizer):
     self._processor = sentencepiece.processor(model, 'cpm')
     self._pieces, self._ids = pieces, {p: i for i, p in enumerate(pieces)}
     self.fields = {'model': model, 'pieces': pieces}
-    self.vocab_size, self.end_token = len(pieces), self._ids.get('<eod>')
+    self.vocab_size = len(pieces)
+    self.conventions = Conventions(end_token=self._ids.get('<eod>'))
 
   @classmethod
   def from_files(cls, path: pathlib.Path) -> Tokenizer | None:

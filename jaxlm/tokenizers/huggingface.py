@@ -1,8 +1,6 @@
 """Hugging Face's tokenizer.json, and training byte-level BPE."""
 
-import copy
 import itertools
-import json
 import pathlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +11,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from jaxlm.checkpoints.saved import read_json
+from jaxlm.tokenizers import long_texts
 from jaxlm.tokenizers.base import Ids, Tokenizer, added_tokens, lines
+from jaxlm.tokenizers.conventions import Conventions
 
 END_OF_TEXT = '<|endoftext|>'
 # 100,000 characters and on to a line that ends in a word, where tokens end too.
@@ -35,7 +35,8 @@ class HuggingFaceTokenizer(Tokenizer):
     # A file made for a classifier would otherwise cut a corpus to one input.
     self._tokenizer.no_truncation()
     self._tokenizer.no_padding()
-    self.prefix = list(prefix)
+    self.fields = {'definition': self._tokenizer.to_str()}
+    self.conventions = Conventions(prefix)
     self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
 
   @classmethod
@@ -71,36 +72,39 @@ class HuggingFaceTokenizer(Tokenizer):
     encoding = self._tokenizer.encode('a')
     marked = zip(encoding.ids, encoding.sequence_ids, strict=True)
     added = itertools.takewhile(lambda pair: pair[1] is None, marked)
-    tokenizer = copy.copy(self)
-    tokenizer.prefix = [i for i, _ in added] or self.prefix
-    return tokenizer
+    prefix = [i for i, _ in added] or self.conventions.prefix
+    return self.with_conventions(prefix=prefix)
 
   @property
   def definition(self) -> str:
-    return self._tokenizer.to_str()
+    return self.fields['definition']
 
   def encode(self, text: str) -> np.ndarray:
-    pieces = list(_pieces(text))
-    ids = [
-      np.array(encoding.ids, np.int32)
-      for i in range(0, len(pieces), 8)
-      for encoding in self._tokenizer.encode_batch_fast(
-        pieces[i : i + 8], add_special_tokens=False
-      )
-    ]
-    return np.concatenate([np.array(self.prefix, np.int32), *ids])
+    if len(text) > long_texts.WINDOW:  # It takes 200 bytes a character.
+      return np.concatenate(list(self.encode_pieces([text])))
+    return self._encode_at_once(text)
+
+  def encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+    return long_texts.encode(self._encode_at_once, pieces)
+
+  def _encode_at_once(self, text: str) -> np.ndarray:
+    # Only the calls for batches release the interpreter's lock.
+    [encoding] = self._tokenizer.encode_batch_fast(
+      [text], add_special_tokens=False
+    )
+    ids, prefix = encoding.ids, list(self.conventions.prefix)
+    # A text may spell out its own <s>, as a rendered chat does.
+    is_open = ids[: len(prefix)] == prefix
+    return np.array(ids if is_open else prefix + ids, np.int32)
 
   def decode(self, ids: Ids) -> str:
-    ids = list(ids)
-    if ids[: len(self.prefix)] == self.prefix:
-      ids = ids[len(self.prefix) :]
+    ids, prefix = list(ids), list(self.conventions.prefix)
+    if ids[: len(prefix)] == prefix:
+      ids = ids[len(prefix) :]
     return self._tokenizer.decode(ids, skip_special_tokens=False)
 
   def to_json(self) -> str:
-    if not self.prefix:
-      return self.definition
-    fields = {'definition': self.definition, 'prefix': self.prefix}
-    return json.dumps({'kind': self.kind, **fields})
+    return super().to_json() if self.conventions.given() else self.definition
 
 
 def set_template(tokenizer: tokenizers.Tokenizer, prefix: list[int]) -> None:

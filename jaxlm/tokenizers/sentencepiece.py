@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlm import extras
 from jaxlm.tokenizers.base import Ids, Tokenizer, added_tokens
+from jaxlm.tokenizers.conventions import Conventions
 
 
 def read_model(path: pathlib.Path) -> str:
@@ -27,9 +28,10 @@ class SentencePieceTokenizer(Tokenizer):
 
   def __init__(self, model: str, prefix: Sequence[int] = ()) -> None:
     self._processor = processor(model, 'sentencepiece')
-    self.fields = {'model': model, 'prefix': list(prefix)}
+    self.fields = {'model': model}
     self.vocab_size = self._processor.vocab_size()
-    self.end_token = end if (end := self._processor.eos_id()) >= 0 else None
+    end = self._processor.eos_id()
+    self.conventions = Conventions(prefix, end_token=end if end >= 0 else None)
 
   @classmethod
   def from_files(cls, path: pathlib.Path) -> Tokenizer | None:
@@ -52,10 +54,10 @@ class SentencePieceTokenizer(Tokenizer):
   def with_start(self) -> 'SentencePieceTokenizer':
     """One that puts <s> before each text, as Llama's models expect."""
     start = self._processor.bos_id()
-    return type(self)(self.fields['model'], [start] if start >= 0 else [])
+    return self.with_conventions(prefix=[start] if start >= 0 else [])
 
   def encode(self, text: str) -> np.ndarray:
-    ids = self.fields['prefix'] + self._processor.encode(text)
+    ids = [*self.conventions.prefix, *self._processor.encode(text)]
     return np.array(ids, np.int32)
 
   def decode(self, ids: Ids) -> str:

@@ -14,13 +14,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxlm.tokenizers.base import Ids, Tokenizer, lines
+from jaxlm.tokenizers.conventions import Conventions
 
 _RUN = re.compile(r'(?:(?<=[^\W_]) )?([^\W_]+)|([\W_]+)')
 _ESCAPE = re.compile(r'\\(u|\\|[0-9]{1,9};|[0-9]*\Z)')
 
 
 class SubwordTokenizer(Tokenizer):
-  kind, end_token = 'subword', 1
+  kind, conventions = 'subword', Conventions(end_token=1)
 
   def __init__(self, subwords: Sequence[str]) -> None:
     self._subwords = subwords

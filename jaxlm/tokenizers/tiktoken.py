@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlm import extras
 from jaxlm.tokenizers.base import Ids, Tokenizer, lines
+from jaxlm.tokenizers.conventions import Conventions
 from jaxlm.tokenizers.huggingface import END_OF_TEXT
 
 
@@ -43,7 +44,7 @@ class TiktokenTokenizer(Tokenizer):
     tokens |= {text.encode(): i for text, i in special_tokens.items()}
     self._bytes = {i: token for token, i in tokens.items()}
     self.vocab_size = self._encoding.n_vocab
-    self.end_token = special_tokens.get(END_OF_TEXT)
+    self.conventions = Conventions(end_token=special_tokens.get(END_OF_TEXT))
     self.fields = {
       'ranks': dict(ranks),
       'pattern': pattern,
