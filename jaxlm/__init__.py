@@ -12,7 +12,9 @@ _MODULES = {'load': 'loading', 'LanguageModel': 'language_model'}
 
 def __getattr__(name: str) -> Any:
   if name in _MODULES:
-    return getattr(importlib.import_module(f'jaxlm.{_MODULES[name]}'), name)
+    # The import registers layers, which a finalized gin config would refuse.
+    with importlib.import_module('jaxlm.config').isolated():
+      return getattr(importlib.import_module(f'jaxlm.{_MODULES[name]}'), name)
   if name == 'lr':  # Trax's short name.
     return importlib.import_module('jaxlm.supervised.lr_schedules')
   if name.isidentifier() and importlib.util.find_spec(f'jaxlm.{name}'):

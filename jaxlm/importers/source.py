@@ -8,7 +8,7 @@ import gin
 
 from jaxlm import config, models  # noqa: F401  (Stored configs name them.)
 from jaxlm import layers as tl
-from jaxlm.checkpoints import Saved
+from jaxlm.checkpoints import Saved, runs
 from jaxlm.tokenizers import Tokenizer
 
 
@@ -24,6 +24,7 @@ class Source:
     vocab_size: The value of `@tokenizer_vocab_size()`.
     pretrained: Whether the model is from another framework's checkpoint.
     control_codes: The ids that opened its rows in training.
+    trained_length: The tokens in its longest row of training, if known.
   """
 
   describe: Callable[[], str]
@@ -33,34 +34,73 @@ class Source:
   vocab_size: int | None = None
   pretrained: bool = False
   control_codes: Sequence[int] = ()
+  trained_length: int | None = None
 
   def model_fn(
     self, imports: Sequence[str] = (), bindings: Sequence[str] = ()
   ) -> Callable[..., tl.Layer]:
     """Builds the model for a `mode`, apart from the caller's own gin config."""
+    tables = config.Tables()
+    with config.using(tables):
+      return config.under(tables, self.parse(imports, bindings))
 
-    def build(mode: str) -> tl.Layer:
-      with config.isolated():
-        return self._build(mode, imports, bindings)
-
-    return build
+  def parse(
+    self, imports: Sequence[str], bindings: Sequence[str]
+  ) -> Callable[..., tl.Layer]:
+    """Parses the model into the active gin config, and gives its builder."""
+    text = self.describe()
+    config.replay(text, imports)
+    config.parse((), bindings)
+    return config.with_vocab_size(config.bound_model(text), self.vocab_size)
 
   def model_settings(
     self, imports: Sequence[str] = (), bindings: Sequence[str] = ()
   ) -> dict[str, Any]:
     """Every gin binding that the model reads, its defaults included."""
     with config.isolated():
-      self._build('train', imports, bindings)
+      model = self.parse(imports, bindings)(mode='train')
       read = config.settings(gin.operative_config_str())
+      if config.settings(gin.config_str()).keys() - {config.MODEL, *read}:
+        # A layer may read more when it runs.
+        if signature := self.read().signature:
+          stack = tl.Serial(model)  # It takes the top of a whole batch.
+          stack.output_signature(signature)
+        read = config.settings(gin.operative_config_str())
+      config.require_used(bindings)
     return {config.MODEL: config.model_reference(self.describe()), **read}
 
-  def _build(
-    self, mode: str, imports: Sequence[str], bindings: Sequence[str]
-  ) -> tl.Layer:
-    text = self.describe()
-    config.replay(text, imports)
-    config.parse((), bindings)
-    build = config.with_vocab_size(config.bound_model(text), self.vocab_size)
-    model = build(mode=mode)
-    config.require_used(bindings)
-    return model
+  def length_limit(self, bindings: Sequence[str] = ()) -> int | None:
+    """`trained_length`, unless `bindings` set a `max_len`, which asks for more.
+
+    They may set it through a macro.
+    """
+    keys = config.bindings('\n'.join(bindings))
+    if not keys or self.trained_length is None:
+      return self.trained_length
+    marked = self.describe() + '\n' + config.as_text(dict.fromkeys(keys, '?'))
+    is_set = any(
+      key.endswith('.max_len') and value == '?'
+      for key, value in config.settings(marked).items()
+    )
+    return None if is_set else self.trained_length
+
+
+def trained_length(run: runs.Run) -> int | None:
+  """The tokens in the longest row that a run's weights were trained on.
+
+  It is unknown for weights that came from elsewhere. A run that does not record
+  it tells it only if all its rows had one length.
+  """
+  manifest = run.manifest()
+  if 'trained_length' in manifest or manifest.get('pretrained'):
+    return manifest.get('trained_length')
+  settings = config.settings(run.read_text('config.gin') or '')
+  others = 'train.init_checkpoint', 'train.additional_train_tasks'
+  if any(map(settings.get, others)):
+    return None
+  data = manifest.get('data', {})
+  return (
+    data.get('length')
+    or data.get('shape', [None])[-1]
+    or settings.get('byte_group_inputs.length')
+  )

@@ -1,130 +1,26 @@
-"""Gin: registering, parsing, checking and replaying configurations."""
+"""Parsing into the active gin config, and checks of what it holds."""
 
-import contextlib
-import contextvars
 import difflib
 import functools
 import importlib.util
 import os
 import pathlib
 import re
-import tokenize
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import gin
 from gin import config_parser
 
-T = TypeVar('T')
-MODEL = 'train.model'
+from jaxlm.config import syntax, tables
+from jaxlm.config.syntax import bindings
 
-_PACKAGE = pathlib.Path(__file__).parent
+_PACKAGE = pathlib.Path(__file__).parents[1]
 # A wheel has the files inside the package; a checkout has them beside it.
 SHIPPED = next(
   (d for d in (_PACKAGE / 'configs', _PACKAGE.parent / 'gin') if d.is_dir()),
   _PACKAGE,
 )
-# Where Trax has these, which is how its gin files name them.
-_GIN_MODULES = {
-  'jaxlm.training.lr_schedules': 'jaxlm.supervised.lr_schedules',
-  'jaxlm.training.tasks': 'jaxlm.supervised.training',
-  'jaxlm.training.trainer_lib': 'jaxlm.supervised.trainer_lib',
-}
-
-
-def configurable(target: T) -> T:
-  """Registers a function or class with gin under its public module."""
-  module = target.__module__
-  public = _GIN_MODULES.get(module, '.'.join(module.split('.')[:2]))
-  return gin.configurable(module=public)(target)
-
-
-_vocab_size = contextvars.ContextVar[int | None]('vocab_size', default=None)
-
-
-@configurable
-def tokenizer_vocab_size() -> int:
-  """For gin files: the size of the tokenizer that the model is built for."""
-  if (size := _vocab_size.get()) is None:
-    raise ValueError(
-      '@tokenizer_vocab_size() has a value only in `train` with text inputs. '
-      'Bind the size itself, or give `plan` a --vocab-size.'
-    )
-  return size
-
-
-def with_vocab_size(
-  model_fn: Callable[..., T], size: int | None
-) -> Callable[..., T]:
-  """`model_fn`, during which `@tokenizer_vocab_size()` is `size`."""
-
-  def build(mode: str) -> T:
-    token = _vocab_size.set(size)
-    try:
-      return model_fn(mode=mode)
-    finally:
-      _vocab_size.reset(token)
-
-  return build
-
-
-class Reference(NamedTuple):
-  """An `@name`, `@name()` or `%name` that has not been looked up."""
-
-  sigil: str
-  name: str
-  called: bool = False
-
-  def __repr__(self) -> str:
-    return self.sigil + self.name + '()' * self.called
-
-
-class _Unresolved(config_parser.ParserDelegate):
-  def __init__(self) -> None:
-    self.macros: list[str] = []
-
-  def configurable_reference(self, name: str, evaluate: bool) -> Reference:
-    return Reference('@', name, evaluate)
-
-  def macro(self, name: str) -> Reference:
-    self.macros.append(name)
-    return Reference('%', name)
-
-
-def _statements(text: str, reader: _Unresolved | None = None) -> list[Any]:
-  """Reads gin's syntax without importing or calling anything."""
-  try:
-    return list(config_parser.ConfigParser(text, reader or _Unresolved()))
-  except tokenize.TokenError as error:
-    message, (line, _) = error.args
-    raise SyntaxError(f'{message}, on line {line}') from None
-
-
-def bindings(text: str) -> dict[str, Any]:
-  """The values that `text` binds, by 'scope/name.argument' or macro name."""
-  return {
-    '/'.join(filter(None, (s.scope, s.selector)))
-    + (f'.{s.arg_name}' if s.arg_name else ''): s.value
-    for s in _statements(text)
-    if isinstance(s, config_parser.BindingStatement)
-  }
-
-
-def settings(text: str) -> dict[str, Any]:
-  """The arguments that `text` binds, with macros replaced by their values."""
-  values = bindings(text)
-
-  def expand(value: Any) -> Any:
-    if isinstance(value, Reference):
-      is_macro = value.sigil == '%' and value.name in values
-      return expand(values[value.name]) if is_macro else value
-    if isinstance(value, dict):
-      return {key: expand(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-      return tuple(map(expand, value))
-    return value
-
-  return {key: expand(value) for key, value in values.items() if '.' in key}
 
 
 def parse(files: Iterable[str], overrides: Sequence[str] = ()) -> None:
@@ -133,7 +29,9 @@ def parse(files: Iterable[str], overrides: Sequence[str] = ()) -> None:
     _parse_file(file, ())
   for override in overrides:
     _parse_text(override, f'-p {override!r}', ())
-  used = _macros(gin.config_str())
+  written = gin.config_str()
+  syntax.require_finite(bindings(written))
+  used = syntax.macros(written)
   for override in overrides:
     for name in bindings(override):
       if '.' not in name and name not in used:
@@ -163,7 +61,7 @@ def _parse_text(
   try:
     text = source if isinstance(source, str) else source.decode('utf-8-sig')
     lines = re.split(r'\r\n?|\n', text)
-    statements = _statements('\n'.join(lines))
+    statements = syntax.statements('\n'.join(lines))
   except (SyntaxError, UnicodeError) as error:
     cause = ' '.join(str(error).split())
     if 'malformed node' in cause:
@@ -171,6 +69,9 @@ def _parse_text(
         'a string needs quotes that the shell keeps, and a reference an @.'
       )
     raise ValueError(f'{origin} is not valid gin: {cause}') from None
+
+  # Gin cannot even print a value that nests too deeply.
+  syntax.require_finite(bindings('\n'.join(lines)))
 
   def feed(start: int, end: int | None) -> None:
     try:
@@ -197,15 +98,11 @@ def is_bound(key: str) -> bool:
   return True
 
 
-def _macros(text: str) -> list[str]:
-  reader = _Unresolved()
-  _statements(text, reader)
-  return reader.macros
-
-
 def require_macros() -> None:
-  """Names any `%macro` that has no value, which gin's own error does not."""
-  for name in _macros(gin.config_str()):
+  """Names any `%macro` with no finite value, which gin's own errors do not."""
+  written = gin.config_str()
+  syntax.require_finite(bindings(written))
+  for name in syntax.macros(written):
     if not is_bound(f'%{name}') and not is_bound(name):
       raise ValueError(f'The gin macro %{name} is used but never defined.')
 
@@ -245,81 +142,36 @@ def require_used(overrides: Iterable[str]) -> None:
         raise ValueError(f'{override!r} has no effect on this model.')
 
 
-def as_text(values: Mapping[str, Any], modules: Iterable[str] = ()) -> str:
-  """The inverse of `settings`, with imports of `modules`."""
-  lines = [f'import {module}' for module in modules]
-  lines += [f'{key} = {value!r}' for key, value in values.items()]
-  return '\n'.join(lines) + '\n'
-
-
-def imported(text: str) -> list[str]:
-  """The modules that `text` imports."""
-  kind = config_parser.ImportStatement
-  return [s.module for s in _statements(text) if isinstance(s, kind)]
-
-
 def snapshot(overlay: str = '') -> str:
   """The operative config, with any bindings that have not been read so far."""
   texts = gin.config_str(), gin.operative_config_str(), overlay
-  with isolated():
+  with tables.isolated():
     for text in texts:
       gin.parse_config(text)
     return gin.config_str()
 
 
 def overlaid_model(text: str) -> Callable[..., Any]:
-  """The model of `text`, whose bindings hold only while it is being built."""
+  """The model of `text`, whose bindings hold for that model alone."""
 
   def build(mode: str) -> Any:
-    saved = gin.config._CONFIG
-    gin.config._CONFIG = {key: dict(values) for key, values in saved.items()}
-    try:
-      with gin.unlock_config():
-        gin.parse_config(text)
+    with tables.using(tables.branch()):
+      gin.parse_config(text)
       return model(mode=mode)
-    finally:
-      gin.config._CONFIG = saved
 
   model = bound_model(text)
   return functools.wraps(model)(build)
 
 
-@contextlib.contextmanager
-def isolated() -> Iterator[None]:
-  """Runs a block under an empty config, and then puts the caller's back."""
-  # Gin has no public way to save bindings that are Python objects.
-  names = ('_CONFIG', '_OPERATIVE_CONFIG', '_IMPORTS', '_SINGLETONS')
-  saved = {name: getattr(gin.config, name) for name in names}
-  try:
-    for name, table in saved.items():
-      setattr(gin.config, name, type(table)())
-    with gin.unlock_config(), gin.config_scope(None):
-      yield
-  finally:
-    for name, table in saved.items():
-      setattr(gin.config, name, table)
-
-
-def model_reference(text: str) -> Reference:
-  values = settings(text)
-  key = next((k for k in values if f'.{k}'.endswith(f'.{MODEL}')), None)
-  if key is None or values[key] is None:
-    raise ValueError('The config does not bind train.model.')
-  value = values[key]
-  if not isinstance(value, Reference) or value.called or value.sigil != '@':
-    raise ValueError(f'train.model must be like @DecoderLM, not {value!r}.')
-  return value
-
-
 def bound_model(text: str) -> Any:
   """What `train.model` is in `text`, which must have been parsed."""
-  return gin.get_configurable(model_reference(text).name)
+  return gin.get_configurable(syntax.model_reference(text).name)
 
 
 def replay(text: str, imports: Iterable[str] = ()) -> None:
   """Parses a stored config, which may import only jaxlm and `imports`."""
   allowed = ['jaxlm', *imports]
-  for statement in _statements(text):
+  for statement in syntax.statements(text):
     if isinstance(statement, config_parser.IncludeStatement):
       raise ValueError('A stored config may not include other files.')
     if isinstance(statement, config_parser.ImportStatement) and not any(
@@ -330,6 +182,7 @@ def replay(text: str, imports: Iterable[str] = ()) -> None:
         f"code. If you trust it, pass imports=['{statement.module}'] or "
         f'--import {statement.module}.'
       )
+  syntax.require_finite(bindings(text))
   for name in imports:
     importlib.import_module(name)
   # Bindings for training need not resolve in order to build the model.
