@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from jaxlm import importers, sharding, tokenizers
+from jaxlm import config, importers, sharding, tokenizers
 from jaxlm.byte_model import ByteModel
 from jaxlm.language_model import LanguageModel
 from jaxlm.layers import quantising
@@ -39,21 +39,27 @@ def load(
       as 'LSHSelfAttention.n_hashes=8'.
   """
   quantising.checked(quantize)
-  found = importers.find(source, n_heads, tokenizer)
   imports, bindings = (
     [x] if isinstance(x, str) else x for x in (imports, bindings)
   )
-  model_fn = found.model_fn(imports, bindings)
-  found.describe()  # Before the weights are read in vain.
-  if not found.pretrained and isinstance(model_fn(mode='eval'), ByteGroupModel):
-    return ByteModel(model_fn, found.read(), dtype, mesh, quantize)
-  return LanguageModel(
-    model_fn,
-    found.read(),
-    found.tokenizer,
-    dtype,
-    mesh,
-    found.end_tokens,
-    found.control_codes,
-    quantize,
-  )
+  with config.isolated():
+    found = importers.find(source, n_heads, tokenizer)
+    model_fn = found.parse(imports, bindings)
+    model_fn = config.under(config.active(), model_fn)
+    if not found.pretrained and isinstance(
+      model_fn(mode='eval'), ByteGroupModel
+    ):
+      lm = ByteModel(model_fn, found.read(), dtype, mesh, quantize)
+    else:
+      lm = LanguageModel(
+        model_fn,
+        found.read(),
+        found.tokenizer,
+        dtype,
+        mesh,
+        found.end_tokens,
+        found.control_codes,
+        quantize,
+      )
+    config.require_used(bindings)
+  return lm
