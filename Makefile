@@ -1,39 +1,56 @@
-# Needs only Python 3.11 or newer. Everything is installed into $(VENV).
+# Needs only Python 3.11 or newer. Each target installs what it needs into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 RUN ?= runs/$$(basename "$${TEXT:-quickstart}")
 export TEXT
 
-.PHONY: demo test lint reference bench accelerator
+.PHONY: demo test lint reference bench accelerator torch
 
 demo: $(VENV)/installed
 	$(BIN)/jaxlm train quickstart.gin --output-dir "$(RUN)" $${TEXT:+--text "$$TEXT"}
 	$(BIN)/jaxlm sample "$(RUN)" $(if $(TEXT),,--prompt 'def ') --max-new-tokens 600 --temperature 0.7
 
-test: $(VENV)/installed
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+test: $(VENV)/installed-test
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-lint: $(VENV)/installed
-	$(BIN)/pip install --quiet --editable '.[lint]'
+lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-reference: $(VENV)/installed
+reference: $(VENV)/installed-test
 	$(BIN)/python docs/make_api.py > docs/api.md
 
-bench: $(VENV)/installed
+bench: $(VENV)/installed-test
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # The tests mostly compile, so they share the device; the timings have it alone.
-accelerator: $(VENV)/installed
-	$(BIN)/pytest --numprocesses auto -m 'accelerator and not slow'
+accelerator: $(VENV)/installed-test
+	$(BIN)/pytest --numprocesses auto -m 'accelerator and not pretrained'
 	$(BIN)/python benchmarks/run.py --rounds 1 --only gpu_gpt2 gpu_llama gpu_reformer $(ARGS)
 
-$(VENV)/installed: pyproject.toml setup.py
-	$(PYTHON) -m venv $(VENV)
-	@echo 'Installing jaxlm and JAX into $(VENV); this happens once.'
-	$(BIN)/pip install --quiet --editable '.[test]'
+# The readers of our exports, apart from jaxlm. On Linux, PyPI's PyTorch brings
+# gigabytes of CUDA with it, so this takes conda-forge's.
+torch: .peers/torch/installed
+
+.peers/torch/bin/python:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.peers/torch" --channel conda-forge python=3.13 pytorch-cpu pip
+
+.peers/torch/installed: | .peers/torch/bin/python
+	$| -m pip install --quiet transformers gguf sentencepiece
 	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml setup.py | $(BIN)/pip
+	@echo 'Installing jaxlm and JAX into $(VENV); this happens once.'
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-%: pyproject.toml setup.py | $(BIN)/pip
+	@echo 'Installing jaxlm[$*] into $(VENV); this happens once.'
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@ $(VENV)/installed

@@ -13,7 +13,7 @@ import pytest
 from support.pages import BLOCK, PAGES
 from support.paths import ROOT
 
-LONGER = [pytest.mark.slow, pytest.mark.example]
+LONGER = [pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.example
 def test_the_notebook_runs(monkeypatch):
   monkeypatch.setenv('MPLBACKEND', 'agg')
   notebook, names = json.loads((ROOT / 'examples/tour.ipynb').read_text()), {}

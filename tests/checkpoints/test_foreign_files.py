@@ -24,7 +24,6 @@ from jaxlm.checkpoints import (
   torch_file,
 )
 
-pytestmark = pytest.mark.quick
 DTYPES = ['float32', 'float16', jnp.bfloat16]
 containers = pytest.mark.parametrize('legacy', [False, True])
 

@@ -41,7 +41,6 @@ def assert_recorded_logits(lm):
   assert_close(logits, np.array(RECORDED['last_logits']))
 
 
-@pytest.mark.quick
 def test_a_run_loads_samples_and_resumes(folder):
   run, prompt, later = (
     folder / 'run',
@@ -62,12 +61,10 @@ def test_a_run_loads_samples_and_resumes(folder):
     assert_close(rows[-1]['loss'], RECORDED['later_losses'][mode])
 
 
-@pytest.mark.quick
 def test_a_weights_file_loads():
   assert_recorded_logits(from_weights(KEPT / 'weights.safetensors'))
 
 
-@pytest.mark.quick
 def test_prepared_tokens_give_back_their_documents():
   lines = (KEPT / 'text.txt').read_text().splitlines()
   corpus = data.prepared.Corpus(KEPT / 'prepared', held_out=0.1)

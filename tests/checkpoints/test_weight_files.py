@@ -13,7 +13,6 @@ from support.zoo import tiny_lm
 from jaxlm import checkpoints, models, shapes
 from jaxlm import layers as tl
 
-pytestmark = pytest.mark.quick
 TRAX_FILE = GOLDEN / 'transformer_lm' / 'model.pkl.gz'
 TRAX_SIZE = dict(
   vocab_size=16, n_layers=2, d_model=16, d_ff=32, n_heads=2, max_len=32

@@ -108,7 +108,6 @@ def test_a_file_of_prompts(folder):
   assert 'no effect without' in invoke('sample', run, '--samples', 2).stderr
 
 
-@pytest.mark.quick
 def test_train_sample_eval_and_check(folder):
   run, rows = folder / 'run', logged(folder / 'run')
   assert rows[-1]['step'] == 15
@@ -380,9 +379,9 @@ def test_a_truncated_run_gets_one_line(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 def test_killed_processes_resume_to_the_same_weights(folder):
   env = os.environ | {'XDG_CACHE_HOME': str(folder / 'cache')}
+  del env['JAX_COMPILATION_CACHE_DIR']
 
   def launch(run, signal_number=None, after=0):
     arguments = [

@@ -133,7 +133,6 @@ def test_the_command():
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 @pytest.mark.parametrize('device', ['tpu-v5p', 'tpu-v6e'])
 @pytest.mark.parametrize(
   ('file', 'mesh', 'has_splash'),

@@ -28,7 +28,6 @@ def documents(batch):
       yield ids[(segments == segment) & (weights > 0)].tolist()
 
 
-@pytest.mark.quick
 def test_preparing_in_pieces_gives_the_tokens_of_the_whole(
   tmp_path, monkeypatch
 ):
@@ -49,7 +48,6 @@ def test_preparing_in_pieces_gives_the_tokens_of_the_whole(
   assert ends == [len(first), manifest['tokens']]
 
 
-@pytest.mark.quick
 def test_rows_keep_documents_apart_and_evaluation_has_each_token_once(tmp_path):
   texts = [chr(65 + i) * (11 - i * 7 % 11) for i in range(60)]
   folder = prepared(tmp_path, texts)
@@ -170,7 +168,6 @@ def pipeline(folder, *more, repeat=True, **reading):
   ]
 
 
-@pytest.mark.quick
 def test_a_finite_pipeline_gives_each_example_once(tmp_path):
   found = []
   for host_id in range(2):
@@ -183,7 +180,6 @@ def test_a_finite_pipeline_gives_each_example_once(tmp_path):
   assert sorted(found) == sorted(text for text in DOCUMENTS if len(text) < 70)
 
 
-@pytest.mark.quick
 def test_a_pipeline_resumes_from_any_batch(tmp_path):
   chain = data.Serial(pipeline(tmp_path))
   whole, stream = take(chain(), 30), chain()

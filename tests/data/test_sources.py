@@ -12,11 +12,11 @@ from pyarrow import parquet
 from support.commands import refuse, succeed
 from support.corpora import TEXT
 from support.paths import IMPORTS, SHARED
+from support.skips import need_shared
 
 from jaxlm import data
 from jaxlm.data import shards, tfrecords
 
-pytestmark = pytest.mark.quick
 RECORDS, SAMPLES = IMPORTS / 'tf_ctrl', SHARED / 'data' / 'trax'
 ROWS = [
   {'text': f'Document {i} é\n😀', 'meta': {'tags': ['a', str(i)]}}
@@ -166,10 +166,7 @@ def test_tensorflow_reads_our_records(folder):
 def test_real_tfds_samples_read_as_in_tensorflow(name, keys):
   import tensorflow as tf
 
-  if not SAMPLES.exists():
-    pytest.skip(
-      'The samples are third-party data, which is not in this checkout.'
-    )
+  need_shared(SAMPLES)
   [file] = SAMPLES.glob(f'{name.split("/")[0]}/**/*-train.*')
   spec = dict.fromkeys(keys, tf.io.VarLenFeature(tf.string))
   parsed = (

@@ -8,7 +8,6 @@ import tokenizers as hf
 
 from jaxlm import data, tokenizers
 
-pytestmark = pytest.mark.quick
 TEXT = 'To be, or not to be:\n\n사느냐 죽느냐 🎭 naïve café\n' * 20
 
 

@@ -79,7 +79,6 @@ def test_refilled_rows_get_what_they_would_alone(name):
   )
 
 
-@pytest.mark.quick
 def test_refilled_rows_of_many_lengths_slide_their_windows(monkeypatch):
   monkeypatch.setattr(generation, '_READ_AT_ONCE', 32)
   monkeypatch.setattr(generation, '_BATCHES_AT_ONCE', 2)
@@ -157,7 +156,6 @@ def test_a_model_accepts_all_its_own_guesses(name, calls):
   assert [int(n) for _, [n] in checks] == [5] * 4
 
 
-@pytest.mark.quick
 def test_look_up_changes_no_token_and_saves_passes(calls):
   lm, checks = language_model('modern'), calls(batches.Batch, 'verify')
   prompt = [1, 2, 3, 4, 1, 2, 3]

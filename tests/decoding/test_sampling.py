@@ -34,7 +34,6 @@ from jaxlm.supervised.decoding import (
 pytestmark = pytest.mark.accelerator
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
   'name', ['TransformerLM', 'windowed', 'like GPT-2', 'Trax-style state']
 )
@@ -250,7 +249,6 @@ def test_the_penalty_lowers_seen_tokens_of_either_sign():
   assert len({3, *tokens}) == 4
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize('model_fn', [tiny_lm, tiny_translator])
 @pytest.mark.parametrize('temperature', [0, 1])
 def test_trax_samplers_agree_with_eval_mode_and_leave_the_model(

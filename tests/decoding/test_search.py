@@ -62,7 +62,6 @@ def test_long_beams_keep_their_own_caches(window):
     assert_close([beam.log_prob for beam in beams], sums, 1e-5)
 
 
-@pytest.mark.quick
 def test_width_one_is_greedy():
   lm = language_model('TransformerLM')
   [free, *_] = lm.generate(PROMPTS, 10, temperature=0)
@@ -134,7 +133,6 @@ def test_what_beam_search_refuses(prompt, options, message):
     language_model('TransformerLM').beam_search([prompt], **options)
 
 
-@pytest.mark.quick
 def test_log_probabilities_are_the_models_own():
   lm, settings = (
     language_model('like GPT-2'),

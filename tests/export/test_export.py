@@ -54,7 +54,6 @@ def test_every_model_exports(kind, name, tmp_path):
   assert serve(kind, tmp_path, batch) == [expected(lm, **r) for r in batch]
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize('kind', SERVERS)
 def test_a_pretrained_model_serves_ends_and_refuses(kind, tmp_path):
   source = IMPORTS / 'llama3_sharded' / 'checkpoint'

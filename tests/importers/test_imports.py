@@ -133,7 +133,6 @@ print(1024 * (peak() - before))
 # Hugging Face.
 
 
-@pytest.mark.quick
 def test_older_and_headless_folders_give_the_same_weights(gpt2):
   def older(tensors):
     bare = {k.removeprefix('transformer.'): v for k, v in tensors.items()}
@@ -277,7 +276,6 @@ def split(n_ranks, version, dtype, padding=0):
     yield tensors
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize('n_ranks', [1, 2, 4])
 @pytest.mark.parametrize('version', [0, 1, 2, 3])
 def test_any_split_merges_to_the_whole(n_ranks, version, tmp_path):

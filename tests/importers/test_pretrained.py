@@ -1,10 +1,12 @@
 """Real models from Hugging Face, against recordings of transformers."""
 
+import argparse
+
 import numpy as np
 import pytest
 from support.commands import logged, succeed
 from support.exports import SERVERS, expected, in_transformers, serve
-from support.paths import IMPORTS, SHARED
+from support.paths import IMPORTS
 
 import jaxlm
 
@@ -49,9 +51,7 @@ def test_exports_give_the_librarys_tokens(kind, tmp_path):
 
 
 def test_a_fine_tune_learns_and_goes_back_to_transformers(tmp_path):
-  text, run = SHARED / 'data' / 'tinyshakespeare.txt', tmp_path / 'run'
-  if not text.exists():
-    pytest.skip('Tiny Shakespeare is not in this checkout.')
+  text, run = argparse.__file__, tmp_path / 'run'
   succeed(
     *('train', 'finetune.gin', '--init-from', SMALLEST, '--text', text),
     *('--output-dir', run, '--mesh', 'data=1', '-p', 'steps=10'),

@@ -11,13 +11,12 @@ import pytest
 from support import trax_programs
 from support.arrays import assert_close
 from support.paths import GOLDEN, SHARED
+from support.skips import need_shared
 
 import jaxlm
 from jaxlm import layers as tl
 from jaxlm import optimizers
 from jaxlm.supervised import decoding, lr_schedules, training
-
-pytestmark = pytest.mark.quick
 
 
 def read(folder):
@@ -87,9 +86,7 @@ def test_weights_that_trax_used_otherwise_load_with_a_warning(name, warning):
 @pytest.mark.parametrize('name', ['transformerlm', 'transformer'])
 @pytest.mark.parametrize('mode', ['predict', 'eval'])
 def test_trained_checkpoints_decode(name, mode):
-  folder = SHARED / 'golden' / 'trax' / f'trained_{name}_copy'
-  if not folder.exists():
-    pytest.skip("Trax's own checkpoints are not part of this repository.")
+  folder = need_shared(SHARED / 'golden' / 'trax' / f'trained_{name}_copy')
   case, io = read(folder)
   model = build(case, mode)
   model.init_from_file(folder / 'model.pkl.gz', weights_only=True)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.arrays import assert_close, floats, lm_batches, ready
+from support.skips import need_gpu
 from support.training import LOSS
 
 from jaxlm import costs, data, models, optimizers, sharding
@@ -310,8 +311,7 @@ def test_impossible_settings_are_refused_when_built(options, message):
 @pytest.mark.parametrize('dropout', [0.0, 0.1])
 @pytest.mark.parametrize('packed', [False, True])
 def test_a_gpu_step_has_the_kernel_that_the_log_names(packed, dropout, caplog):
-  if 'NVIDIA' not in jax.devices()[0].device_kind:
-    pytest.skip('It needs an NVIDIA GPU.')
+  need_gpu()
   batch = next(lm_batches(4, 128))
   if packed:
     batch = data.Packed(*batch, np.tile(np.arange(128) // 50, (4, 1)))

@@ -5,8 +5,6 @@ from support.arrays import assert_close, assert_same, floats, ready
 
 from jaxlm import layers as tl
 
-pytestmark = pytest.mark.quick
-
 
 def random_program(rng, depth):
   """A layer, and the same as (n_in, a function on Python lists)."""

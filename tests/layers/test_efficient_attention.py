@@ -98,7 +98,6 @@ def spread(kind, length):
   return x + 3 * floats(8, seed=1) if kind == 'skewed' else x
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
   ('kind', 'size', 'before', 'n_hashes', 'n_buckets'),
   [

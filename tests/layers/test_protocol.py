@@ -12,7 +12,6 @@ from jaxlm import layers as tl
 from jaxlm import shapes
 from jaxlm.shapes import ShapeDtype
 
-pytestmark = pytest.mark.quick
 X = floats(4, 3)
 SIGNATURE = shapes.signature(X)
 

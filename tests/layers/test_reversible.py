@@ -56,7 +56,7 @@ def ordinary_gradient(monkeypatch, *args):
 @pytest.mark.parametrize(
   'n_layers',
   [
-    pytest.param(1, marks=pytest.mark.quick),
+    1,
     pytest.param(12, marks=pytest.mark.slow),
   ],
 )

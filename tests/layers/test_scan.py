@@ -83,7 +83,6 @@ def test_scan_with_dropout(name, mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 def test_reversible_scan_on_a_mesh():
   test_scan_with_dropout('Reformer', MIXED)
 
@@ -154,7 +153,6 @@ def test_the_blocks_still_hold_the_weights():
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 def test_a_run_resumes_with_or_without_scan(tmp_path):
   def run(folder, n_steps, **options):
     optimizer = optimizers.Adam(0.01, eps=1e-3)

@@ -182,7 +182,6 @@ def lm(**options):
 AXIAL = dict(pos_type='axial', pos_axial_shape=(4, 4), pos_d_axial_embs=(8, 8))
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
   ('build', 'named'),
   [

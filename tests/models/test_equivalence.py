@@ -25,7 +25,6 @@ OFTEN_SHARDED = (
 
 
 @every_model
-@pytest.mark.quick
 def test_on_one_device(name):
   gaps = testing.assert_eval_equals_predict(MODELS[name], length=300)
   assert len(gaps) == 3 - (name == 'Trax-style state')

@@ -31,7 +31,6 @@ def write(path, rows):
   return path
 
 
-@pytest.mark.quick
 def test_the_pipeline_gives_the_recorded_arrays(tmp_path):
   records = CASE['records']
   rows = [
@@ -49,7 +48,6 @@ def test_the_pipeline_gives_the_recorded_arrays(tmp_path):
   assert list(texts) == CASE['text_of_targets']
 
 
-@pytest.mark.quick
 @pytest.mark.accelerator
 def test_outputs_loss_and_accuracies_are_the_recorded_ones():
   model, step = (ready(tiny(mode=m), IO['inputs']) for m in ('eval', 'predict'))

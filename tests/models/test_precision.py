@@ -20,7 +20,6 @@ pytestmark = pytest.mark.accelerator
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize('platform', ['cpu', 'gpu'])
 def test_a_product_is_that_of_the_rounded_matrix(platform, monkeypatch):
   monkeypatch.setattr(hardware, 'platform', lambda arrays: platform)

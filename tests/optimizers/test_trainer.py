@@ -35,7 +35,6 @@ def train(trainer, batch=BATCH, n_steps=3):
   return np.array(losses), trainer.model_with_loss.weights
 
 
-@pytest.mark.quick
 @pytest.mark.accelerator
 def test_a_step_is_gradient_descent_and_shows_in_the_sublayers():
   t = trainer()
@@ -94,7 +93,6 @@ def test_microbatches_refuse_a_loss_of_unknown_weight():
     )
 
 
-@pytest.mark.quick
 @pytest.mark.accelerator
 def test_buffers_are_reused_unless_the_caller_has_seen_them(compilations):
   t = trainer(optimizers.Adam())

@@ -6,7 +6,6 @@ import runpy
 import jax
 import numpy as np
 import pytest
-from gymnasium import spaces
 from support.arrays import (
   assert_close,
   assert_same,
@@ -23,6 +22,7 @@ from jaxlm import models, optimizers, rl
 from jaxlm.rl import space_serializer
 from jaxlm.training import EvalTask, History, Loop, TrainTask
 
+spaces = pytest.importorskip('gymnasium.spaces')
 BOX, CONTROLS = spaces.Box(-3, 3, (2,)), spaces.MultiDiscrete([3, 3])
 decoder = functools.partial(models.TransformerDecoder, n_layers=1, **TINY)
 
@@ -239,7 +239,6 @@ def test_a_policy_steers_a_loop_across_a_restart(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.example
 def test_the_cartpole_model_beats_repeating_the_last_observation():
   found = runpy.run_path(str(ROOT / 'examples' / 'cartpole.py'))
   assert found['model_error'] < 0.5 * found['repeat_error']

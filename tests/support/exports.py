@@ -86,7 +86,7 @@ def own_model(tokenizer, **options):
 def in_transformers(folder, text):
   """The ids, logits and decoded text that transformers gets from a folder."""
   if not TORCH.exists():
-    pytest.skip('It needs transformers, which docs/performance.md installs.')
+    pytest.skip('It needs transformers in .peers/torch: see CONTRIBUTING.md.')
   script = """
 import json, sys, transformers
 folder, text = sys.argv[1:]

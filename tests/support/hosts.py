@@ -72,7 +72,8 @@ class Host(subprocess.Popen):
     self.path = folder / name
     self.path.with_suffix('.log.rows').write_text('')
     env = os.environ | {
-      'XDG_CACHE_HOME': str(folder / 'cache'),
+      # Its own cache, since a kill or a full disk may cut an entry short.
+      'JAX_COMPILATION_CACHE_DIR': str(folder / 'cache'),
       'JAX_PLATFORMS': 'cpu',
       'JAX_NUM_CPU_DEVICES': str(n_devices),
       'LOG': str(self.path),

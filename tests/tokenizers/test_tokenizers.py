@@ -14,11 +14,11 @@ import tokenizers as library
 from support.commands import refuse, succeed
 from support.corpora import TEXT
 from support.paths import IMPORTS, SHARED
+from support.skips import need_shared
 
 import jaxlm
 from jaxlm import tokenizers
 
-pytestmark = pytest.mark.quick
 DATA = SHARED / 'data'
 MIXED = 'Naïve  café_au\\lait, 12;3\n\n日本語 😀 <|endoftext|> end\n'
 CODES = ['a b', 'ab c</w>', 'b c', 'a a', 'aa b</w>', 'c c</w>', 'bc a']
@@ -48,9 +48,7 @@ SUBWORDS = [
 
 @functools.cache
 def real(name):
-  if not (DATA / name).exists():
-    pytest.skip(f'{name} is third-party data, which is not in this checkout.')
-  return tokenizers.load(DATA / name)
+  return tokenizers.load(need_shared(DATA / name))
 
 
 def write_lines(path, lines):

@@ -42,7 +42,6 @@ def metrics(run, name, mode, task=None):
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 def test_two_hosts_then_one_then_four(folder):
   extras = '-p', "train.sample_prompt='a'", '-p', 'train.histogram_frequency=8'
   train(folder, 'straight', '--steps', 24, *extras)
@@ -79,7 +78,6 @@ def test_two_hosts_then_one_then_four(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 @pytest.mark.parametrize('victim', [0, 1])
 def test_sigterm_to_one_host_saves_and_stops_all(folder, victim):
   run, rarely = f'term{victim}', 'train.eval_frequency=100000'
@@ -95,7 +93,6 @@ def test_sigterm_to_one_host_saves_and_stops_all(folder, victim):
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 @pytest.mark.parametrize('victim', [0, 1])
 def test_when_one_host_dies_the_other_says_so(folder, victim):
   args = folder, f'dead{victim}', '--host-timeout', 10
@@ -109,7 +106,6 @@ def test_when_one_host_dies_the_other_says_so(folder, victim):
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 @pytest.mark.parametrize(
   ('run', 'env', 'message'),
   [
@@ -143,7 +139,6 @@ lm.generate(['a'])
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 def test_a_program_decodes_on_two_hosts_and_an_exception_ends_both(folder):
   train(folder, 'whole', '--steps', 2)
   line = '-c', SCRIPT, f'127.0.0.1:{free_port()}'
@@ -168,7 +163,6 @@ def test_a_program_decodes_on_two_hosts_and_an_exception_ends_both(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 def test_twenty_kills_change_nothing(folder):
   rng, args = random.Random(0), ('--steps', 400, '-p', 'train.eval_steps=1')
   train(folder, 'unbroken', *args)
@@ -193,7 +187,6 @@ def test_twenty_kills_change_nothing(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 @pytest.mark.parametrize('n_hosts', [1, 2])
 def test_a_save_that_the_disk_refuses(folder, n_hosts):
   args = folder, f'full{n_hosts}', '--host-timeout', 10, '--steps'
@@ -232,7 +225,6 @@ runpy.run_module('gcp_storage_emulator', run_name='__main__')
 
 
 @pytest.mark.slow
-@pytest.mark.pod
 def test_a_run_in_a_bucket(folder):
   port = free_port()
   url, run = f'http://127.0.0.1:{port}', 'gs://bucket/run'

@@ -31,7 +31,6 @@ def run(four_steps, tmp_path):
   return shutil.copytree(four_steps, tmp_path / 'moved')
 
 
-@pytest.mark.quick
 def test_resuming_is_bit_for_bit_with_dropout(tmp_path):
   straight = make_loop(tmp_path / 'a')
   straight.run(16)
