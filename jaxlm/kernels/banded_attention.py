@@ -18,7 +18,7 @@ from jax import Array
 
 from jaxlm import sharding
 from jaxlm.kernels import dense_attention as dense
-from jaxlm.kernels import hardware
+from jaxlm.kernels import hardware, precision
 from jaxlm.kernels.masks import Dropout
 from jaxlm.shapes import Tree
 
@@ -182,9 +182,4 @@ def _backward(saved: Tree, grads: tuple[Array, Any]) -> Tree:
   return *(x.astype(q.dtype) for x in sums), None, None
 
 
-@jax.custom_vjp
-def _attend(*args: Any) -> tuple[Array, Array]:
-  return _forward(*args)[0]
-
-
-_attend.defvjp(_forward, _backward)
+_attend = precision.custom_vjp(_forward, _backward)

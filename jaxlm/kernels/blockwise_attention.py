@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.kernels import bands, masks
+from jaxlm.kernels import bands, masks, precision
 from jaxlm.kernels import dense_attention as dense
 from jaxlm.kernels.banded_attention import attend_in_bands
 from jaxlm.shapes import Tree
@@ -95,10 +95,5 @@ def _add_at(x: Array, i: Array, part: Array) -> Array:
   return jax.lax.dynamic_update_index_in_dim(x, x[i] + part, i, 0)
 
 
-@jax.custom_vjp
-def _in_a_loop(*args: Any) -> Array:
-  """Each array is [blocks, batch, heads, tokens, ...]."""
-  return _forward(*args)[0]
-
-
-_in_a_loop.defvjp(_forward, _backward)
+# Each array is [blocks, batch, heads, tokens, ...].
+_in_a_loop = precision.custom_vjp(_forward, _backward)

@@ -30,32 +30,33 @@ def mask_bytes(q: Any, mask: masks.CausalMask) -> int:
 
 
 def attend(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:
-  if mask.dropout is not None:
-    # Or every layer would keep its own bias for the backward pass.
-    return jax.checkpoint(_under_a_bias)(q, k, v, mask)
-  if mask.bounds is not None:
-    return _under_a_bias(q, k, v, mask)
-  window = None if mask.window is None else (mask.window - 1, 0)
-  return _cudnn(q, k, v, is_causal=True, local_window_size=window)
-
-
-def _under_a_bias(
-  q: Array, k: Array, v: Array, mask: masks.CausalMask
-) -> Array:
+  # Its gradient takes only even lengths. No real query sees the padding.
   length = q.shape[2]
-  # Its gradient takes only even lengths.
   q, k, v, dropout = jax.tree.map(
     lambda x: masks.pad(x, 2), (q, k, v, mask.dropout)
   )
-  visible = masks.band(*(masks.pad(x, 2, -1) for x in mask.as_bounds(length)))
+  if dropout is None and mask.bounds is None:
+    window = None if mask.window is None else (mask.window - 1, 0)
+    y = _cudnn(q, k, v, is_causal=True, local_window_size=window)
+    return y[:, :, :length]
+  bounds = [masks.pad(x, 2, -1) for x in mask.as_bounds(length)]
   if dropout is None:
-    return _cudnn(q, k, v, mask=visible, is_causal=True)[:, :, :length]
+    y = _cudnn(q, k, v, mask=masks.band(*bounds), is_causal=True)
+  else:
+    y = _with_dropout(q, k, v, bounds, dropout)
+  return y[:, :, :length]
+
+
+@jax.checkpoint  # Or every layer would keep its own mask for the backward pass.
+def _with_dropout(
+  q: Array, k: Array, v: Array, bounds: masks.Bounds, dropout: masks.Dropout
+) -> Array:
   # A dropped pair still counts in the softmax, so it gets a twin of its key,
   # whose value is zero.
-  kept = dropout.keeps()
+  visible, kept = masks.band(*bounds), dropout.keeps()
   visible = jnp.concatenate([visible & kept, visible & ~kept], axis=3)
   k, v = (jnp.concatenate(pair, axis=2) for pair in ((k, k), (v, 0 * v)))
-  return _cudnn(q, k, v, mask=visible)[:, :, :length] / (1 - dropout.rate)
+  return _cudnn(q, k, v, mask=visible) / (1 - dropout.rate)
 
 
 def _cudnn(*qkv: Array, **options: Any) -> Array:

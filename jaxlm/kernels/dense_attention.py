@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm import sharding
-from jaxlm.kernels import hardware
+from jaxlm.kernels import hardware, precision
 from jaxlm.kernels.masks import Dropout
 
 HIDDEN = -1e30  # Added to the score of a key that a query does not see.
@@ -114,11 +114,6 @@ def _in_halves(f: Callable[..., Any], q: Array, k: Array, *rest: Any) -> Any:
   return jax.tree.map(lambda *xs: jnp.concatenate(xs), *halves)
 
 
-@jax.custom_vjp
-def _attend(*args: Any) -> Array:
-  return _in_halves(forward, *args)[0]
-
-
 def _attend_forward(*args: Any) -> tuple[Array, Any]:
   y, log_normaliser = _in_halves(forward, *args)
   return y, (*args, log_normaliser, y)
@@ -130,4 +125,4 @@ def _attend_backward(saved: Any, dy: Array) -> Any:
   return *_in_halves(backward, *args, mean_gradient(y, dy), dy), None, None
 
 
-_attend.defvjp(_attend_forward, _attend_backward)
+_attend = precision.custom_vjp(_attend_forward, _attend_backward)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxlm.kernels.precision import tensorfloat32
+
 # device_put may share buffers even when told not to.
 copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
 
@@ -45,15 +47,21 @@ def has_bfloat16() -> bool:
 
 
 def compute_dtype(name: Any) -> Any:
-  """Resolves 'float32', 'bfloat16' or 'auto'. None keeps each array's own."""
+  """Resolves 'float32', 'tensorfloat32', 'bfloat16' or 'auto'.
+
+  For 'float32' it gives None, which keeps each array's own dtype.
+  """
   if name == 'auto':
     name = 'bfloat16' if has_bfloat16() else 'float32'
   if name in ('float32', jnp.float32):
     return None
+  if name in ('tensorfloat32', tensorfloat32):
+    return tensorfloat32
   if name in ('bfloat16', jnp.bfloat16):
     return jnp.bfloat16
   raise ValueError(
-    f"The compute dtype is 'float32', 'bfloat16' or 'auto', not {name!r}."
+    "The compute dtype is 'float32', 'tensorfloat32', 'bfloat16' or 'auto', "
+    f'not {name!r}.'
   )
 
 

@@ -1,12 +1,13 @@
 """Causal attention on a TPU, with JAX's Pallas kernel."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 from jax import Array
 
-from jaxlm.kernels import hardware, masks
+from jaxlm.kernels import hardware, masks, precision
 
 _LANES = 128
 _BLOCK = 512
@@ -47,4 +48,10 @@ def attend(
     ids = masks.pad(mask.documents, _LANES)[:, 0]
     ids = jax.numpy.broadcast_to(ids, (batch, ids.shape[1]))
     segments = splash.SegmentIds(ids, ids)
-  return jax.vmap(kernel)(q, k, v, segments)[:, :, :length]
+  return _apply(kernel, q, k, v, segments)[:, :, :length]
+
+
+_apply = precision.custom_vjp(
+  functools.partial(jax.vjp, lambda kernel, *args: jax.vmap(kernel)(*args)),
+  lambda pullback, dy: pullback(dy),
+)

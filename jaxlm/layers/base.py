@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm import checkpoints, shapes
+from jaxlm import checkpoints, config, shapes
+from jaxlm.kernels import precision
 from jaxlm.layers import files, frame, gradients, placing, printing, tree
 from jaxlm.layers.context import Clock, Context
 from jaxlm.layers.errors import (
@@ -87,6 +88,8 @@ class Layer:
     self._sublayers = sublayers
     self._rng: Array | None = None
     self.site = creation_site()
+    # `forward` may call configurables, long after the layer was built.
+    self._gin = config.active()
     self.mode = mode
     self.sublayers_to_print = sublayers_to_print
     self.given_name: str | None = None
@@ -445,7 +448,11 @@ class Layer:
     slot, bound = run.slot(self.slot), object.__new__(type(self))
     slot.state = jax.tree.map(lambda leaf: leaf, slot.state)
     vars(bound).update(vars(self))
-    with self.blamed('forward', path, x), frame.inside(call):
+    with (
+      self.blamed('forward', path, x),
+      frame.inside(call),
+      precision.of_products(context.dtype),
+    ):
       if (
         self.has_backward
         and custom_gradient
@@ -469,7 +476,8 @@ class Layer:
   def blamed(self, method: str, path: str, inputs: Tree) -> Iterator[None]:
     """Turns a failure in this layer's own code into a LayerError."""
     try:
-      yield
+      with config.using(self._gin):
+        yield
     except LayerError:
       raise
     except Exception as error:

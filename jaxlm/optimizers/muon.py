@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.kernels import hardware
+from jaxlm.kernels import hardware, precision
 from jaxlm.optimizers.base import Chain
 from jaxlm.shapes import Tree
 
@@ -34,7 +34,8 @@ def _orthogonalise(grads: Tree, dtype: Any) -> Tree:
       gram = x @ x.mT
       return 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
 
-    x = jax.lax.fori_loop(0, 5, improve, x.astype(dtype)).astype(jnp.float32)
+    with precision.of_products(dtype):
+      x = jax.lax.fori_loop(0, 5, improve, x.astype(dtype)).astype(jnp.float32)
     for i, m in zip(group, x, strict=True):
       d_in, d_out = matrices[i].shape
       matrices[i] = (m.T if d_in > d_out else m) * max(1, d_out / d_in) ** 0.5
@@ -73,7 +74,7 @@ class Muon(Chain):
     adam_b2: Adam's second.
     adam_weights: Matrices whose names match this pattern go to Adam too.
     clip_grad_norm: If given, larger gradients are scaled to this global norm.
-    dtype: Of the orthogonalisation: 'float32', 'bfloat16' or 'auto'.
+    dtype: Of the orthogonalisation, named as a Trainer's `compute_dtype`.
   """
 
   def __init__(

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlm import costs, hosts, optimizers, shapes, sharding
 from jaxlm import layers as tl
+from jaxlm.kernels import precision
 from jaxlm.layers import frame, modes, placing, repeating
 from jaxlm.optimizers import blocks
 from jaxlm.optimizers.steps import BaseTrainer, Outcome, make_context
@@ -57,7 +58,7 @@ class Loop:
     adasum: Refused unless false.
     callbacks: Subclasses of TrainingStepCallback.
     mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
-    compute_dtype: 'float32', 'bfloat16' or 'auto'.
+    compute_dtype: 'float32', 'tensorfloat32', 'bfloat16' or 'auto'.
     experiment: What to record in the run folder besides gin's bindings.
     scan: Whether like blocks run as one loop. See Trainer for these three.
     remat: None, 'full', 'matmuls' or a policy of JAX's.
@@ -426,10 +427,10 @@ class Loop:
 
   def describe(self) -> str:
     """Some lines on the model, the hardware and where the run stands."""
-    precision = 'bfloat16' if self._context.dtype else 'float32'
+    products = precision.name(self._context.dtype)
     n_hosts = jax.process_count()
     lines = [
-      f'{tl.n_weights(self.model):,} weights, products in {precision} on '
+      f'{tl.n_weights(self.model):,} weights, products in {products} on '
       + sharding.describe(self.mesh)
       + (f' of {n_hosts} hosts' if n_hosts > 1 else '')
       + (f', resumed at step {self.step}.' if self._folder.latest else '.'),

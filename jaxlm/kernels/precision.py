@@ -1,0 +1,62 @@
+"""How exact matrix products are.
+
+Unless told otherwise, an accelerator rounds the float32 operands of a product:
+a GPU to TensorFloat-32, and a TPU to bfloat16. So layers always tell it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlm.shapes import Tree
+
+
+class tensorfloat32:
+  """Float32 arrays, whose products an accelerator may round to 10 bits or more.
+
+  It serves as a dtype, since NumPy takes any class with a `dtype` for one.
+  """
+
+  dtype = np.dtype('float32')
+
+
+def of_products(dtype: Any) -> contextlib.AbstractContextManager[Any]:
+  """Gives the products traced in a block the precision of a compute dtype."""
+  if dtype is tensorfloat32:
+    return jax.default_matmul_precision('tensorfloat32')
+  is_narrow = dtype is not None and jnp.dtype(dtype).itemsize < 4
+  return jax.default_matmul_precision('default' if is_narrow else 'highest')
+
+
+def name(dtype: Any) -> str:
+  """The name under which a compute dtype is asked for."""
+  if dtype is tensorfloat32:
+    return 'tensorfloat32'
+  return jnp.dtype(dtype or 'float32').name
+
+
+def custom_vjp(
+  forward: Callable[..., tuple[Tree, Tree]],
+  backward: Callable[[Tree, Tree], Tree],
+) -> Callable[..., Tree]:
+  """`jax.custom_vjp`, with both passes at the precision in force at the call.
+
+  JAX traces a custom gradient later, when the caller's setting has ended.
+
+  Args:
+    forward: From the arguments to the outputs and the residuals.
+    backward: From the residuals and the outputs' gradient to the arguments'.
+  """
+
+  def run(f: Callable[..., Tree], precision: str | None, *args: Tree) -> Tree:
+    with jax.default_matmul_precision(precision):
+      return f(*args)
+
+  f = jax.custom_vjp(lambda *args: run(forward, *args)[0], nondiff_argnums=(0,))
+  f.defvjp(functools.partial(run, forward), functools.partial(run, backward))
+  return lambda *args: f(jax.config.jax_default_matmul_precision, *args)
