@@ -52,7 +52,11 @@ def _bind_data(text: str | None, data: tuple[str, ...]) -> None:
   )
 
 
-_text = click.option('--text', metavar='FILE', help='A UTF-8 text to train on.')
+_text = click.option(
+  '--text',
+  metavar='FILE',
+  help='A text to train on, or records such as JSON Lines. It may be compressed.',
+)
 _data = click.option(
   '--data',
   multiple=True,
@@ -126,7 +130,7 @@ def train(
       'trainer_lib.train.mesh': mesh,
     }
   )
-  trainer_lib.train(output_dir)
+  trainer_lib.train(output_dir, command_line=bindings)
   if hosts.is_chief():
     click.echo(output_dir)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -51,6 +52,9 @@ class Layer:
   weight_axes: Mapping[str, Axes] = {}
   # The weights that may be an Int8, and the axes that their products sum over.
   int8_inputs: Mapping[str, tuple[int, ...]] = {}
+  # Settings that no shape shows, but without which weights mean something else,
+  # such as {'n_heads': 8}. They are JSON, and the same in every mode.
+  weight_settings: Mapping[str, Any] = {}
   # The number of positions that the layer can tell apart.
   max_len: int | None = None
   # What errors add to that number, if it is not an argument of that name.
@@ -87,9 +91,9 @@ class Layer:
     self._name = name or type(self).__name__
     self._sublayers = sublayers
     self._rng: Array | None = None
-    self.site = creation_site()
     # `forward` may call configurables, long after the layer was built.
     self._gin = config.active()
+    self.site = creation_site()
     self.mode = mode
     self.sublayers_to_print = sublayers_to_print
     self.given_name: str | None = None
@@ -162,6 +166,18 @@ class Layer:
     """Sets the layer's part of its weights' names, and returns the layer."""
     self.given_name, self.transparent = label, False
     return self
+
+  def __setattr__(self, name: str, value: Any) -> None:
+    """Only the layer's own methods may add an attribute or set its mode."""
+    is_known = name in vars(self) or hasattr(type(self), name)
+    if name == 'mode' or not (is_known or name.startswith('_')):
+      caller = sys._getframe(1)
+      if caller.f_locals.get('self') is not self:
+        raise ValueError(
+          f'Setting {name} on {self.name} would have no effect. A layer takes '
+          'its settings when it is built, and then weights, state and rng.'
+        )
+    super().__setattr__(name, value)
 
   def __copy__(self) -> Self:
     twin = object.__new__(type(self))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm import checkpoints, hosts, shapes, sharding
-from jaxlm.layers import frame, placing, tree
+from jaxlm.layers import frame, placing, settings, tree
 from jaxlm.layers.initialiser import Initialiser
 from jaxlm.shapes import Tree
 
@@ -22,13 +22,14 @@ Path = str | os.PathLike[str]
 def save(
   layer: 'Layer', path: Path, weights_only: bool, input_signature: Tree
 ) -> None:
-  weights, state, signature, *_ = values_of(layer)
+  weights, state, signature, _, declared = values_of(layer)
   signature = input_signature or signature
   if tree.is_quantised(layer):
     raise ValueError('Weights in 8 bits are not saved; load without quantize.')
   if signature is None and not weights:
     raise ValueError(f'{layer.name} has nothing to save; call init first.')
-  saved = checkpoints.Saved(weights, {} if weights_only else state, signature)
+  state = {} if weights_only else state
+  saved = checkpoints.Saved(weights, state, signature, settings=declared)
   is_shared = not all(
     getattr(w, 'is_fully_addressable', True) for w in jax.tree.leaves(weights)
   )
@@ -75,7 +76,7 @@ def load(
 def values_of(layer: 'Layer') -> checkpoints.Saved:
   weights, state = tree.named(layer), tree.named(layer, 'state')
   signature = layer.input_signature or tree.unwrap(layer).input_signature
-  return checkpoints.Saved(weights, state, signature)
+  return checkpoints.Saved(weights, state, signature, None, settings.of(layer))
 
 
 def fill(
@@ -97,6 +98,7 @@ def fill(
     matrices = (name for name, w in wanted.items() if len(np.shape(w)) > 1)
     wanted |= {n: shapes.ShapeDtype(wanted[n].shape, dtype) for n in matrices}
   weights, state = checked(weights, wanted, path), saved.state
+  settings.require_same(layer, saved.settings, path)
   wanted = at_places(wanted, mesh and placing.shardings(layer, mesh))
   if saved.fetch is not None:
     weights, state = saved.fetch(wanted)

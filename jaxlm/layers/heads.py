@@ -50,6 +50,7 @@ class Heads(Layer):
       raise ValueError(f'n_heads must be positive, not {n_heads}.')
     super().__init__(n_in, n_out, mode=mode)
     self._n_heads, self._rate = n_heads, dropout_rate(dropout, mode)
+    self.weight_settings = {'n_heads': n_heads}
     self._model_len = BARE_MAX_LEN
     self._capacity = self.max_len = capacity if mode == 'predict' else None
 

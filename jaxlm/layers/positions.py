@@ -86,7 +86,7 @@ class SinusoidalPositions(Layer):
 
   def __init__(self, max_len: int | None = None, mode: str = 'train') -> None:
     super().__init__(mode=mode)
-    self.max_len = max_len
+    self.max_len, self.weight_settings = max_len, {'positions': 'sinusoidal'}
 
   def forward(self, x: Array) -> Array:
     return x + _sines_then_cosines(self.positions(x), x.shape[-1])
@@ -124,6 +124,7 @@ class SinCosPositionalEncoding(Layer):
     mode: str = 'train',
   ) -> None:
     super().__init__(mode=mode)
+    self.weight_settings = {'positions': 'sinusoidal'}
     self._starts = add_offset, start_from_zero_one_in
     self._dropout = Dropout(dropout, (0, *dropout_broadcast_dims), mode)
 

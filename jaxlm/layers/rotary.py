@@ -107,6 +107,8 @@ class Rotary(Layer):
         raise ValueError(f'DynamicScaling takes a max_len of at most {limit}.')
     super().__init__(n_in=2, n_out=2, mode=mode)
     self.base, self.scaling, self.max_len = base, scaling, max_len
+    # A scaling is meant to be added to trained weights, so it is not listed.
+    self.weight_settings = {'rotary_base': base, 'rotary_width': d_head}
     self._rates, self._gain = rates(d_head, base), 1.0
     if scaling is not None:
       spared = scaling.spared(self._rates, base)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
+from jaxlm.models.parts import depth
 
 _POSITIONS = ('rotary', 'learned', 'sinusoidal', None)
 
@@ -117,12 +118,14 @@ def DecoderLM(
     return DecoderBlock(index, norm, mix, feed_forward, dropout, mode)
 
   embedding = tl.Embedding(vocab_size, d_model)
+  scale = tl.Fn('Scale', lambda x: x * d_model**0.5)
+  scale.weight_settings = {'scale_embeddings': True}
   windows = itertools.cycle(
     window if isinstance(window, Sequence) else [window]
   )
   trunk = [
     embedding,
-    tl.Fn('Scale', lambda x: x * d_model**0.5) if scale_embeddings else None,
+    scale if scale_embeddings else None,
     tl.PositionalEncoding(max_len, mode=mode)
     if positions == 'learned'
     else None,
@@ -130,7 +133,7 @@ def DecoderLM(
     if positions == 'sinusoidal'
     else None,
     tl.Dropout(dropout, mode=mode),
-    [block(i, next(windows)) for i in range(n_layers)],
+    [block(i, next(windows)) for i in depth(n_layers)],
     norm(),
   ]
   head = (

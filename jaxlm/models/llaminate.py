@@ -6,13 +6,13 @@ from jaxlm import layers as tl
 from jaxlm.config import configurable
 from jaxlm.layers.core import divide
 from jaxlm.models.decoder_lm import DecoderBlock
+from jaxlm.models.parts import depth
 
 
 class ByteGroupModel(tl.Serial):
   """A Serial that says how to read its inputs and outputs."""
 
-  group_size: int
-  binary: bool
+  group_size, binary = 1, True
 
 
 @configurable
@@ -58,7 +58,7 @@ def Llaminate(
       kernel_initializer=tl.RandomUniformInitializer(0.05),
     ),
     tl.Flatten(2),
-    [block(i) for i in range(n_layers)],
+    [block(i) for i in depth(n_layers)],
     tl.Dense(
       group_size * (8 if binary else 1),
       bias_initializer=tl.ConstantInitializer(),

@@ -13,6 +13,16 @@ from jaxlm.layers.core import divide
 Factory = Callable[..., tl.Layer]
 AttentionTypes = Factory | Sequence[Factory]  # A list cycles over the blocks.
 Sparsity = int | str | Sequence[float]
+MAX_DEPTH = 4096
+
+
+def depth(n_layers: int) -> range:
+  """The indices of a stack's blocks. A count that is surely wrong is refused."""
+  if not 0 <= n_layers <= MAX_DEPTH:
+    raise ValueError(
+      f'A number of layers is from 0 to {MAX_DEPTH:,}, not {n_layers:,}.'
+    )
+  return range(n_layers)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -214,7 +224,7 @@ class ConfigurableParts(Parts):
     recurrence = tl.Serial(
       self.norm(),
       tl.Dense(n_units),
-      [tl.SRU(n_units, mode=self.mode) for _ in range(n_layers)],
+      [tl.SRU(n_units, mode=self.mode) for _ in depth(n_layers)],
       tl.Dense(self.d_model, axes=('mlp', 'embed')),
       name='recurrence',
     )

@@ -12,7 +12,12 @@ from jaxlm import layers as tl
 from jaxlm.config import configurable
 from jaxlm.layers.heads import head_size
 from jaxlm.models import transformer
-from jaxlm.models.parts import AttentionTypes, ConfigurableParts, Sparsity
+from jaxlm.models.parts import (
+  AttentionTypes,
+  ConfigurableParts,
+  Sparsity,
+  depth,
+)
 
 
 def two_streams() -> tl.Layer:
@@ -76,7 +81,7 @@ def ReformerLM(
     tl.ReversibleSerial(
       [
         block(parts, f'block_{i}', parts.attention(i, True))
-        for i in range(n_layers)
+        for i in depth(n_layers)
       ]
     ),
     tl.Concatenate(),
@@ -124,14 +129,14 @@ def Reformer(
   def encoder(parts: ConfigurableParts) -> Any:
     blocks = [
       block(parts, f'encoder_{i}', parts.attention(i, False))
-      for i in range(n_encoder_layers)
+      for i in depth(n_encoder_layers)
     ]
     return stack(parts, blocks)
 
   def decoder(parts: ConfigurableParts) -> Any:
     blocks = [
       block(parts, f'decoder_{i}', parts.attention(i, True), cross_attention())
-      for i in range(n_decoder_layers)
+      for i in depth(n_decoder_layers)
     ]
     return stack(parts, blocks)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
+from jaxlm.models.parts import depth
 
 
 def _language_model(
@@ -34,7 +35,7 @@ def RNNLM(
   d_state = rnn_cell_d_state_multiplier * d_model
   layers = [tl.Dropout(dropout, mode=mode)] + [
     tl.Recurrent(rnn_cell(n_units=d_model), d_state, mode)
-    for _ in range(n_layers)
+    for _ in depth(n_layers)
   ]
   return _language_model(vocab_size, d_model, layers, mode)
 
@@ -46,5 +47,5 @@ def GRULM(
   n_layers: int = 1,
   mode: str = 'train',
 ) -> tl.Layer:
-  layers = [tl.GRU(d_model, mode=mode) for _ in range(n_layers)]
+  layers = [tl.GRU(d_model, mode=mode) for _ in depth(n_layers)]
   return _language_model(vocab_size, d_model, layers, mode)

@@ -17,7 +17,12 @@ from jaxlm.config import configurable
 from jaxlm.layers.heads import head_size
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.models import reformer
-from jaxlm.models.parts import AttentionTypes, ConfigurableParts, Sparsity
+from jaxlm.models.parts import (
+  AttentionTypes,
+  ConfigurableParts,
+  Sparsity,
+  depth,
+)
 from jaxlm.shapes import Tree
 
 
@@ -157,13 +162,13 @@ def ConfigurableTerraformer(
       encoder.attention(i, False),
       last_swap=use_two_swaps_per_encoder_block,
     )
-    for i in range(n_encoder_layers)
+    for i in depth(n_encoder_layers)
   ]
   decoder_blocks = []
-  for i in range(n_decoder_layers):
+  for i in depth(n_decoder_layers):
     parts, width = at(i), at(i + 1).d_model
     attentions = [
-      parts.attention(i, True) for _ in range(n_decoder_attention_layers)
+      parts.attention(i, True) for _ in depth(n_decoder_attention_layers)
     ]
     block = reformer.block(parts, f'decoder_{i}', *attentions)
     pairs = [

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
-from jaxlm.models.parts import Parts
+from jaxlm.models.parts import Parts, depth
 
 P = TypeVar('P', bound=Parts)
 
@@ -31,7 +31,7 @@ def stack(
       tl.Residual(parts.feed_forward()),
       name=f'block_{i}',
     )
-    for i in range(n_layers)
+    for i in depth(n_layers)
   ]
   return [parts.drop(), parts.positions(), *blocks, parts.norm()]
 

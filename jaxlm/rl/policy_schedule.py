@@ -15,8 +15,6 @@ from jaxlm.rl.policies import policy_and_value_net
 from jaxlm.shapes import signature
 from jaxlm.training import History
 
-_UNMEASURED = 'train', 'metrics/accuracy'  # By a Loop, which logs only a loss.
-
 
 class Control(NamedTuple):
   """If `flip`, what is multiplied is the value's distance from 1."""
@@ -46,7 +44,7 @@ class PolicySchedule:
   Args:
     history: By default, that of the Loop whose first task has this schedule.
     observation_metrics: The (mode, name) of each series that the policy sees.
-      A history that lacks the accuracy in training shows zeros for it.
+      A Loop measures an EvalTask's metric in 'train' too, if it is here.
     include_controls_in_observation: Whether it sees the controls too.
     control_configs: (name, start, (low, high), flip) for each control, which is
       'learning_rate' or another of the optimizer's `opt_params`.
@@ -61,13 +59,14 @@ class PolicySchedule:
 
   Attributes:
     net: The policy, in eval mode. Its `save_to_file` writes such a file.
+    controls: The names of the optimizer's `opt_params` that it sets.
   """
 
   def __init__(
     self,
     history: History | None = None,
     observation_metrics: Sequence[tuple[str, str]] = (
-      _UNMEASURED,
+      ('train', 'metrics/accuracy'),
       ('train', 'metrics/loss'),
       ('eval', 'metrics/accuracy'),
       ('eval', 'metrics/loss'),
@@ -87,19 +86,22 @@ class PolicySchedule:
   ) -> None:
     self.history, self._follows = history, history is None
     self._range = observation_range
-    self._metrics = [(mode, name) for mode, name in observation_metrics]
+    self.observation_metrics = [
+      (mode, name) for mode, name in observation_metrics
+    ]
     self._controls = [Control(*config) for config in control_configs]
+    self.controls = [control.name for control in self._controls]
     self._seen = self._controls if include_controls_in_observation else []
     self._multipliers, self._temperature = action_multipliers, temperature
     self._seed = seed
     self._latest: tuple[list[int], dict[str, float]] = [], {}
-    if temperature < 0 or not self._metrics or not self._controls:
+    if temperature < 0 or not self.observation_metrics or not self._controls:
       raise ValueError(
         'PolicySchedule needs a metric, a control and a temperature from 0 up.'
       )
 
     spaces = extras.require('gymnasium', 'rl').spaces
-    width = len(self._metrics) + len(self._seen)
+    width = len(self.observation_metrics) + len(self._seen)
     self.net = policy_and_value_net(
       spaces.Box(*observation_range, (width,)),
       spaces.MultiDiscrete([len(action_multipliers)] * len(self._controls)),
@@ -125,7 +127,9 @@ class PolicySchedule:
       raise ValueError(
         'PolicySchedule needs a policy_dir, and a history or a first task.'
       )
-    lengths = [len(self.history.get(*metric)) for metric in self._metrics]
+    lengths = [
+      len(self.history.get(*metric)) for metric in self.observation_metrics
+    ]
     if lengths != self._latest[0]:
       self._latest = lengths, self._decide(self.history)
     return dict(self._latest[1])
@@ -134,21 +138,21 @@ class PolicySchedule:
     """[time, series], at the steps that all the series have."""
     controls = [('train', f'training/{each.name}') for each in self._seen]
     series = {
-      key: _by_step(history, key) for key in (*self._metrics, *controls)
+      key: _by_step(history, key)
+      for key in (*self.observation_metrics, *controls)
     }
-    needed = {k: x for k, x in series.items() if x or k != _UNMEASURED}
-    steps = sorted(set.intersection(*map(set, needed.values() or [{}])))
-    if not steps and any(len(x) > 1 for x in needed.values()):
+    steps = sorted(set.intersection(*map(set, series.values())))
+    if not steps and any(len(x) > 1 for x in series.values()):
       known = {mode: history.metrics_for_mode(mode) for mode in history.modes}
       raise ValueError(
-        f'The history has no step with {[*needed]}, but {known}.'
+        f'The history has no step with {[*series]}, but {known}.'
       )
 
     def column(key: tuple[str, str]) -> np.ndarray:
-      return np.array([series[key].get(step, 0.0) for step in steps])
+      return np.array([series[key][step] for step in steps])
 
     low, high = self._range
-    columns = [column(key) for key in self._metrics]
+    columns = [column(key) for key in self.observation_metrics]
     for control, key in zip(self._seen, controls, strict=True):
       columns.append(low + (high - low) * control.share(column(key)))
     table = np.stack(columns, 1)

@@ -2,12 +2,12 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import gin
 
-from jaxlm import config, importers, tokenizers
+from jaxlm import config, hosts, importers, tokenizers
 from jaxlm.checkpoints.runs import Run
 
 # When to stop, log or save, and where to run: a resume may change these.
@@ -32,6 +32,8 @@ _FREE_ARGUMENTS = {
     'remat',
     'attention_kernel',
     'peak_flops',
+    'command_line',
+    'init_tokenizer',  # The tokenizer itself is compared.
   },
   # What these name is compared itself.
   'text_inputs': {'path'},
@@ -51,8 +53,8 @@ def _is_free(key: str) -> bool:
 def _comparable(text: str, data: dict[str, Any]) -> dict[str, Any]:
   settings = config.settings(text)
   for key, value in settings.items():
-    # Their folders may have moved.
-    if key.endswith(('.init_checkpoint', '.init_tokenizer')) and value:
+    # Its folder may have moved; `fine_tuning` compares the weights in it.
+    if key.endswith('.init_checkpoint') and value:
       settings[key] = pathlib.PurePath(value).name
   return settings | {
     f"the data's {name}": value for name, value in data.items()
@@ -72,6 +74,11 @@ class Experiment:
     source: What the first weights came from.
     end_token: What follows each document of the data.
     control_codes: What opens its rows.
+    first_weights: The path and the fingerprint of `source`.
+    trained_length: The tokens in the longest row that the weights have been
+      trained on; None if they came with no such record.
+    overridden: The arguments whose bindings have no effect, such as
+      'Adam.learning_rate' under a schedule.
   """
 
   tokenizer: tokenizers.Tokenizer | None = None
@@ -82,6 +89,9 @@ class Experiment:
   source: importers.Source | None = None
   end_token: int | None = None
   control_codes: Sequence[int] = ()
+  first_weights: dict[str, Any] | None = None
+  trained_length: int | None = None
+  overridden: Collection[str] = ()
 
   def _manifest(self) -> dict[str, Any]:
     inherited = self.source.control_codes if self.source else ()
@@ -96,6 +106,8 @@ class Experiment:
       'end_tokens': ends,
       'control_codes': sorted({*self.control_codes, *inherited}),
       'pretrained': bool(self.source and self.source.pretrained),
+      'first_weights': self.first_weights,
+      'trained_length': self.trained_length,
     }
 
   def write(self, run: Run) -> None:
@@ -105,6 +117,13 @@ class Experiment:
     if self.tokenizer is not None:
       run.write_text(tokenizers.FILE, self.tokenizer.to_json())
 
+  def note_length(self, length: int, run: Run | None) -> None:
+    """Records that the weights are training on rows of `length` tokens."""
+    if self.trained_length is not None and length > self.trained_length:
+      self.trained_length = length
+      if run is not None and hosts.is_chief():
+        run.write_manifest(**self._manifest())
+
   def require_same(self, run: Run) -> None:
     """Raises if the run was begun with other settings or another text."""
     stored, current = run.manifest(), self._manifest()
@@ -112,7 +131,8 @@ class Experiment:
     new = _comparable(config.snapshot(self.overlay), self.data)
     # A default that only one side lists is for code that only it has called.
     keys = {*stored['bound'], *current['bound'], *(old.keys() & new.keys())}
-    keys |= {f"the data's {name}" for name in stored['data'] | self.data}
+    keys |= {f"the data's {name}" for name in stored['data']}
+    keys -= {key for key in keys if key.endswith(tuple(self.overridden))}
     changes = [
       f'{key} was {old.get(key, "unset")!r} '
       f'and is now {new.get(key, "unset")!r}'
@@ -120,7 +140,7 @@ class Experiment:
       if not _is_free(key) and old.get(key, ...) != new.get(key, ...)
     ]
     own = not changes and self.tokenizer
-    if own and own.to_json() != tokenizers.load(run.path).to_json():
+    if own and not own.same_as(tokenizers.load(run.path)):
       changes.append('the tokenizer is another')
     if changes:
       raise ValueError(

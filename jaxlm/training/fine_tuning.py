@@ -1,22 +1,32 @@
 """What an experiment takes from the checkpoint that it starts from."""
 
 import inspect
-from collections.abc import Callable
+import os
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gin
+import jax
+import jax.numpy as jnp
 
-from jaxlm import config, data, importers
+from jaxlm import config, data, hosts, importers
+from jaxlm import layers as tl
+from jaxlm.checkpoints.runs import Run
+from jaxlm.training import unused
 from jaxlm.training.reporter import say
 
 _TOKENIZER = 'jaxlm.data.text_inputs.tokenizer'
 
 
-def model_config(source: importers.Source, model: Any) -> str:
+def model_config(
+  source: importers.Source, model: Any, command_line: Sequence[str] = ()
+) -> str:
   """Gin text for the source's model, or '' if the experiment's own stands.
 
   With no model of its own, an experiment's bindings change the source's. A
-  pretrained model also replaces one that gin binds, all but its dropout.
+  pretrained model also replaces one that gin binds, all but its dropout; a
+  binding on the `command_line` that it would replace is refused.
   """
   if model is not None and not (
     source.pretrained and config.is_bound(config.MODEL)
@@ -32,8 +42,50 @@ def model_config(source: importers.Source, model: Any) -> str:
     for key, value in values.items()
     if own.get(key, value) != value and key != config.MODEL
   ]:
+    for key in filter(lambda key: unused.is_among(key, command_line), replaced):
+      raise ValueError(
+        f"The binding of {key} has no effect: the pretrained model's value, "
+        f'{values[key]!r}, replaces it. Leave it out.'
+      )
     say(f"The pretrained model's settings replace {', '.join(replaced)}.")
   return config.as_text(values | {config.MODEL: theirs[config.MODEL]})
+
+
+def fingerprint(model: tl.Layer) -> int:
+  """A checksum of a corner of each weight, which is the same on any mesh."""
+
+  @jax.jit
+  def corners(weights: dict[str, jax.Array]) -> jax.Array:
+    parts = (w[(slice(8),) * w.ndim].ravel() for w in weights.values())
+    return jnp.concatenate([part.astype(jnp.float32) for part in parts])
+
+  return zlib.crc32(hosts.fetch(corners(tl.named(model))).tobytes())
+
+
+def require_same_start(
+  run: Run, path: str | os.PathLike[str], load: Callable[[], int]
+) -> None:
+  """Raises if a run that resumes began from other weights than those at `path`.
+
+  They may have moved since, or be gone. `load` reads them, and gives their
+  fingerprint.
+  """
+  first = run.manifest().get('first_weights') or {}
+  bound = config.settings(run.read_text('config.gin') or '')
+  old = first.get('path', bound.get('train.init_checkpoint'))
+  if old in (None, os.fspath(path)):
+    return
+  try:
+    is_same = load() == first.get('fingerprint')
+  except FileNotFoundError:
+    return
+  # With no fingerprint on record, only a move is taken on trust.
+  if not is_same and (first or os.path.exists(old)):
+    raise ValueError(
+      f'{run.path} holds a different experiment: it began from {old}, and '
+      f'{path} has other weights. Choose another output folder, or give the '
+      'same source to resume.'
+    )
 
 
 def build_inputs(
@@ -59,10 +111,12 @@ def build_inputs(
     takes = 'tokenizer' in inspect.signature(inputs).parameters
     inputs = inputs(tokenizer=tokenizer) if takes else inputs()
   if isinstance(inputs, data.TokenInputs):
-    if inputs.tokenizer.to_json() != tokenizer.to_json():
+    if not inputs.tokenizer.same_as(tokenizer):
       raise ValueError(
-        f'The weights of {name} need the tokenizer stored there.'
+        f'The weights of {name} need the tokenizer stored there. Prepare the '
+        f'data again, with --tokenizer {name}.'
       )
+    inputs.tokenizer = tokenizer  # The run stores it, with its chat template.
     if isinstance(inputs, data.TextInputs) and config.is_bound(_TOKENIZER):
       say(
         'The tokenizer is that of the first weights, not text_inputs.tokenizer.'

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,8 +12,10 @@ import numpy as np
 
 from jaxlm import costs, hosts, optimizers, shapes, sharding
 from jaxlm import layers as tl
+from jaxlm.importers.source import trained_length
 from jaxlm.kernels import precision
-from jaxlm.layers import frame, modes, placing, repeating
+from jaxlm.layers import frame, modes, placing, repeating, tree
+from jaxlm.layers.combinators import as_stack
 from jaxlm.optimizers import blocks
 from jaxlm.optimizers.steps import BaseTrainer, Outcome, make_context
 from jaxlm.shapes import Tree
@@ -116,7 +119,10 @@ class Loop:
     )
     self._best: dict[str, float] = {}
 
-    self._folder = Folder(output_dir, experiment or Experiment())
+    self._experiment = experiment or Experiment()
+    if not tree.signatures(model):  # It trains from scratch.
+      self._experiment.trained_length = 0
+    self._folder = Folder(output_dir, self._experiment)
     self._run = self._folder.run
     self.output_dir = self._run and str(self._run.path)
     self._reporter = Reporter(self._run)
@@ -156,18 +162,19 @@ class Loop:
     if self.eval_model is not model:
       modes.adopt(self.eval_model, model)
     self._context = make_context(compute_dtype, attention_kernel)
-    self._evaluators = [
-      Evaluator(
-        self.eval_model,
-        task,
-        self.mesh,
-        self._context,
-        scan,
-        loss_chunk_size,
-        first.n_microbatches,
-      )
-      for task in self.eval_tasks
-    ]
+    evaluator = functools.partial(
+      Evaluator,
+      self.eval_model,
+      mesh=self.mesh,
+      context=self._context,
+      scan=scan,
+      loss_chunk_size=loss_chunk_size,
+      n_microbatches=first.n_microbatches,
+    )
+    self._evaluators = list(map(evaluator, self.eval_tasks))
+    self._latest_batch = [first.sample_batch]
+    observed = _observed_task(first, self.eval_tasks, self._latest_batch)
+    self._observer = observed and evaluator(observed)
     if not hosts.agree(
       [t.fingerprint() for t in (*self.tasks, *self.eval_tasks)]
     ):
@@ -261,6 +268,9 @@ class Loop:
       for callback in callbacks:
         callback.on_step_begin(step)
       batch, controls = task.next_batch(), task.controls(step)
+      self._experiment.note_length(_length(batch, self.model), self._run)
+      if index == 0:
+        self._latest_batch[0] = batch
       flops = self._meter.flops(trainer.model_with_loss, batch)
       outcome = trainer.start_step(batch, self._key, step, controls, after)
     except Exception:
@@ -313,6 +323,9 @@ class Loop:
       task = self.tasks[index]
       stats |= task.controls(self.step)
       values = [(task.loss_name, stats['loss'])]
+      if self._observer and index == 0:
+        self._share_weights()
+        values += self._observer(self._observer.values(), self._key)
       values += [(f'training/{name}', value) for name, value in stats.items()]
       self._reporter.scalars(
         self.step, 'train', _label(task, self.tasks), values
@@ -403,6 +416,7 @@ class Loop:
         run, name, self.model, self._trainers, self._streams(), self._home
       )
     self.step = progress['step']
+    self._experiment.trained_length = trained_length(run)
     self._key = jax.device_put(np.array(progress['key'], np.uint32))
     if resumes:
       self._folder.latest, self._best = name, progress['best']
@@ -461,6 +475,29 @@ def _trainer(
   return optimizers.ReversibleSerialTrainer(
     [], with_loss, lambda: optimizer, **options
   )
+
+
+def _observed_task(
+  task: TrainTask, eval_tasks: Sequence[EvalTask], batches: list[Tree]
+) -> EvalTask | None:
+  """On `batches`, the metrics that a schedule wants to see in training.
+
+  A step measures only its loss, so they are those of the evaluations.
+  """
+  wanted = getattr(task.lr_schedule, 'observation_metrics', ())
+  metrics = {
+    name: metric
+    for each in reversed(eval_tasks)
+    for name, metric in zip(each.metric_names, each.metrics, strict=True)
+    if ('train', f'metrics/{name}') in wanted and name != task.loss_name
+  }
+  return EvalTask(batches, [*metrics.values()], [*metrics]) if metrics else None
+
+
+def _length(batch: Tree, model: tl.Layer) -> int:
+  """The tokens in a row of the longest of the model's inputs."""
+  inputs = jax.tree.leaves(as_stack(batch)[: model.n_in])
+  return max((np.shape(x)[1] for x in inputs if np.ndim(x) > 1), default=0)
 
 
 def _at_1_and_every(period: int | None) -> Predicate:

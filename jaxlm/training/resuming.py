@@ -12,7 +12,7 @@ from jaxlm import layers as tl
 from jaxlm import shapes
 from jaxlm.checkpoints import saved
 from jaxlm.checkpoints.runs import Run
-from jaxlm.layers import files, frame, tree
+from jaxlm.layers import files, frame, settings, tree
 from jaxlm.optimizers.steps import BaseTrainer, flatten, unflatten
 from jaxlm.shapes import Tree
 from jaxlm.training.tasks import EvalTask, TrainTask
@@ -42,12 +42,13 @@ def capture(
     {'slots': t.peek_slots(), **_loss_values(model, t)} for t in trainers
   ]
   with frame.scratch():
-    weights, state, signature, *_ = files.values_of(model)
+    weights, state, signature, _, declared = files.values_of(model)
   trees = {'model': {'weights': weights, 'state': state}}
   if own := flatten(every):
     trees['trainers'] = own
   return trees, {
     'signature': saved.signature_to_json(signature),
+    'settings': declared,
     'optimizers': [type(t.optimizer).__name__ for t in trainers],
     'has_trainer_arrays': bool(own),
     'data': {
@@ -83,6 +84,7 @@ def restore(
       )
     files.require_names(values.weights, weights, 'its checkpoint')
     files.checked(dict(values.weights), weights, 'its checkpoint')
+    settings.require_same(model, values.settings, 'its checkpoint')
     files.require_names(stored, wanted, "its optimizer's state")
     files.checked(stored, wanted, "its optimizer's state")
   except ValueError as error:

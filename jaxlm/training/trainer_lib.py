@@ -25,7 +25,7 @@ from jaxlm.decoding.checks import has_start_token
 from jaxlm.layers import files, repeating, tree
 from jaxlm.optimizers.base import as_optimizer
 from jaxlm.shapes import Tree
-from jaxlm.training import fine_tuning, lr_schedules, resuming
+from jaxlm.training import fine_tuning, lr_schedules, resuming, unused
 from jaxlm.training.callbacks import Histograms, Profile, Samples
 from jaxlm.training.experiment import Experiment
 from jaxlm.training.loop import Loop, holding_weights
@@ -87,6 +87,7 @@ def train(
   remat: repeating.Policy = None,
   attention_kernel: str | None = None,
   peak_flops: float | None = None,
+  command_line: Sequence[str] = (),
 ) -> Loop:
   """Trains up to step `steps`, resuming if it can, and returns the Loop.
 
@@ -114,6 +115,7 @@ def train(
     init_tokenizer: In place of that of `init_checkpoint`.
     histogram_frequency: The period of weight histograms in TensorBoard.
     profile_steps: The first and last step of a profile in TensorBoard.
+    command_line: The bindings given with `-p`. Each must have an effect.
   """
   fastmath.backend()  # A config may ask for another.
   resumes = output_dir is not None and runs.Run(output_dir).latest()
@@ -121,10 +123,14 @@ def train(
   origin = output_dir if resumes else init_checkpoint
   source, overlay = None, ''
   if init_checkpoint and origin:
-    given = () if resumes else (init_n_heads, init_tokenizer)
-    source = importers.find(origin, *given)
-    if overlay := fine_tuning.model_config(source, model):
+    n_heads = None if resumes else init_n_heads
+    source = importers.find(origin, n_heads, init_tokenizer)
+    if overlay := fine_tuning.model_config(source, model, command_line):
       model = config.overlaid_model(overlay)
+  elif init_n_heads or init_tokenizer:
+    raise ValueError(
+      'init_n_heads and init_tokenizer have no effect without init_checkpoint.'
+    )
   if not callable(model) or isinstance(model, tl.Layer):
     raise ValueError(
       'train.model must be a function of `mode`, as in `train.model = '
@@ -156,12 +162,25 @@ def train(
   vocab_size = text.tokenizer.vocab_size if text else vocab_size
   build = config.with_vocab_size(model, vocab_size)
   train_model, eval_model = build(mode='train'), build(mode='eval')
-  if source and not resumes:
+
+  def load(source: importers.Source) -> int:
     places = None if use_memory_efficient_trainer else mesh
+    saved = source.read()
     with holding_weights(use_memory_efficient_trainer)():
-      files.load(
-        train_model, source.read(), str(origin), weights_only=True, mesh=places
-      )
+      files.load(train_model, saved, str(init_checkpoint), True, mesh=places)
+      return fine_tuning.fingerprint(train_model)
+
+  first_weights = None
+  if source and init_checkpoint and output_dir is not None and resumes:
+    run, given = runs.Run(output_dir), (init_n_heads, init_tokenizer)
+    first_weights = run.manifest().get('first_weights')
+    fine_tuning.require_same_start(
+      run,
+      init_checkpoint,
+      lambda: load(importers.find(init_checkpoint, *given)),
+    )
+  elif source:
+    first_weights = {'path': str(init_checkpoint), 'fingerprint': load(source)}
 
   if callable(optimizer):
     optimizer = optimizer()
@@ -182,6 +201,7 @@ def train(
     n_microbatches=n_microbatches,
   )
 
+  overridden = unused.set_by_schedule(task)
   metrics = metrics or _default_metrics(text)
   layers = [scored(train_model, metric) for metric in metrics.values()]
   streams = [
@@ -241,10 +261,12 @@ def train(
       source=source,
       end_token=text.end_token if text else None,
       control_codes=text.control_codes if text else (),
+      first_weights=first_weights,
+      trained_length=source.trained_length if source else None,
+      overridden=overridden,
     ),
   )
-  if unused := config.unused_bindings():
-    say(f'Warning: nothing uses these gin bindings: {", ".join(unused)}.')
+  unused.require_effect(task, overridden, command_line)
   say(loop.describe())
   if steps > loop.step:
     with contextlib.ExitStack() as stack:

@@ -1,0 +1,49 @@
+"""Refusing gin bindings that would have no effect."""
+
+import inspect
+from collections.abc import Collection, Sequence
+
+import gin
+
+from jaxlm import config
+from jaxlm.training.reporter import say
+from jaxlm.training.tasks import TrainTask
+
+
+def is_among(key: str, bindings: Sequence[str]) -> bool:
+  """Whether one of `bindings` sets `key`, with or without its module."""
+  keys = config.bindings('\n'.join(bindings))
+  return any(each.split('.')[-2:] == key.split('.')[-2:] for each in keys)
+
+
+def set_by_schedule(task: TrainTask) -> list[str]:
+  """The optimizer's arguments that the schedule replaces, as gin names them."""
+  if task.lr_schedule is None:
+    return []
+  names = getattr(task.lr_schedule, 'controls', ['learning_rate'])
+  return [f'{type(task.optimizer).__name__}.{name}' for name in names]
+
+
+def require_effect(
+  task: TrainTask, overridden: Collection[str], command_line: Sequence[str]
+) -> None:
+  """Raises for a binding that the schedule replaces, or that nothing reads.
+
+  A file may bind what only another experiment uses, so an unread binding there
+  gets a warning. It may also repeat a default, as a stored config does.
+  """
+  defaults = inspect.signature(type(task.optimizer)).parameters
+  for key, value in config.settings(gin.config_str()).items():
+    name = key.rpartition('.')[2]
+    if key.endswith(tuple(overridden)) and (
+      value != defaults[name].default or is_among(key, command_line)
+    ):
+      raise ValueError(
+        f'The binding of {key} has no effect: the schedule, '
+        "train.lr_schedule_fn, overrides it. Bind the schedule's own "
+        'arguments, such as cosine.max_value, or train.lr_schedule_fn = None.'
+      )
+  unread = config.unused_bindings()
+  config.require_used(command_line)
+  if unread:
+    say(f'Warning: nothing uses these gin bindings: {", ".join(unread)}.')
