@@ -65,12 +65,22 @@ def compute_dtype(name: Any) -> Any:
   )
 
 
-def jit(function: Callable[..., Any], **options: Any) -> Any:
-  """`jax.jit` for a whole program, with the settings that suit the platform."""
+def jit(
+  function: Callable[..., Any], deterministic: bool = False, **options: Any
+) -> Any:
+  """`jax.jit` for a whole program, with the settings that suit the platform.
+
+  If `deterministic`, a GPU gives the same bits in every process, as a CPU and a
+  TPU always do: it adds in a fixed order, and picks no kernel by timing it.
+  """
+  settings: dict[str, Any] = {}
   if jax.default_backend() == 'cpu':
     # XLA otherwise leaves half of each AVX-512 register unused.
-    options['compiler_options'] = {'xla_cpu_prefer_vector_width': 512}
-  return jax.jit(function, **options)
+    settings['xla_cpu_prefer_vector_width'] = 512
+  elif deterministic and jax.default_backend() == 'gpu':
+    settings['xla_gpu_exclude_nondeterministic_ops'] = True
+    settings['xla_gpu_autotune_level'] = 0
+  return jax.jit(function, compiler_options=settings, **options)
 
 
 def in_one_piece(f: Callable[..., Any], *args: Any) -> Any:
