@@ -55,7 +55,7 @@ def _bind_data(text: str | None, data: tuple[str, ...]) -> None:
 _text = click.option(
   '--text',
   metavar='FILE',
-  help='A text to train on, or records such as JSON Lines. It may be compressed.',
+  help='A text to train on, or records such as JSON Lines.',
 )
 _data = click.option(
   '--data',

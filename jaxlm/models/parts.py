@@ -17,7 +17,7 @@ MAX_DEPTH = 4096
 
 
 def depth(n_layers: int) -> range:
-  """The indices of a stack's blocks. A count that is surely wrong is refused."""
+  """The indices of a stack's blocks. An absurd count is refused."""
   if not 0 <= n_layers <= MAX_DEPTH:
     raise ValueError(
       f'A number of layers is from 0 to {MAX_DEPTH:,}, not {n_layers:,}.'

@@ -238,6 +238,23 @@ def test_a_policy_steers_a_loop_across_a_restart(tmp_path):
     train(lambda step: {'dropout': 0.1}, 1)
 
 
+def test_a_loop_measures_the_training_accuracy_that_a_policy_sees(tmp_path):
+  seen = [('train', 'metrics/accuracy')]
+  schedule = with_policy(tmp_path, [2], observation_metrics=seen)()
+  batch, other = (next(lm_batches(seed=seed)) for seed in (0, 1))
+  loss, model = tl.WeightedCategoryCrossEntropy(), tiny_lm(dropout=0.0)
+  loop = Loop(
+    model,
+    TrainTask([batch] * 3, loss, optimizers.Adam(), schedule, 2),
+    eval_tasks=EvalTask([other], [tl.WeightedCategoryAccuracy()], ['accuracy']),
+    n_devices=1,
+  )
+  loop.run(2)
+  accuracy = (model(batch[0]).argmax(-1) == batch[1]).mean()
+  assert accuracy > 0
+  assert loop.history.get(*seen[0])[-1] == (2, pytest.approx(accuracy))
+
+
 @pytest.mark.slow
 def test_the_cartpole_model_beats_repeating_the_last_observation():
   found = runpy.run_path(str(ROOT / 'examples' / 'cartpole.py'))
