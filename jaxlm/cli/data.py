@@ -14,8 +14,9 @@ _BAR = 40
 def data() -> None:
   """Look at data sets, and tokenise them.
 
-  A SOURCE is a text, JSON Lines, Parquet or TFRecord file, a glob, a folder
-  that TFDS prepared, tfds:NAME or hf:PATH[:SUBSET].
+  A SOURCE is a text, JSON, CSV, TSV, Parquet, Arrow or TFRecord file, which may
+  be compressed; a glob; a folder that TFDS prepared or save_to_disk wrote;
+  tfds:NAME; or hf:PATH[:SUBSET].
   """
 
 

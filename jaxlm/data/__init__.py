@@ -25,7 +25,7 @@ from jaxlm.data.synthetic import (
   sequence_copy_inputs,
   simple_sequence_copy_inputs,
 )
-from jaxlm.data.text import TextInputs, read_text, text_inputs
+from jaxlm.data.text import TextInputs, read_documents, read_text, text_inputs
 from jaxlm.data.tokenizing import Tokenize, detokenize, tokenize, vocab_size
 
 aliases.add(

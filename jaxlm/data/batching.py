@@ -4,14 +4,17 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from jaxlm.config import configurable
-from jaxlm.data import steps
+from jaxlm.data import sources, splits, steps
 from jaxlm.data.buckets import BucketByLength
 from jaxlm.data.inputs import Inputs
-from jaxlm.data.shards import Record
+from jaxlm.data.records import Record
 from jaxlm.data.sources import Source
 
 T = TypeVar('T', bound=Inputs)
+_SURVEYED = 2**15  # Records; a share is then right to within a point.
 
 
 @dataclasses.dataclass
@@ -25,20 +28,47 @@ class _Restarting:
     return iter(self.start())
 
 
+def require_apart(training: Source, held_out: Source) -> None:
+  """Raises if a model would be evaluated on records that it trains on."""
+  if place := splits.first_shared(training.parts, held_out.parts):
+    raise ValueError(
+      f'The split {training.split!r} and the eval_split {held_out.split!r} '
+      f'share records, from {place}, so the model would train on what it is '
+      "evaluated on. Keep them apart, as 'train[:99%]' and 'train[99%:]' are."
+    )
+
+
+def survey(source: Source, test: Callable[[Record], bool]) -> tuple[float, str]:
+  """The share of records for which `test` holds, and a phrase such as '3 of 9'.
+
+  In a large source only a random sample is tested, so that a run starts soon.
+  """
+  total = sum(part.size() for part in source.parts)
+  n = min(total, _SURVEYED)
+  chosen = set(
+    np.random.default_rng(0).choice(total, n, replace=False).tolist()
+  )
+  count = sum(test(r) for i, r in enumerate(source.records()) if i in chosen)
+  share, about = count / max(n, 1), 'about ' * (n < total)
+  return share, f'{about}{round(share * total):,} of {total:,}'
+
+
 def of_records(
   kind: type[T],
-  splits: Sequence[Source],
+  training: Source,
+  held_out: Source,
   convert: Callable[[Record], Any],
   batch: Callable[[int], Any],
   queue_size: int,
   seed: int,
+  **settings: Any,
 ) -> T:
-  """Inputs that repeat and shuffle one split, and read the other in order.
+  """Inputs that repeat and shuffle one source, and read the other in order.
 
   `batch` gives the steps that batch examples for a number of devices.
+  `settings` are JSON values that a resumed run must have too.
   """
-  training, held_out = splits
-  for source in splits:
+  for source in (training, held_out):
     if next(source.records(), None) is None:
       raise ValueError(
         f'The split {source.split!r} has no records. Use more data, or another '
@@ -49,12 +79,29 @@ def of_records(
     steps.Shuffle(queue_size, seed),
   )
   in_order = steps.read(held_out, convert, False)
+
+  def train_stream(n_devices: int) -> Iterator[Any]:
+    require_apart(training, held_out)
+    return steps.Serial(shuffled, batch(n_devices))()
+
   inputs = kind(
-    lambda n: steps.Serial(shuffled, batch(n))(),
-    lambda n: _Restarting(steps.Serial(in_order, batch(n))),
+    train_stream, lambda n: _Restarting(steps.Serial(in_order, batch(n)))
   )
-  inputs.identity = {'files': training.fingerprint()}
+  inputs.identity = {
+    'files': training.fingerprint(),  # All that the first release stored.
+    **_contents(shuffled, in_order),
+    'fields': training.fields,
+    'queue_size': queue_size,
+    'seed': seed,
+    **settings,
+  }
   return inputs
+
+
+def _contents(*chains: Any) -> dict[str, str]:
+  """What identifies the data that some steps read, if that is known."""
+  read = steps.sources_of(chains)
+  return {'contents': sources.digest(read)} if read else {}
 
 
 @configurable
@@ -93,7 +140,9 @@ def make_inputs(train_stream: Any, eval_stream: Any = None) -> Inputs:
     )
 
   evaluation = None if eval_stream is None else stream(eval_stream, True)
-  return Inputs(stream(train_stream, False), evaluation)
+  inputs = Inputs(stream(train_stream, False), evaluation)
+  inputs.identity = _contents(train_stream, eval_stream)
+  return inputs
 
 
 @configurable
@@ -153,10 +202,12 @@ def batcher(
       steps.AddLossWeights(id_to_mask),
     )
 
-  return Inputs(
+  inputs = Inputs(
     lambda n: chain(n, True)(training()),
     lambda n: _Restarting(
       lambda: chain(n, False)(evaluation()), steps.repeats(evaluation)
     ),
     lambda n: chain(n, False)(training()),
   )
+  inputs.identity = _contents(training, evaluation)
+  return inputs

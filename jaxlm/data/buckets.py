@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.config import configurable
+from jaxlm.data import limits
 from jaxlm.data.steps import Step, as_step, length_of
 from jaxlm.shapes import power_of_two
 
@@ -43,14 +44,17 @@ def BucketByLength(
   One more batch size is for those that none holds. When the data end, the
   batches that are left are smaller.
   """
-  limits, extra = [*boundaries, None], len(batch_sizes) - len(boundaries)
+  lengths, extra = [*boundaries, None], len(batch_sizes) - len(boundaries)
   if (
-    list(boundaries) != sorted(boundaries) or extra < 0 or min(batch_sizes) < 1
+    list(boundaries) != sorted(boundaries) or extra < 0 or not len(batch_sizes)
   ):
     raise ValueError(
-      'Expected rising boundaries, and a positive batch size for each; got '
+      'Expected rising boundaries, and a batch size for each; got '
       f'{boundaries} and {batch_sizes}.'
     )
+  for size, length in zip(batch_sizes, lengths, strict=False):
+    # Only strict padding is sure to reach the boundary.
+    limits.require_batch(size, (strict_pad_on_len and length) or 1)
 
   def choose(example: Any) -> int:
     if not isinstance(example, tuple | list):
@@ -62,7 +66,9 @@ def BucketByLength(
 
   def join(bucket: tuple[int, list[Any]]) -> tuple[np.ndarray, ...]:
     items = zip(*bucket[1], strict=True)
-    return tuple(_stack(x, limits[bucket[0]], strict_pad_on_len) for x in items)
+    return tuple(
+      _stack(x, lengths[bucket[0]], strict_pad_on_len) for x in items
+    )
 
   def batch(examples: Any) -> Any:
     from jaxlm.data import streams

@@ -1,15 +1,18 @@
 """Text as groups of UTF-32 bytes, for a model with no tokenizer."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxlm.config import configurable
-from jaxlm.data import batching, sources
+from jaxlm.data import batching, limits, sources
 from jaxlm.data.buckets import Batch
 from jaxlm.data.inputs import Inputs
-from jaxlm.data.shards import Record
+from jaxlm.data.records import Record
+
+_log = logging.getLogger('jaxlm')
 
 
 def to_bytes(text: str) -> np.ndarray:
@@ -19,6 +22,11 @@ def to_bytes(text: str) -> np.ndarray:
 def to_text(groups: Any) -> str:
   """What is no code point becomes U+FFFD."""
   return np.asarray(groups, np.uint8).tobytes().decode('utf-32-be', 'replace')
+
+
+def _require_group_size(group_size: int) -> None:
+  if group_size < 4 or group_size % 4:
+    raise ValueError(f'group_size is a multiple of 4, not {group_size}.')
 
 
 def encode(
@@ -34,8 +42,7 @@ def encode(
   targets, as bits or as bytes over 256; and a weight for each position, which
   is 1 unless its input is all zeros.
   """
-  if group_size < 4 or group_size % 4:
-    raise ValueError(f'group_size is a multiple of 4, not {group_size}.')
+  _require_group_size(group_size)
   groups = np.zeros((length + 1, group_size), np.uint8)
   data = to_bytes(text[: length * group_size // 4])
   groups[1:].flat[: len(data)] = data
@@ -68,16 +75,35 @@ def byte_group_inputs(
   Without `lines`, a text file is cut into as many full rows as it takes.
   The other arguments are those of `Source` and of `pair_inputs`.
   """
-  cut = lines or max(length * group_size // 4, 1)
-  splits = [
-    sources.Source(data, each, fields, separator, cut)
-    for each in (split, eval_split)
-  ]
+  _require_group_size(group_size)
+  limits.require_count('length', length, limits.MAX_TOKENS)
+  limits.require_batch(batch_size, length * group_size)
+  n_characters = length * group_size // 4
+  training = sources.Source(
+    data, split, fields, separator, lines or n_characters
+  )
 
   def row(record: Record) -> Any:
-    text = splits[0].text(record)
+    text = training.text(record)
     return encode(text, length, group_size, binary, padding_weight)
 
-  return batching.of_records(
-    Inputs, splits, row, lambda _: Batch(batch_size), queue_size, seed
+  inputs = batching.of_records(
+    Inputs,
+    training,
+    training.with_split(eval_split),
+    row,
+    lambda _: Batch(batch_size),
+    queue_size,
+    seed,
+    lines=lines,
+    shape=[batch_size, length, group_size],
   )
+  share, count = batching.survey(
+    training, lambda record: len(training.text(record)) > n_characters
+  )
+  if share:
+    _log.warning(
+      f'In {split!r}, {count} records ({share:.0%}) are cut to the '
+      f'{n_characters:,} characters of a row.'
+    )
+  return inputs

@@ -7,19 +7,49 @@ from collections.abc import Iterator, Mapping
 from jaxlm import extras
 from jaxlm.checkpoints.saved import read_json
 from jaxlm.data import shards
-from jaxlm.data.shards import Record, Shard
+from jaxlm.data.records import Record
+from jaxlm.data.shards import Shard
 
-INFO = 'dataset_info.json'
+_INFO = 'dataset_info.json'
 Splits = Mapping[str, list[Shard]]
 
 
-def prepared(folder: pathlib.Path) -> Splits:
+def of_folder(folder: pathlib.Path) -> Splits | None:
+  """The splits of a folder that TFDS or `save_to_disk` wrote, if it is one."""
+  if names := read_json(folder / 'dataset_dict.json').get('splits'):
+    return {name: _saved_to_disk(folder / name) for name in names}
+  if not (folder / _INFO).exists():
+    return None
+  if (folder / 'state.json').exists():
+    return {'train': _saved_to_disk(folder)}
+  return _prepared(folder)
+
+
+def _saved_to_disk(folder: pathlib.Path) -> list[Shard]:
+  """The Arrow files that `datasets.Dataset.save_to_disk` wrote."""
+  listed = read_json(folder / 'state.json').get('_data_files')
+  paths = [folder / file['filename'] for file in listed or ()]
+  missing = [path.name for path in paths if not path.is_file()]
+  if listed is None or missing:
+    raise FileNotFoundError(
+      f'{folder} lacks {missing[0] if missing else "a valid state.json"}. Copy '
+      'or save the data set again.'
+    )
+  return [*map(shards.of_file, paths)]
+
+
+def _prepared(folder: pathlib.Path) -> Splits:
   """A folder that TFDS wrote. Its own readers of TFRecords need TensorFlow."""
-  info, splits = read_json(folder / INFO), {}
+  info, splits = read_json(folder / _INFO), {}
+  if 'name' not in info or not isinstance(info.get('splits'), list):
+    raise ValueError(
+      f'{folder} is not a data set that TFDS prepared or `save_to_disk` wrote. '
+      f"Name its files with a glob, such as '{folder}/*.arrow'."
+    )
   kind = info.get('fileFormat') or 'tfrecord'
   if kind not in ('tfrecord', 'array_record'):
     raise ValueError(f'{folder} has the format {kind}, which is not supported.')
-  for split in info.get('splits', ()):
+  for split in info['splits']:
     lengths, parts = [int(n) for n in split.get('shardLengths', ())], []
     for i, length in enumerate(lengths):
       name = (
@@ -39,7 +69,8 @@ def _of_length(path: pathlib.Path, length: int) -> Shard:
     if n_read < length:
       raise ValueError(f'{path} ends after {n_read} of its {length} records.')
 
-  return Shard(read, lambda: length, path)
+  # TFDS never rewrites a version, and a pass over one may take hours.
+  return Shard(read, lambda: length, path, lambda: shards.fingerprint(path))
 
 
 def tfds(name: str, data_dir: str | os.PathLike[str] | None) -> Splits:
@@ -50,15 +81,15 @@ def tfds(name: str, data_dir: str | os.PathLike[str] | None) -> Splits:
   found = [
     info.parent
     for pattern in (path, f'{path}/*')  # Without its config, if it has but one.
-    for info in root.glob(f'{pattern}/{version or "*.*.*"}/{INFO}')
+    for info in root.glob(f'{pattern}/{version or "*.*.*"}/{_INFO}')
     if info.parent.name.replace('.', '').isdigit()
   ]
   if len(configs := {folder.parent for folder in found}) > 1:
     names = ', '.join(sorted(str(c.relative_to(root)) for c in configs))
     raise ValueError(f'{root} has several configs of {name}: {names}.')
   if found:
-    return prepared(max(found, key=lambda f: [*map(int, f.name.split('.'))]))
-  return prepared(_download(name, root))
+    return _prepared(max(found, key=lambda f: [*map(int, f.name.split('.'))]))
+  return _prepared(_download(name, root))
 
 
 def _download(name: str, root: pathlib.Path) -> pathlib.Path:

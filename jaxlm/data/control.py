@@ -1,6 +1,7 @@
 """CTRL's fine-tuning records: rows that each open with a control code."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +12,9 @@ from jaxlm.config import configurable
 from jaxlm.data import batching, sources
 from jaxlm.data.buckets import Batch
 from jaxlm.data.inputs import TokenInputs
-from jaxlm.data.shards import Record
+from jaxlm.data.records import Record, field
+
+_log = logging.getLogger('jaxlm')
 
 
 def records(
@@ -23,16 +26,30 @@ def records(
   """
   tokens = itertools.chain.from_iterable(ids.tolist() for ids in documents)
   row = list(itertools.islice(tokens, length))
+  n_rows = n_kept = 0
   while len(row) == length:
+    n_rows += 1
     if row.count(unknown) < 2:
+      n_kept += 1
       yield {'input': [code, *row[:-1]], 'output': row}
     row = [row[-1], *itertools.islice(tokens, length - 1)]
+  if n_kept < n_rows:
+    _log.warning(
+      f'{n_rows - n_kept:,} of {n_rows:,} records have two unknown tokens or '
+      'more, and are left out.'
+    )
 
 
 def _row(record: Record) -> tuple[np.ndarray, ...]:
   """The code and the targets as one row, which the model shifts itself."""
-  inputs, targets = (sources.field(record, k) for k in ('input', 'output'))
-  if len(targets) < 1 or not np.array_equal(inputs[1:], targets[:-1]):
+  inputs, targets = (np.asarray(field(record, k)) for k in ('input', 'output'))
+  if any(x.ndim != 1 or x.dtype.kind != 'i' for x in (inputs, targets)):
+    raise ValueError(f"{record.place}: 'input' and 'output' must list ids.")
+  if (
+    len(inputs) != len(targets)
+    or not targets.size
+    or not np.array_equal(inputs[1:], targets[:-1])
+  ):
     raise ValueError(
       f"{record.place}: 'output' is not 'input' moved on by one."
     )
@@ -55,7 +72,7 @@ def record_inputs(
   Args:
     data: A name or names, as `Source` takes them.
     split: To train on.
-    eval_split: To evaluate on.
+    eval_split: To evaluate on. It must share no record with `split`.
     tokenizer: The one that made them, to store with the run.
     batch_size: The rows in a batch.
     queue_size: How many neighbouring records are shuffled together.
@@ -63,16 +80,18 @@ def record_inputs(
   """
   if tokenizer is None:
     raise ValueError('Give the tokenizer of the records, as --tokenizer.')
-  splits = [sources.Source(data, each) for each in (split, eval_split)]
+  batch, training = Batch(batch_size), sources.Source(data, split)
   inputs = batching.of_records(
     TokenInputs,
-    splits,
+    training,
+    training.with_split(eval_split),
     _row,
-    lambda _: Batch(batch_size),
+    lambda _: batch,
     queue_size,
     seed,
+    batch_size=batch_size,
   )
   inputs.tokenizer = tokenizers.load(tokenizer)
-  codes = {int(_row(record)[0][0]) for record in splits[0].records()}
+  codes = {int(_row(record)[0][0]) for record in training.records()}
   inputs.control_codes = sorted(codes)
   return inputs

@@ -1,5 +1,6 @@
 """Pairs of texts as batches for a translation model."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,19 +8,27 @@ import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.config import configurable
-from jaxlm.data import batching, preparing, sources, steps
+from jaxlm.data import batching, limits, preparing, records, sources, steps
 from jaxlm.data.buckets import BucketByLength
 from jaxlm.data.inputs import TokenInputs
-from jaxlm.data.shards import Record
+from jaxlm.data.records import Record
+
+_log = logging.getLogger('jaxlm')
 
 
-def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> np.ndarray:
-  ids = tokenizer.encode(text).astype(np.int32)
+def _encode(
+  tokenizer: tokenizers.Tokenizer, record: Record, field: str
+) -> np.ndarray:
+  text = records.text(record, [field])
+  try:
+    ids = tokenizer.encode(text).astype(np.int32)
+  except ValueError as error:
+    raise ValueError(f'{record.place}: {error}') from None
   if not ids.all():
     raise ValueError(
-      f'Id 0 is padding, but this tokenizer gives it for {text!r:.40}. Use '
-      "one that keeps it apart, as `jaxlm tokenizer train --special '<pad>'` "
-      'does.'
+      f'{record.place}: Id 0 is padding, but this tokenizer gives it for '
+      f'{text!r:.40}. Use one that keeps it apart, as `jaxlm tokenizer train '
+      "--special '<pad>'` does."
     )
   return ids
 
@@ -43,11 +52,12 @@ def pair_inputs(
     data: A name or names, as `Source` takes them.
     fields: Those of the source and of the target.
     split: To train on.
-    eval_split: To evaluate on.
+    eval_split: To evaluate on. It must share no record with `split`.
     tokenizer: For both sides. It must not give id 0, which is padding.
     end_token: An id, or its text, that ends each target; by default the
       tokenizer's.
-    boundaries: The buckets' lengths. Longer or empty pairs are left out.
+    boundaries: The buckets' lengths. Longer or empty pairs are left out and
+      counted in the log. If that is over half of a split, it is refused.
     batch_tokens: A batch's rows times its bucket's length.
     queue_size: How many neighbouring pairs are shuffled together.
     seed: Sets the order of training.
@@ -55,12 +65,17 @@ def pair_inputs(
   loaded = tokenizers.load(tokenizer)
   if not (end := preparing.end_ids(loaded, end_token)) or not end[0]:
     raise ValueError('pair_inputs needs an end_token, other than id 0.')
-  first, second = fields
+  if isinstance(fields, str) or len(fields) != 2 or not boundaries:
+    raise ValueError(
+      'pair_inputs needs two fields and at least one boundary, not '
+      f'{fields!r} and {boundaries!r}.'
+    )
+  limits.require_count('batch_tokens', batch_tokens, limits.MAX_TOKENS)
+  for boundary in boundaries:
+    limits.require_count('A boundary', boundary, limits.MAX_TOKENS)
 
   def encode(record: Record) -> tuple[np.ndarray, np.ndarray] | None:
-    source, target = (
-      _encode(loaded, sources.text(record, [f])) for f in (first, second)
-    )
+    source, target = (_encode(loaded, record, field) for field in fields)
     if not (
       0 < len(source) <= boundaries[-1] and 0 < len(target) < boundaries[-1]
     ):
@@ -76,9 +91,34 @@ def pair_inputs(
       steps.AddLossWeights(0),
     ]
 
-  splits = [sources.Source(data, each) for each in (split, eval_split)]
+  training = sources.Source(data, split, fields)
+  held_out = training.with_split(eval_split)
   inputs = batching.of_records(
-    TokenInputs, splits, encode, batch, queue_size, seed
+    TokenInputs,
+    training,
+    held_out,
+    encode,
+    batch,
+    queue_size,
+    seed,
+    boundaries=[*map(int, boundaries)],
+    batch_tokens=batch_tokens,
   )
+  batching.require_apart(
+    training, held_out
+  )  # Before the time goes on counting.
+  for each in (training, held_out):
+    share, count = batching.survey(each, lambda record: encode(record) is None)
+    left_out = (
+      f'In {each.split!r}, {count} pairs ({share:.0%}) are empty or too long '
+      f'for the last bucket, of {boundaries[-1]} tokens'
+    )
+    if share > 0.5:
+      raise ValueError(
+        f'{left_out}. Add a longer one to pair_inputs.boundaries, or use a '
+        'tokenizer that gives fewer tokens.'
+      )
+    if share:
+      _log.warning('%s, and are left out.', left_out)
   inputs.tokenizer, inputs.end_token = loaded, end[0]
   return inputs

@@ -1,8 +1,8 @@
 """Prepared tokens as packed batches, read from the disk a row at a time."""
 
 import contextlib
+import math
 import os
-import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
 from jaxlm.checkpoints.saved import read_json
 from jaxlm.config import configurable
-from jaxlm.data import preparing, text
+from jaxlm.data import checksums, preparing, text
 from jaxlm.data.inputs import Packed, TokenInputs
 
 Folder = str | os.PathLike[str]
@@ -22,36 +22,36 @@ class Corpus:
   """A folder from `prepare`. Its last documents, or tokens, are held out."""
 
   def __init__(self, folder: Folder, held_out: float) -> None:
-    path = pathlib.Path(folder).expanduser()
-    self._file = path / preparing.TOKENS
-    self.manifest = read_json(path / preparing.MANIFEST)
-    if not self.manifest or not self._file.exists():
+    path = saved.local(folder)
+    self.manifest = facts = read_json(path / preparing.MANIFEST)
+    if not facts or not (path / preparing.TOKENS).exists():
       raise FileNotFoundError(
         f'{folder} is not a folder of tokens from `jaxlm data prepare`.'
       )
-    saved.require_known_format(self.manifest.get('format'), path)
-    self._dtype = np.dtype(self.manifest['dtype'])
-    self.size = self.manifest['tokens']
-    for file, n_bytes in (
-      (self._file, self.size * self._dtype.itemsize),
-      (path / preparing.ENDS, self.manifest['documents'] * 8),
-    ):
-      if file.stat().st_size != n_bytes:
-        raise ValueError(f'{file} is truncated or damaged; prepare it again.')
-    self.code = self.manifest['control_code']
-    self._ends = np.asarray(np.memmap(path / preparing.ENDS, '<i8', 'r'))
+    saved.require_known_format(facts.get('format'), path)
+    has_checksums = 'checksum' in facts  # The first release wrote none.
+    if has_checksums and facts['checksum'] != preparing.checksum(facts, path):
+      raise ValueError(
+        f'{path / preparing.MANIFEST} or the tokenizer beside it has been '
+        'changed or damaged. Copy the folder or prepare it again.'
+      )
+    self.size, self.code = facts['tokens'], facts['control_code']
+    self._tokens = checksums.ArrayFile(
+      path / preparing.TOKENS, facts['dtype'], self.size, has_checksums
+    )
+    self._ends = checksums.ArrayFile(
+      path / preparing.ENDS, '<i8', facts['documents'], has_checksums
+    )
     self.tokenizer = tokenizers.load(path)
     # At the end of a document, if one is near, so that none is on both sides.
     cut = int(self.size * (1 - held_out))
-    end = int(self._ends[self._ends.searchsorted(cut)])
+    end = self._ends.first_from(cut)
     self.cut = end if end - cut < (self.size - cut) / 2 else cut
 
   def row(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Some ids, and where documents end among them."""
-    offset = start * self._dtype.itemsize
-    first, last = self._ends.searchsorted((start + 1, start + length))
-    ids = np.fromfile(self._file, self._dtype, length, offset=offset)
-    return ids, self._ends[first:last] - start
+    """`length` ids from `start` on, and where documents end among them."""
+    ends = self._ends.between(start + 1, start + length)
+    return self._tokens.read(start, length), ends - start
 
 
 class PreparedInputs(TokenInputs):
@@ -189,14 +189,14 @@ def prepared_inputs(
     )
   corpora = [Corpus(name, held_out) for name in names]
   for name, corpus in zip(names, corpora, strict=True):
-    if corpus.tokenizer.to_json() != corpora[0].tokenizer.to_json():
+    if not corpus.tokenizer.same_as(corpora[0].tokenizer):
       raise ValueError(f'{name} and {names[0]} have different tokenizers.')
     if (corpus.code is None) != (corpora[0].code is None):
       raise ValueError(f'Only one of {name} and {names[0]} has a control code.')
     if corpus.cut < length:
       raise ValueError(f'{name} has too few tokens for a row of {length}.')
   weights = [c.cut for c in corpora] if weights is None else weights
-  if len(weights) != len(corpora) or min(weights) <= 0:
+  if len(weights) != len(corpora) or not all(0 < w < math.inf for w in weights):
     raise ValueError(f'Expected a positive weight for each folder: {weights}.')
   return PreparedInputs(
     corpora, weights, (batch_size, length), isolate, seed, (host_id, n_hosts)

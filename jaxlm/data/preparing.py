@@ -3,17 +3,20 @@
 import collections
 import concurrent.futures
 import hashlib
+import itertools
 import json
 import os
 import pathlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import google_crc32c
 import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
-from jaxlm.data import control, tfrecords
+from jaxlm.data import checksums, control, limits
+from jaxlm.data.formats import tfrecords
 from jaxlm.data.sources import Source
 from jaxlm.shapes import power_of_two
 
@@ -32,45 +35,77 @@ class Piece(NamedTuple):
 
 def pieces(source: Source, tokenizer: tokenizers.Tokenizer) -> Iterator[Piece]:
   """The source's documents in order. Empty ones count too."""
-  n_prefix = len(tokenizer.encode(''))  # Such as <s>.
 
-  def encode(group: list[tuple[str, str, bool, bool]]) -> list[Piece]:
+  def encode(group: list[tuple[str, str]]) -> list[Piece]:
     done = []
-    for text, place, is_first, is_last in group:
+    for text, place in group:
       try:
-        ids = tokenizer.encode(text)[0 if is_first else n_prefix :]
+        ids = tokenizer.encode(text)
       except ValueError as error:
         raise ValueError(f'{place}: {error}') from None
-      done.append(Piece(len(text), len(text.encode()), ids, is_last))
+      done.append(Piece(len(text), len(text.encode()), ids, True))
     return done
 
   # The tokenizer libraries release the interpreter's lock.
   n_threads = min(os.cpu_count() or 1, 16)
   pending: collections.deque[Any] = collections.deque()
+  group, size = [], 0
   with concurrent.futures.ThreadPoolExecutor(n_threads) as pool:
-    for group in _groups(source):
-      pending.append(pool.submit(encode, group))
-      if len(pending) > 2 * n_threads:
+    for text, place, rest in _documents(source):
+      if rest is None:
+        group.append((text, place))
+        size += len(text) + 64
+      if rest or size > _GROUP:
+        pending.append(pool.submit(encode, group))
+        group, size = [], 0
+      while len(pending) > (0 if rest else 2 * n_threads):
         yield from pending.popleft().result()
+      if rest:
+        yield from _encode_long(itertools.chain([text], rest), place, tokenizer)
     for future in pending:
       yield from future.result()
+    yield from encode(group)
 
 
-def _groups(source: Source) -> Iterator[list[tuple[str, str, bool, bool]]]:
-  group, size = [], 0
+def _documents(
+  source: Source,
+) -> Iterator[tuple[str, str, Iterator[str] | None]]:
+  """Each document's text and place; or a long one's beginning, and the rest."""
   for part in source.parts:
-    records, is_first = part.read(), True
-    record = next(records, None)
-    while record is not None:
-      # A split may end in the middle of a long text.
-      text, following = source.text(record), next(records, None)
-      is_last = following is None or not record.goes_on
-      group.append((text, record.place, is_first, is_last))
-      record, is_first, size = following, is_last, size + len(text) + 64
-      if size > _GROUP:
-        yield group
-        group, size = [], 0
-  yield group
+    records, held, size = part.read(), [], 0
+    for record in records:
+      held.append(source.text(record))
+      size += len(held[-1])
+      if not record.goes_on:
+        yield ''.join(held), record.place, None
+        held, size = [], 0
+      elif size > _GROUP:  # Only a plain text goes on, and to its file's end.
+        yield ''.join(held), str(part.shard.origin), map(source.text, records)
+        held = []
+    if held:  # A split may end in the middle of a text.
+      yield ''.join(held), str(part.shard.origin), None
+
+
+def _encode_long(
+  passages: Iterator[str], file: str, tokenizer: tokenizers.Tokenizer
+) -> Iterator[Piece]:
+  """One document. Its pieces' counts of text are right only in their sum."""
+  n_characters = n_bytes = 0
+
+  def counted(text: str) -> str:
+    nonlocal n_characters, n_bytes
+    n_characters += len(text)
+    n_bytes += len(text.encode())
+    return text
+
+  vectors = tokenizer.encode_pieces(map(counted, passages))
+  try:
+    for ids, after in itertools.pairwise(itertools.chain(vectors, [None])):
+      yield Piece(n_characters, n_bytes, cast(np.ndarray, ids), after is None)
+      n_characters = n_bytes = 0
+  except ValueError as error:
+    is_placed = str(error).startswith(file)  # If it is the reader's.
+    raise ValueError(error if is_placed else f'{file}: {error}') from None
 
 
 def stats(source: Source, tokenizer: tokenizers.Source = 'byte') -> Any:
@@ -82,7 +117,7 @@ def stats(source: Source, tokenizer: tokenizers.Source = 'byte') -> Any:
   units = 'characters', 'bytes', 'tokens'
   seen: Any = [collections.Counter() for _ in units]
   lengths = [0, 0, 0]
-  for piece in pieces(source, tokenizers.load(tokenizer)):
+  for piece in pieces(source, tokenizers.load(tokenizer, with_start=True)):
     own = piece.n_characters, piece.n_bytes, len(piece.ids)
     lengths = [a + b for a, b in zip(lengths, own, strict=True)]
     if piece.is_last:
@@ -136,9 +171,11 @@ def prepare(
     raise ValueError(
       'A length, of 2 or more, goes with TFRecords that have a control code.'
     )
+  if length:
+    limits.require_count('length', length, limits.MAX_TOKENS)
   if format not in ('tokens', 'tfrecords'):
     raise ValueError(f"The format is 'tokens' or 'tfrecords', not {format!r}.")
-  tokenizer = tokenizers.load(tokenizer)
+  tokenizer = tokenizers.load(tokenizer, with_start=True)
   end = end_ids(tokenizer, end_token)
   code = token_id(tokenizer, control_code) if control_code else None
   dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder('<')
@@ -179,15 +216,24 @@ def prepare(
       'hash': digest.hexdigest()[:16],
       **counts,
     }
-    (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + '\n')
     (draft / tokenizers.FILE).write_text(tokenizer.to_json(), 'utf-8')
+    manifest['checksum'] = checksum(manifest, draft)
+    (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + '\n')
   return manifest
+
+
+def checksum(manifest: dict[str, Any], folder: pathlib.Path) -> int:
+  """The CRC-32C of a manifest's other fields and of the folder's tokenizer."""
+  fields = {key: value for key, value in manifest.items() if key != 'checksum'}
+  text = json.dumps(fields, sort_keys=True)
+  text += (folder / tokenizers.FILE).read_text('utf-8', 'replace')
+  return google_crc32c.value(text.encode())
 
 
 def token_id(tokenizer: tokenizers.Tokenizer, token: int | str) -> int:
   ids: Any = [token]
   if isinstance(token, str):
-    ids = tokenizer.encode(token)[len(tokenizer.encode('')) :].tolist()
+    ids = tokenizer.with_conventions(prefix=()).encode(token).tolist()
   if (
     len(ids) != 1
     or not 0 <= ids[0] < tokenizer.vocab_size
@@ -213,3 +259,5 @@ def _write_tokens(documents: Iterator[Any], folder: pathlib.Path) -> None:
       position += len(ids)
       if is_last:
         ends.write(position.to_bytes(8, 'little'))
+  checksums.write(folder / TOKENS)
+  checksums.write(folder / ENDS)

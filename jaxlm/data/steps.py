@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxlm.config import configurable
-from jaxlm.data import sources
-from jaxlm.data.shards import Record
+from jaxlm.data import limits, records, sources
+from jaxlm.data.records import Record
 
 Step = Callable[..., Iterator[Any]]
 _MAX_DROPPED = 10**6  # Or an endless stream could hang.
@@ -32,6 +32,12 @@ def repeats(step: Any) -> bool:
   return getattr(step, 'repeats', False)
 
 
+def sources_of(steps: Any) -> list[sources.Source]:
+  """The sources that a step, or a nested list of steps, is known to read."""
+  leaves = jax.tree.leaves(steps)
+  return [source for step in leaves for source in getattr(step, 'reads', ())]
+
+
 def Serial(*fns: Any) -> Step:
   """Chains steps, which may be in nested lists. The first may be a source."""
 
@@ -41,6 +47,7 @@ def Serial(*fns: Any) -> Step:
     return generator
 
   vars(chain)['repeats'] = any(map(repeats, jax.tree.leaves(fns)))
+  vars(chain)['reads'] = sources_of(fns)
   return chain
 
 
@@ -62,7 +69,7 @@ def Read(
   def convert(record: Record) -> Any:
     if keys is None:
       return (source.text(record),)
-    return tuple(sources.field(record, key) for key in keys)
+    return tuple(records.field(record, key) for key in keys)
 
   return read(source, convert, repeat, seed, host_id, n_hosts)
 
@@ -75,13 +82,15 @@ def read(
   host_id: int | None = None,
   n_hosts: int | None = None,
 ) -> Step:
+  host = host_id or 0, n_hosts or 1
+  limits.require_count('host_id', host[0], host[1] - 1, least=0)
+
   def start(generator: None = None) -> Iterator[Any]:
     from jaxlm.data import streams
 
-    host = host_id or 0, n_hosts or 1
-    return streams.Reader(source.parts, convert, repeat, seed, host)
+    return streams.Reader(source, convert, repeat, seed, host)
 
-  vars(start)['repeats'] = repeat
+  vars(start).update(repeats=repeat, reads=[source])
   return start
 
 
@@ -136,8 +145,7 @@ def TFDS(
 @configurable
 def Shuffle(queue_size: int = 1024, seed: int = 0) -> Step:
   """Shuffles each run of `queue_size` examples."""
-  if queue_size < 1:
-    raise ValueError(f'queue_size must be positive, not {queue_size}.')
+  limits.require_count('queue_size', queue_size, limits.MAX_QUEUE)
 
   def shuffle(examples: Any) -> Any:
     import grain

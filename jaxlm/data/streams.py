@@ -4,14 +4,15 @@ A step of Trax's is any function of an iterator, so steps pass iterators. One
 that follows a plain generator has no place to save; a Loop replays that.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
-from jaxlm.data.shards import Record
-from jaxlm.data.sources import Part
+from jaxlm.data import sources
+from jaxlm.data.records import Record
 
 
 class _Wrapped(grain.DatasetIterator):
@@ -54,13 +55,14 @@ class Reader:
 
   def __init__(
     self,
-    parts: Sequence[Part],
+    source: sources.Source,
     convert: Callable[[Record], Any],
     repeats: bool,
     seed: int | None,
     host: tuple[int, int],
   ) -> None:
-    self._parts, self._convert, self._repeats = parts, convert, repeats
+    self._parts, self._convert, self._repeats = source.parts, convert, repeats
+    self._digest = functools.cache(lambda: sources.digest([source]))
     self._seed, (self._host_id, self._n_hosts) = seed, host
     self.set_state({'part': 0, 'record': 0, 'read': 0, 'kept': 0})
 
@@ -70,10 +72,15 @@ class Reader:
   def __next__(self) -> Any:
     return next(self._examples)
 
-  def get_state(self) -> dict[str, int]:
-    return dict(self._state)
+  def get_state(self) -> dict[str, Any]:
+    return self._state | {'contents': self._digest()}
 
-  def set_state(self, state: dict[str, int]) -> None:
+  def set_state(self, state: dict[str, Any]) -> None:
+    if 'contents' in state and state['contents'] != self._digest():
+      raise ValueError(
+        'The data have changed since this run was saved. Restore them to '
+        'resume, or choose another output folder.'
+      )
     self._state = dict(state)
     self._examples = self._read(self._state)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxlm.config import configurable
+from jaxlm.data import limits
 from jaxlm.data.inputs import Inputs
 
 Batch = tuple[np.ndarray, ...]
@@ -48,6 +49,7 @@ def _inputs(
   draw: Callable[..., tuple[Rows, Rows, Rows]],
   train: range,
   evaluate: range,
+  batch_size: int,
   pad_to_multiple: int,
   seed: int,
 ) -> Inputs:
@@ -57,6 +59,8 @@ def _inputs(
       'train_length, eval_min_length, eval_max_length and pad_to_multiple must '
       'each leave some length to draw.'
     )
+  longest = max(train[-1], evaluate[-1], pad_to_multiple)
+  limits.require_batch(batch_size, longest)
   train_draw, eval_draw = (
     functools.partial(draw, n) for n in (train, evaluate)
   )
@@ -101,7 +105,7 @@ def sequence_copy_inputs(
 
   train = range(train_min_length, train_length)
   evaluate = range(eval_min_length, eval_max_length)
-  return _inputs(draw, train, evaluate, pad_to_multiple, seed)
+  return _inputs(draw, train, evaluate, batch_size, pad_to_multiple, seed)
 
 
 @configurable
@@ -126,7 +130,7 @@ def simple_sequence_copy_inputs(
 
   train = range(1, train_length + 1)
   evaluate = range(max(eval_min_length, 1), eval_max_length + 1)
-  return _inputs(draw, train, evaluate, pad_to_multiple, seed)
+  return _inputs(draw, train, evaluate, batch_size, pad_to_multiple, seed)
 
 
 @configurable
@@ -176,4 +180,4 @@ def addition_inputs(
 
   train = range(3, train_length + 1)
   evaluate = range(max(eval_min_length, 3), eval_max_length + 1)
-  return _inputs(draw, train, evaluate, pad_to_multiple, seed)
+  return _inputs(draw, train, evaluate, batch_size, pad_to_multiple, seed)

@@ -1,17 +1,22 @@
-"""A plain text as batches for a language model."""
+"""A text that fits in memory, as batches for a language model."""
 
 import functools
 import hashlib
 import os
 import pathlib
 import sysconfig
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxlm import tokenizers
+from jaxlm.checkpoints import saved
 from jaxlm.config import configurable
+from jaxlm.data import limits, records, shards
+from jaxlm.data.formats import plain
 from jaxlm.data.inputs import TokenInputs
+from jaxlm.data.sources import Source
 
 if TYPE_CHECKING:
   import grain
@@ -19,33 +24,65 @@ if TYPE_CHECKING:
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-  """Reads UTF-8, dropping a byte-order mark and making every line end in LF."""
-  try:
-    text = pathlib.Path(path).expanduser().read_text('utf-8-sig')
-  except FileNotFoundError:
-    raise FileNotFoundError(f'There is no text file {path}.') from None
-  except UnicodeError as error:
-    raise ValueError(f'{path} is not UTF-8; save it as such. {error}') from None
-  if not text.strip():
-    raise ValueError(f'The text file {path} is empty.')
-  if '\0' in text:
-    raise ValueError(f'{path} has NUL bytes, as UTF-16 does; save it as UTF-8.')
-  return text
+def read_documents(
+  path: str | os.PathLike[str], fields: str | Sequence[str] = 'text'
+) -> list[str]:
+  """The text of each record that has any. A plain text is one document.
+
+  Args:
+    path: A file, a glob or a data set's folder, as `Source` takes them.
+    fields: Those that make the text of a record.
+  """
+  # A Source takes no pipe, since it may read its files more than once.
+  if _is_plain_text(path):
+    found = plain.passages(saved.local(path))
+  else:
+    found = Source(path).records()
+  names = [fields] if isinstance(fields, str) else fields
+  documents, passages = [], []
+  for record in found:
+    passages.append(records.text(record, names))
+    if not record.goes_on:
+      documents.append(''.join(passages))
+      passages.clear()
+  if not any(text and not text.isspace() for text in documents):
+    raise ValueError(f'The text of {path} is empty.')
+  return [text for text in documents if text]
+
+
+def read_text(
+  path: str | os.PathLike[str], fields: str | Sequence[str] = 'text'
+) -> str:
+  """A plain text as it is, or the text of records with a line end after each.
+
+  The arguments are those of `read_documents`.
+  """
+  documents = read_documents(path, fields)
+  return documents[0] if _is_plain_text(path) else _joined(documents)
+
+
+def _is_plain_text(name: str | os.PathLike[str]) -> bool:
+  """Whether it names one file, or a pipe, that does not hold records."""
+  path = saved.local(name)
+  return path.exists() and not path.is_dir() and shards.is_plain_text(path)
+
+
+def _joined(text: str | Sequence[str]) -> str:
+  if isinstance(text, str):
+    return text
+  return ''.join(each.removesuffix('\n') + '\n' for each in text)
 
 
 def _standard_library() -> str:
   """The source of Python's top-level modules: about 4 MB on any machine."""
-  files = sorted(pathlib.Path(sysconfig.get_path('stdlib')).glob('[a-z]*.py'))
-  return '\n'.join(file.read_text('utf-8', 'replace') for file in files)
+  paths = sorted(pathlib.Path(sysconfig.get_path('stdlib')).glob('[a-z]*.py'))
+  return '\n'.join(path.read_text('utf-8', 'replace') for path in paths)
 
 
 def require_sizes(held_out: float, batch_size: int, length: int) -> None:
-  if not 0 < held_out < 1 or batch_size < 1 or length < 2:
-    raise ValueError(
-      'Expected 0 < held_out < 1, batch_size >= 1 and length >= 2; got '
-      f'{held_out}, {batch_size} and {length}.'
-    )
+  if not 0 < held_out < 1:
+    raise ValueError(f'held_out is a share between 0 and 1, not {held_out}.')
+  limits.require_batch(batch_size, length, min_length=2)
 
 
 def shuffled_starts(
@@ -69,12 +106,30 @@ def shuffled_starts(
   )
 
 
+def _encode_documents(
+  documents: Sequence[str], tokenizer: tokenizers.Tokenizer, held_out: float
+) -> tuple[np.ndarray, np.ndarray, float]:
+  """The ids to train on, those held out, and the tokens in a byte of these."""
+  end = np.array([tokenizer.end_token], np.int32)
+  rows = [np.concatenate([tokenizer.encode(each), end]) for each in documents]
+  ids, ends = np.concatenate(rows), np.cumsum([*map(len, rows)])
+  cut = int(len(ids) * (1 - held_out))
+  first = int(ends.searchsorted(cut, 'right'))  # The document that is cut.
+  n_tokens = sum(map(len, rows[first:]))
+  n_bytes = sum(len(each.encode()) for each in documents[first:])
+  return ids[:cut], ids[cut:], n_tokens / max(n_bytes, 1)
+
+
 class TextInputs(TokenInputs):
-  """Batches of (ids, the same ids, loss weights) from windows of one text."""
+  """Batches of (ids, the same ids, loss weights) from windows of one text.
+
+  The text may be a list of documents. The tokenizer's end token then follows
+  each, or a line end if it has none.
+  """
 
   def __init__(
     self,
-    text: str,
+    text: str | Sequence[str],
     tokenizer: tokenizers.Tokenizer,
     batch_size: int,
     length: int,
@@ -82,9 +137,18 @@ class TextInputs(TokenInputs):
     seed: int,
   ) -> None:
     require_sizes(held_out, batch_size, length)
-    cut = int(len(text) * (1 - held_out))
-    self._training = tokenizer.encode(text[:cut])
-    self._held_out = tokenizer.encode(text[cut:])
+    documents, text = text, _joined(text)
+    if isinstance(documents, str) or tokenizer.end_token is None:
+      cut = int(len(text) * (1 - held_out))
+      self._training = tokenizer.encode(text[:cut])
+      self._held_out = tokenizer.encode(text[cut:])
+      n_bytes = max(len(text[cut:].encode()), 1)
+      self.tokens_per_byte = len(self._held_out) / n_bytes
+    else:
+      self.end_token = tokenizer.end_token
+      self._training, self._held_out, self.tokens_per_byte = _encode_documents(
+        documents, tokenizer, held_out
+      )
     if len(self._training) < length or len(self._held_out) < 2:
       raise ValueError(
         f'The text is too short: it gives {len(self._training)} tokens to '
@@ -93,7 +157,6 @@ class TextInputs(TokenInputs):
       )
     self._batch_size, self._length, self._seed = batch_size, length, seed
     self.tokenizer = tokenizer
-    self.tokens_per_byte = len(self._held_out) / len(text[cut:].encode())
     self.identity = {
       'text': hashlib.sha256(text.encode()).hexdigest()[:16],
       'batch_size': batch_size,
@@ -140,23 +203,35 @@ def text_inputs(
   held_out: float = 0.1,
   seed: int = 0,
   bpe_size: int = 1024,
+  fields: str | Sequence[str] = 'text',
 ) -> TextInputs:
-  """Reads a text file into memory, to train on.
+  """Reads a text into memory, to train on.
 
   Args:
-    path: A UTF-8 file; by default, the Python standard library's source.
+    path: A plain text, or records such as JSON Lines, which may be compressed.
+      By default it is the Python standard library's source.
     tokenizer: 'char', 'bpe', or anything that `tokenizers.load` takes.
     batch_size: The rows in a batch, over all devices.
     length: The tokens in a row.
     held_out: The share of characters, at the end, that is kept for evaluation.
     seed: Sets the order of training.
     bpe_size: The size of 'bpe', which is learned from the training part.
+    fields: Those that make the text of a record.
   """
-  text = _standard_library() if path is None else read_text(path)
+  require_sizes(held_out, batch_size, length)
+  text: str | list[str]
+  if path is None:
+    text = _standard_library()
+  else:
+    text = (read_text if _is_plain_text(path) else read_documents)(path, fields)
   if tokenizer == 'char':
-    tokenizer = tokenizers.CharTokenizer(text)
+    tokenizer = tokenizers.CharTokenizer(_joined(text))
   if tokenizer == 'bpe':
-    cut = int(len(text) * (1 - held_out))
-    tokenizer = tokenizers.train_bpe([text[:cut]], bpe_size)
+    whole = _joined(text)
+    cut = int(len(whole) * (1 - held_out))
+    tokenizer = tokenizers.train_bpe([whole[:cut]], bpe_size)
   tokenizer = tokenizers.load(tokenizer)
-  return TextInputs(text, tokenizer, batch_size, length, held_out, seed)
+  try:
+    return TextInputs(text, tokenizer, batch_size, length, held_out, seed)
+  except ValueError as error:
+    raise ValueError(f'{path or "The default text"}: {error}') from None

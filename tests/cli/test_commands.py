@@ -101,7 +101,7 @@ def test_a_file_of_prompts(folder):
   assert 'line 3, has no "prompt"' in sample(
     'p.json', line + '{}', check=refuse
   )
-  assert 'JSON Lines' in sample('p.csv', 'id,prompt\n1,a', check=refuse)
+  assert 'JSON Lines' in sample('p.xlsx', 'PK', check=refuse)
   hot = '{"Prompt": "a", "Temperature": 2}'
   assert 'has "temperature"' in sample('p.jsonl', hot, check=refuse)
   assert 'no prompts' in sample('p.txt', '\n', check=refuse)

@@ -17,7 +17,8 @@ from support.zoo import TINY
 import jaxlm
 from jaxlm import data, models, optimizers, tokenizers
 from jaxlm import layers as tl
-from jaxlm.data import preparing, shards
+from jaxlm.data import preparing
+from jaxlm.data.formats import plain
 from jaxlm.supervised import trainer_lib
 
 
@@ -31,7 +32,7 @@ def documents(batch):
 def test_preparing_in_pieces_gives_the_tokens_of_the_whole(
   tmp_path, monkeypatch
 ):
-  monkeypatch.setattr(shards, '_PASSAGE', 50)
+  monkeypatch.setattr(plain, '_PASSAGE', 50)
   monkeypatch.setattr(preparing, '_GROUP', 100)
   bpe = tokenizers.train_bpe([TEXT], 400, ['<s>', '<end>'])
   bpe = tokenizers.HuggingFaceTokenizer(bpe.definition, prefix=[0])

@@ -15,7 +15,7 @@ from support.paths import IMPORTS, SHARED
 from support.skips import need_shared
 
 from jaxlm import data
-from jaxlm.data import shards, tfrecords
+from jaxlm.data.formats import plain, tfrecords
 
 RECORDS, SAMPLES = IMPORTS / 'tf_ctrl', SHARED / 'data' / 'trax'
 ROWS = [
@@ -45,7 +45,7 @@ def folder(tmp_path):
 def test_splits_are_slices(pattern, folder):
   rng, name = np.random.default_rng(0), folder / pattern
   assert list(data.Source(name)) == TEXTS
-  for a, b in rng.integers(-25, 25, (30, 2)):
+  for a, b in rng.integers(-23, 24, (30, 2)):
     assert list(data.Source(name, f'train[{a}:{b}]')) == TEXTS[a:b]
   both = data.Source([name, name], 'train[90%:] + train[:10%]')
   assert list(both) == (TEXTS[21:] + TEXTS[:2]) * 2
@@ -54,7 +54,7 @@ def test_splits_are_slices(pattern, folder):
 
 
 def test_a_text_file_is_one_document_or_one_a_line(tmp_path, monkeypatch):
-  monkeypatch.setattr(shards, '_PASSAGE', 100)
+  monkeypatch.setattr(plain, '_PASSAGE', 100)
   (tmp_path / 'text').write_text(TEXT, 'utf-8-sig', newline='\r\n')
   passages = list(data.Source(tmp_path / 'text'))
   assert len(passages) > 3
@@ -72,7 +72,7 @@ def test_a_text_file_is_one_document_or_one_a_line(tmp_path, monkeypatch):
       [],
       'a.jsonl, line 3, is not JSON',
     ),
-    ('a.jsonl', b'[1]', [], 'line 1, is not a JSON object'),
+    ('a.jsonl', b'1', [], 'line 1, is not a JSON object'),
     ('a.jsonl', b'{"body": "a"}', [], "line 1, has no field 'text', only body"),
     ('a.jsonl', b'{"text": null}', [], "line 1: the field 'text' is not text"),
     ('a.jsonl', b'{"text": "\\ud800"}', [], 'is not text'),
@@ -86,7 +86,7 @@ def test_a_text_file_is_one_document_or_one_a_line(tmp_path, monkeypatch):
     ),
     ('a.txt', b'', [], 'no documents'),
     ('a.parquet', b'PAR1', [], 'a.parquet is not Parquet'),
-    ('a.csv', b'text\nhello\n', [], 'a.csv: jaxlm does not read'),
+    ('a.xlsx', b'PK', [], 'a.xlsx: jaxlm does not read'),
     ('a.txt', b'a', ['--split', 'test'], "no split 'test', only train"),
     ('a.txt', b'a', ['--split', 'train[1]'], 'not a split'),
     ('a.txt', b'a', ['--split', 'train[:101%]'], '101%'),

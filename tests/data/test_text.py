@@ -121,7 +121,7 @@ def test_line_ends_and_byte_order_marks_change_nothing(
 @pytest.mark.parametrize(
   ('contents', 'message'),
   [
-    (None, 'no text file'),
+    (None, 'no file'),
     (b'', 'is empty'),
     (b'\xef\xbb\xbf \r\n', 'is empty'),
     (b'brief', 'too short'),

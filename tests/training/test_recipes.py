@@ -79,19 +79,18 @@ def test_translation_learns(more, pairs, tmp_path):
   command[command.index(pairs)] = moved = pairs.rename(tmp_path / 'moved.jsonl')
   assert 'resumed at step 200' in succeed(*command, '--steps', 200).stderr
   moved.write_text(moved.read_text().replace('eins', 'zwei'))
-  assert "the data's files" in refuse(*command)
+  assert "the data's contents" in refuse(*command)
 
 
 def test_a_tokenizer_that_uses_the_padding_id_is_refused(pairs):
   characters = tokenizers.CharTokenizer(pairs.read_text().replace('\n', ''))
-  inputs = data.pair_inputs(pairs, tokenizer=characters, end_token='}')
   with pytest.raises(ValueError, match='Id 0 is padding'):
-    next(inputs.train_stream(1))
+    data.pair_inputs(pairs, tokenizer=characters, end_token='}')
 
 
 def test_pairs_that_leave_nothing_to_read_are_refused(pairs):
-  with pytest.raises(ValueError, match='All 693 records are empty or too long'):
-    next(data.pair_inputs(pairs, end_token=1, boundaries=[2]).train_stream(1))
+  with pytest.raises(ValueError, match='693 of 693 pairs'):
+    data.pair_inputs(pairs, end_token=1, boundaries=[2])
   with pytest.raises(ValueError, match=r"'train\[:0\]' has no records"):
     data.pair_inputs(pairs, end_token=1, eval_split='train[:0]')
 

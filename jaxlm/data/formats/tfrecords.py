@@ -1,16 +1,18 @@
-"""TFRecord files of tf.train.Example, without TensorFlow."""
+"""TFRecord and ArrayRecord files of tf.train.Example, without TensorFlow."""
 
 import functools
 import gzip
 import itertools
 import pathlib
 import struct
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import google_crc32c
 import numpy as np
+
+from jaxlm.data import files
+from jaxlm.data.records import Record
 
 MAX_RECORD = 2**30
 
@@ -56,7 +58,7 @@ def frames(path: pathlib.Path, start: int = 0) -> Iterator[bytes]:
     head = file.read(12)
   # A record's length may happen to begin as gzip does.
   is_gzip = head[:2] == b'\x1f\x8b' and head[8:] != _checksum(head[:8])
-  with (gzip.open if is_gzip else open)(path, 'rb') as file:
+  with gzip.open(path) if is_gzip else files.opened(path) as file:
     for number in itertools.count():
       try:
         if not (head := file.read(12)):
@@ -65,14 +67,43 @@ def frames(path: pathlib.Path, start: int = 0) -> Iterator[bytes]:
           raise ValueError('its length fails the checksum')
         if (size := int.from_bytes(head[:8], 'little')) > MAX_RECORD:
           raise ValueError(f'it claims {size} bytes, and the limit is 1 GiB')
-        if number < start:
-          file.seek(size + 4, 1)
-          continue
         record = file.read(size)
         if file.read(4) != _checksum(record):
           raise ValueError('it fails its checksum')
-      except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+      except (ValueError, *files.DAMAGE) as error:
         raise ValueError(
           f'{path}, record {number + 1}, is truncated or corrupt: {error}.'
         ) from None
-      yield record
+      if number >= start:
+        yield record
+
+
+def _decoded(record: bytes, path: pathlib.Path, index: int) -> Record:
+  place = f'{path}, record {index + 1}'
+  try:
+    return Record(decode(record), place)
+  except ImportError:
+    raise
+  except Exception:  # Protobuf's DecodeError.
+    raise ValueError(f'{place}, is not a tf.train.Example.') from None
+
+
+def read(path: pathlib.Path, start: int) -> Iterator[Record]:
+  """The examples of a TFRecord file, from number `start` on."""
+  for index, record in enumerate(frames(path, start), start):
+    yield _decoded(record, path, index)
+
+
+def read_array_record(path: pathlib.Path, start: int) -> Iterator[Record]:
+  """The examples of an ArrayRecord file, from number `start` on."""
+  import grain
+
+  index = start
+  try:
+    source = grain.sources.ArrayRecordDataSource(path)
+    for index in range(start, len(source)):
+      yield _decoded(source[index], path, index)
+  except (RuntimeError, IndexError) as error:
+    raise ValueError(
+      f'{path}, record {index + 1}, is truncated or corrupt: {error}'
+    ) from None

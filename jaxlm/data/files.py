@@ -1,0 +1,127 @@
+"""Finding a user's files, and opening them whether compressed or not."""
+
+import bz2
+import contextlib
+import functools
+import glob
+import gzip
+import io
+import lzma
+import os
+import pathlib
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+MAX_LINE = 2**26  # Characters.
+# What the decompressors raise for a damaged file.
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_BAD_BYTE = re.compile('[\udc80-\udcff]')
+
+
+def matching(pattern: pathlib.Path) -> list[pathlib.Path]:
+  """The files that a glob matches, in the order of their names.
+
+  A part of the path that exists as it is written, such as a folder `d [1]`,
+  stands for itself.
+  """
+
+  def within(folder: pathlib.Path, part: str) -> list[Any]:
+    if os.path.lexists(folder / part):
+      return [folder / part]
+    return glob.glob(f'{glob.escape(str(folder))}/{part}', recursive=True)
+
+  found = {pathlib.Path()}
+  for part in pattern.parts:
+    found = {pathlib.Path(p) for folder in found for p in within(folder, part)}
+  return sorted(filter(os.path.isfile, found), key=str)
+
+
+def _with_arrow(codec: str, file: IO[bytes]) -> Any:
+  import pyarrow
+
+  return pyarrow.input_stream(file, compression=codec)
+
+
+def _unzipped(file: IO[bytes]) -> IO[bytes]:
+  try:
+    archive = zipfile.ZipFile(file)
+    members = [
+      name
+      for name in archive.namelist()
+      if not name.endswith('/') and not name.startswith('__MACOSX/')
+    ]
+    if len(members) == 1:
+      return archive.open(members[0])
+    cause = f'it holds {len(members)} files, not one'
+  except (zipfile.BadZipFile, RuntimeError) as error:  # Or it has a password.
+    cause = str(error)
+  raise ValueError(f'{file.name} cannot be read: {cause}. Unpack it first.')
+
+
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+  '.gz': gzip.open,
+  '.gzip': gzip.open,
+  '.bz2': bz2.open,
+  '.xz': lzma.open,
+  '.lzma': lzma.open,
+  '.zst': functools.partial(_with_arrow, 'zstd'),
+  '.zstd': functools.partial(_with_arrow, 'zstd'),
+  '.lz4': functools.partial(_with_arrow, 'lz4'),
+  '.br': functools.partial(_with_arrow, 'brotli'),
+  '.zip': _unzipped,
+}
+
+
+@contextlib.contextmanager
+def opened(path: pathlib.Path) -> Iterator[IO[bytes]]:
+  """A file's bytes, decompressed as the ending of its name says."""
+  decompress = _DECOMPRESSORS.get(path.suffix.lower(), contextlib.nullcontext)
+  with path.open('rb') as file, decompress(file) as contents:
+    yield contents
+
+
+def unpacked_name(path: pathlib.Path) -> str:
+  """The name that a file would have once decompressed, in lower case."""
+  if path.suffix.lower() == '.zip':
+    with opened(path) as member:
+      return f'{path.stem}/{member.name}'.lower()
+  is_compressed = path.suffix.lower() in _DECOMPRESSORS
+  return (path.stem if is_compressed else path.name).lower()
+
+
+def lines(
+  path: pathlib.Path, cut_long: bool = False
+) -> Iterator[tuple[int, str]]:
+  """The lines of a UTF-8 file, with their numbers from 1.
+
+  A byte-order mark is dropped. Each line keeps its end, which becomes LF. A
+  line of MAX_LINE characters or more is refused, or with `cut_long` comes in
+  several pieces under one number.
+  """
+  number = 1
+  with opened(path) as file:
+    # Bad bytes are let through, so that the error can name their line.
+    text = io.TextIOWrapper(file, 'utf-8-sig', 'surrogateescape')
+    try:
+      while line := text.readline(MAX_LINE):
+        if '\0' in line or (not line.isascii() and _BAD_BYTE.search(line)):
+          raise ValueError(
+            f'{path}, line {number}, is not UTF-8, or has NUL bytes. Save it '
+            'as UTF-8 text; or, if the file is compressed or binary, give it '
+            "its format's ending."
+          )
+        if len(line) == MAX_LINE and not cut_long:
+          raise ValueError(
+            f'{path}, line {number}, has {MAX_LINE:,} characters or more. '
+            'Break it into shorter lines.'
+          )
+        yield number, line
+        number += line[-1] == '\n'
+    except DAMAGE as error:
+      raise ValueError(
+        f'{path} is truncated or corrupt near line {number}, or is not '
+        f'compressed as its name says: {error}'
+      ) from None

@@ -1,0 +1,65 @@
+"""Plain text: whole, by lines, or in pieces."""
+
+import json
+import pathlib
+from collections.abc import Iterator
+
+from jaxlm.data import files
+from jaxlm.data.records import Record
+
+_PASSAGE = 2**14  # Characters.
+
+
+def _is_json_object(line: str) -> bool:
+  try:
+    return line.startswith('{') and bool(json.loads(line))
+  except (ValueError, RecursionError):
+    return False
+
+
+def _lines(
+  path: pathlib.Path, cut_long: bool = False
+) -> Iterator[tuple[int, str]]:
+  """`files.lines`, unless they are records under a name that does not say."""
+  is_named = files.unpacked_name(path).endswith('.txt')
+  for number, line in files.lines(path, cut_long):
+    if number == 1 and not is_named and _is_json_object(line):
+      raise ValueError(
+        f'{path}, line 1, is a JSON object. Name the file *.jsonl to read its '
+        'records, or *.txt to read it as plain text.'
+      )
+    yield number, line
+
+
+def lines(path: pathlib.Path) -> Iterator[Record]:
+  """A record for each line, an empty one too."""
+  for number, line in _lines(path):
+    yield Record({'text': line.removesuffix('\n')}, f'{path}, line {number}')
+
+
+def pieces(path: pathlib.Path, size: int) -> Iterator[Record]:
+  """Records of `size` characters; the last may be shorter."""
+  rest = ''
+  for passage in passages(path):
+    text = rest + passage.fields['text']
+    end = len(text) // size * size if passage.goes_on else len(text)
+    for i in range(0, end, size):
+      yield Record({'text': text[i : i + size]}, passage.place)
+    rest = text[end:]
+
+
+def passages(path: pathlib.Path) -> Iterator[Record]:
+  """A whole text in pieces, which mostly end before the end of a line."""
+  held: list[str] = []
+  size = 0
+  for number, line in _lines(path, cut_long=True):
+    size += len(line)
+    # After a word, unless no line has ended in one for long.
+    is_due = size > _PASSAGE * (1 if line[-2:-1].isalnum() else 8)
+    if (is_due and line[-1] == '\n') or len(line) == files.MAX_LINE:
+      text, held, size = ''.join([*held, line[:-1]]), [line[-1]], 0
+      yield Record({'text': text}, f'{path}, line {number}', goes_on=True)
+    else:
+      held.append(line)
+  if held:
+    yield Record({'text': ''.join(held)}, str(path))
