@@ -17,20 +17,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import filelock
-import jax
-import numpy as np
 
 from jaxlm import hosts
-from jaxlm.checkpoints import safetensors_file
+from jaxlm.checkpoints import checksums, orbax_trees, safetensors_file
 from jaxlm.checkpoints import saved as common
 from jaxlm.checkpoints.saved import Saved
-from jaxlm.shapes import Tree, abstract
+from jaxlm.shapes import Tree
 
 MANIFEST = 'run.json'
 CONVERTED = 'weights.safetensors'  # What `convert` writes, for checkpoints.
 _NAME = r'\d+(_\d+)?'  # A step, and a count if it was saved more than once.
 _DISPOSABLE = rf'{_NAME}(\.orbax-checkpoint-tmp[-\d]*)?(\.deleted)*'
-_COMMITTED = 'commit_success.txt'  # Orbax's mark, where it cannot rename.
+_COMMITTED = 'commit_success.txt'  # The last file that Orbax writes.
+# Until the first save. It tells a young run from one that lost its checkpoints.
+_UNSAVED = 'checkpoints/.none-yet'
 # A folder that has any of these but no manifest is somebody else's.
 _OURS = (
   'checkpoints',
@@ -63,7 +63,10 @@ class Run:
   def __init__(self, path: str | os.PathLike[str]) -> None:
     place = common.location(path)
     self.is_local = '://' not in str(place)
-    self.path = place.absolute() if self.is_local else place
+    if self.is_local:
+      # Orbax would cancel a '..' against a symbolic link before it.
+      place = place.resolve() if '..' in place.parts else place.absolute()
+    self.path = place
     self._checkpoints = self.path / 'checkpoints'
     self._saving: str | None = None
 
@@ -78,9 +81,10 @@ class Run:
             'another output folder.'
           )
       return {}
-    with _reading(file):
+    with _reading(file, 'Restore it from a copy.'):
       manifest = json.loads(file.read_bytes())
-    common.require_known_format(manifest.get('format'), self.path)
+      version = manifest['format']
+    common.require_known_format(version, self.path)
     return manifest
 
   def read_text(self, name: str) -> str | None:
@@ -131,37 +135,61 @@ class Run:
     with lock:
       yield
 
+  def mark_unsaved(self) -> None:
+    """Records that the run is yet to save. The first save undoes it."""
+    self.write_text(_UNSAVED, 'This run has not saved a checkpoint yet.\n')
+
+  def is_unsaved(self) -> bool:
+    return (self.path / _UNSAVED).exists()
+
   def latest(self) -> str | None:
-    """The name of the newest whole checkpoint."""
+    """The name of the newest committed checkpoint."""
+    return next(self._committed(), None)
+
+  def _committed(self) -> Iterator[str]:
+    """The names of whole checkpoints, the newest first.
+
+    In a bucket, and so in a copy of one, a half-written one has its final name.
+    """
     names = (path.name for path in self._checkpoints.glob('*'))
     newest_first = sorted(
       (name for name in names if re.fullmatch(_NAME, name)),
       key=lambda name: [int(n) for n in name.split('_')],
       reverse=True,
     )
-    return next(filter(self._is_whole, newest_first), None)
 
-  def _is_whole(self, name: str) -> bool:
-    is_in_place = str(self.path).startswith('gs://')
-    return not is_in_place or (self._checkpoints / name / _COMMITTED).exists()
+    def is_marked(name: str) -> bool:
+      return (self._checkpoints / name / _COMMITTED).exists()
+
+    def is_dated(name: str) -> bool:
+      metadata = self._checkpoints / name / '_CHECKPOINT_METADATA'
+      return bool(common.read_json(metadata).get('commit_timestamp_nsecs'))
+
+    # Orbax 0.12.0 marked no local checkpoint, and only dated its commit.
+    has_marks = not self.is_local or any(map(is_marked, newest_first))
+    return filter(is_marked if has_marks else is_dated, newest_first)
 
   def progress(self, name: str) -> dict[str, Any]:
     """What was saved beside a checkpoint's arrays."""
     folder = self._checkpoints / name
     with _reading(folder):
-      return json.loads((folder / 'progress' / 'metadata').read_bytes())
+      text = (folder / 'progress' / 'metadata').read_bytes()
+      return checksums.verified(json.loads(text))
 
   def resolve(self, label: str = 'model') -> str:
     """The name of the latest checkpoint, or of a label such as 'model_100'."""
     self.manifest()
-    if not (latest := self.latest()):
+    labels: dict[str, str] = {}
+    # One that was put back from an archive may be the only one to list itself.
+    for name in self._committed():
+      labels = self.progress(name)['labels'] | labels
+      if label in labels:
+        return labels[label]
+    if not labels:
       raise FileNotFoundError(f'{self.path} has no checkpoint yet.')
-    labels = self.progress(latest)['labels']
-    if label not in labels:
-      raise FileNotFoundError(
-        f'{self.path} has no checkpoint {label!r}, only {", ".join(labels)}.'
-      )
-    return labels[label]
+    raise FileNotFoundError(
+      f'{self.path} has no checkpoint {label!r}, only {", ".join(labels)}.'
+    )
 
   def read(self, label: str = 'model') -> Saved:
     """A labelled model, even while a live run replaces its checkpoints."""
@@ -175,7 +203,7 @@ class Run:
         name = self.resolve(label)
         try:
           return read(name)
-        except ValueError:
+        except (ValueError, FileNotFoundError):
           if self.resolve(label) == name:
             raise
 
@@ -203,32 +231,19 @@ class Run:
 
   def shapes(self, name: str, item: str) -> Tree:
     """Those of one of the trees given to `save`."""
-    import orbax.checkpoint as ocp
-    from etils import epath
-
-    folder = self._checkpoints / name
-    with _reading(folder), ocp.PyTreeCheckpointer() as reader:
-      return abstract(reader.handler.metadata(epath.Path(folder / item)).tree)
+    orbax_trees.require_usable(self.path)
+    with _reading(folder := self._checkpoints / name):
+      return orbax_trees.shapes(folder / item)
 
   def restore(self, name: str, item: str, like: Tree = None) -> Tree:
     """Reads such a tree to the shardings in `like`, or else to the host."""
-    import orbax.checkpoint as ocp
-
-    def how(x: Any) -> Any:
-      if x.sharding is None:
-        return ocp.RestoreArgs(restore_type=np.ndarray)
-      return ocp.ArrayRestoreArgs(jax.Array, x.dtype, sharding=x.sharding)
-
-    folder = self._checkpoints / name
-    args = jax.tree.map(how, like or self.shapes(name, item))
-    with _reading(folder), ocp.PyTreeCheckpointer() as reader:
-      return reader.restore(folder / item, restore_args=args)
+    like = like or self.shapes(name, item)
+    with _reading(folder := self._checkpoints / name):
+      return orbax_trees.restore(folder / item, like)
 
   @functools.cached_property
   def _writer(self) -> Any:
-    import orbax.checkpoint as ocp
-
-    return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+    return orbax_trees.writer()
 
   def save(
     self, trees: dict[str, Tree], progress: dict[str, Any], labels: list[str]
@@ -237,23 +252,25 @@ class Run:
 
     It takes `labels` and 'model' from the checkpoints that had them.
     """
-    import orbax.checkpoint as ocp
-
     self.wait()
     latest, name = self.latest(), str(progress['step'])
     kept = self.progress(latest)['labels'] if latest else {}
-    if latest and latest.split('_')[0] == name:
-      name += f'_{int(latest.partition("_")[2] or 0) + 1}'
+    if latest:
+      step, _, count = latest.partition('_')
+      if int(step) > progress['step']:
+        raise ValueError(
+          f'{self.path} has already saved step {step}, so it cannot save step '
+          f'{name}. Choose another output folder.'
+        )
+      name += f'_{int(count or 0) + 1}' if step == name else ''
     kept |= dict.fromkeys(['model', *labels], name)
-    args = ocp.args.Composite(
-      progress=ocp.args.JsonSave({**progress, 'labels': kept}),
-      **{item: ocp.args.PyTreeSave(tree) for item, tree in trees.items()},
-    )
     self._saving = name
     if not hosts.agree(name):
       raise OSError(f'The hosts see different checkpoints in {self.path}.')
     with self._writing():
-      # An object store may have the half of it that was written before a kill.
+      progress = checksums.added_to({**progress, 'labels': kept})
+      args = orbax_trees.arguments(trees, progress)
+      # A bucket, or a copy of one, may have a half-written one of this name.
       self._writer.save(self._checkpoints / name, args=args, force=True)
     return name
 
@@ -275,13 +292,31 @@ class Run:
         self._saving = None
 
   def _prune(self, latest: str) -> None:
-    kept = self.progress(latest)['labels'].values()
-    for path in list(self._checkpoints.iterdir()):
-      if path.name not in kept and re.fullmatch(_DISPOSABLE, path.name):
-        if self.is_local:  # Renamed, so that no reader meets half of it.
-          shutil.rmtree(path.rename(f'{path}.deleted'))
-        else:
-          path.rmtree()
+    """Deletes the checkpoints that `latest` supersedes, and unfinished ones."""
+    labels = self.progress(latest)['labels']
+    (self.path / _UNSAVED).unlink(missing_ok=True)
+    doomed = [
+      path
+      for path in self._checkpoints.iterdir()
+      if path.name not in labels.values()
+      and re.fullmatch(_DISPOSABLE, path.name)
+      and self._own_labels(path.name) <= labels.keys()
+    ]
+    if doomed and self.is_local:
+      _flush(self._checkpoints / latest)
+    for path in doomed:
+      if self.is_local:  # Renamed, so that no reader meets half of it.
+        shutil.rmtree(path.rename(f'{path}.deleted'))
+      else:
+        path.rmtree()
+
+  def _own_labels(self, name: str) -> set[str]:
+    """Those that a checkpoint was saved under; none if it is unfinished."""
+    if (self._checkpoints / name / _COMMITTED).exists():
+      with contextlib.suppress(ValueError, FileNotFoundError):
+        labels = self.progress(name)['labels']
+        return {label for label in labels if labels[label] == name}
+    return set()
 
   @contextlib.contextmanager
   def _writing(self) -> Iterator[None]:
@@ -298,10 +333,33 @@ class Run:
       ) from error
 
 
+def _flush(folder: pathlib.Path) -> None:
+  """Forces a folder's files to the disk, where they outlast a power cut."""
+  for path in filter(pathlib.Path.is_file, folder.rglob('*')):
+    with path.open('ab') as file:
+      os.fsync(file)
+
+
 @contextlib.contextmanager
-def _reading(path: pathlib.Path) -> Iterator[None]:
+def _reading(
+  path: pathlib.Path,
+  remedy: str = 'Restore it from a copy, or move it out of the run to go back '
+  'to an earlier checkpoint, if one was kept.',
+) -> Iterator[None]:
   try:
     yield
+  except (PermissionError, MemoryError):
+    raise
   except Exception as error:  # Orbax raises bare Exceptions.
-    cause = str(error.__cause__ or error).partition('\n')[0][:200]
-    raise ValueError(f'{path} is truncated or damaged: {cause}') from error
+    cause = str(error.__cause__ or error).partition('\n')[0]
+    if re.match('RESOURCE_EXHAUSTED|PERMISSION_DENIED', cause):
+      raise OSError(f'Could not read {path}: {cause[:200]}') from error
+    if not path.exists():
+      raise FileNotFoundError(
+        f'{path} was moved or deleted. Put it back to load it.'
+      ) from error
+    if 'match checksum' in cause:
+      cause = 'an array does not match its checksum'
+    raise ValueError(
+      f'{path} is truncated or damaged: {cause[:200]}. {remedy}'
+    ) from error

@@ -1,4 +1,7 @@
-"""Safetensors files: anybody's, and those that hold one of our models."""
+"""Safetensors files: anybody's, and those that hold one of our models.
+
+A file that jaxlm writes has the checksums of its tensors in its metadata.
+"""
 
 import json
 import math
@@ -12,6 +15,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxlm.checkpoints import checksums
 from jaxlm.checkpoints import saved as common
 from jaxlm.checkpoints.saved import Saved
 from jaxlm.checkpoints.stored import Stored
@@ -24,10 +28,15 @@ def write_arrays(
   path: pathlib.Path, arrays: Mapping[str, Any], metadata: dict[str, str]
 ) -> None:
   arrays = {name: np.asarray(x, order='C') for name, x in arrays.items()}
+  sums = {name: checksums.Blocks.of(x) for name, x in arrays.items()}
+  metadata = metadata | {checksums.KEY: json.dumps(sums)}
   with common.replacing(path) as draft:
     draft.touch()
     mode = draft.stat().st_mode  # The library ignores the umask.
-    safetensors.numpy.save_file(arrays, draft, metadata)
+    try:
+      safetensors.numpy.save_file(arrays, draft, metadata)
+    except safetensors.SafetensorError as error:
+      raise OSError(f'Could not write {path}. {error}') from None
     draft.chmod(mode)
 
 
@@ -41,18 +50,41 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
   write_arrays(
     common.local(path),
     dict(saved.weights) | state,
-    {'jaxlm': json.dumps(header)},
+    {'jaxlm': json.dumps(checksums.added_to(header))},
   )
 
 
 def _open(path: pathlib.Path) -> Any:
   try:
     # Mapped pages would stay in memory beside the arrays copied from them.
-    return safetensors.safe_open(path, 'numpy', backend='pread')
+    return safetensors.safe_open(common.local(path), 'numpy', backend='pread')
   except safetensors.SafetensorError as error:
     raise ValueError(
       f'{path} is truncated, damaged or not a checkpoint: {error}'
     ) from None
+
+
+def _damaged(path: pathlib.Path, cause: Any) -> ValueError:
+  return ValueError(
+    f'{path} is damaged: {cause}. Restore it from a copy, or write it again.'
+  )
+
+
+def _mismatch(path: pathlib.Path, name: str) -> ValueError:
+  return _damaged(path, f'{name} does not match its checksum')
+
+
+def _checksums(path: pathlib.Path, file: Any) -> dict[str, checksums.Blocks]:
+  """Those of every tensor of an open file, or of none."""
+  if (text := (file.metadata() or {}).get(checksums.KEY)) is None:
+    return {}
+  try:
+    sums = {k: checksums.Blocks(*v) for k, v in json.loads(text).items()}
+  except (ValueError, TypeError, AttributeError):
+    raise _damaged(path, 'its checksums cannot be read') from None
+  if odd := sums.keys() ^ set(file.keys()):
+    raise _mismatch(path, min(odd))
+  return sums
 
 
 def tensors(path: pathlib.Path) -> dict[str, Stored]:
@@ -61,35 +93,45 @@ def tensors(path: pathlib.Path) -> dict[str, Stored]:
   with _open(path) as checked, path.open('rb') as file:
     header = json.loads(file.read(int.from_bytes(file.read(8), 'little')))
     data, names = file.tell(), checked.offset_keys()
+    sums = _checksums(path, checked)
 
-  def stored(dtype: str, shape: list[int], data_offsets: list[int]) -> Stored:
-    kind, width = jnp.dtype(_FLOATS.get(dtype, 'V')), math.prod(shape[1:])
+  def stored(name: str) -> Stored:
+    shape, offset = header[name]['shape'], header[name]['data_offsets'][0]
+    kind = jnp.dtype(_FLOATS.get(header[name]['dtype'], 'V'))
+    width = math.prod(shape[1:])
 
     def rows(start: int, end: int) -> np.ndarray:
-      first = data + data_offsets[0] + start * width * kind.itemsize
-      flat = np.fromfile(path, kind, (end - start) * width, offset=first)
-      return flat.reshape(end - start, *shape[1:])
+      n_rows = min(end, *shape[:1] or [1]) - start
+      first = data + offset + start * width * kind.itemsize
+      flat = np.fromfile(path, kind, n_rows * width, offset=first)
+      if flat.size < n_rows * width:
+        raise _damaged(path, f'it ends within {name}')
+      return flat.reshape(n_rows, *shape[1:])
 
-    return Stored(tuple(shape), kind, rows)
+    def verified_rows(start: int, end: int) -> np.ndarray:
+      if (found := sums[name].read(rows, start, end)) is None:
+        raise _mismatch(path, name)
+      return found
 
-  keys = 'dtype', 'shape', 'data_offsets'
-  return {name: stored(*map(header[name].get, keys)) for name in names}
+    return Stored(tuple(shape), kind, verified_rows if sums else rows)
+
+  return {name: stored(name) for name in names}
 
 
 def read(path: pathlib.Path, lazily: bool = False) -> Saved:
   """If `lazily`, the matrices of floats are `Stored`."""
   with _open(path) as file:
-    metadata = file.metadata() or {}
-    if 'jaxlm' not in metadata:
-      raise ValueError(f'{path} was not written by jaxlm.')
-    arrays = {
-      name: x
-      if lazily and x.shape[1:] and x.dtype.itemsize
-      else file.get_tensor(name)
-      for name, x in tensors(path).items()
-    }
-  header = json.loads(metadata['jaxlm'])
-  common.require_known_format(header['format'], path)
+    header, sums = _header(path, file), _checksums(path, file)
+
+    def array(name: str, x: Stored) -> Any:
+      if lazily and x.shape[1:] and x.dtype.itemsize:
+        return x
+      whole = file.get_tensor(name)
+      if sums and checksums.Blocks.of(whole, sums[name].n_rows) != sums[name]:
+        raise _mismatch(path, name)
+      return whole
+
+    arrays = {name: array(name, x) for name, x in tensors(path).items()}
   state = {
     name.removeprefix(_STATE): arrays.pop(name)
     for name in list(arrays)
@@ -97,3 +139,17 @@ def read(path: pathlib.Path, lazily: bool = False) -> Saved:
   }
   signature = common.signature_from_json(header['signature'])
   return Saved(arrays, state, signature, settings=header.get('settings'))
+
+
+def _header(path: pathlib.Path, file: Any) -> dict[str, Any]:
+  if (text := (file.metadata() or {}).get('jaxlm')) is None:
+    raise ValueError(f'{path} was not written by jaxlm.')
+  try:
+    header = json.loads(text)
+    # Another format may have another kind of checksum.
+    if (version := header['format']) == common.FORMAT:
+      header = checksums.verified(header)
+  except (ValueError, KeyError, TypeError) as error:
+    raise _damaged(path, error) from None
+  common.require_known_format(version, path)
+  return header

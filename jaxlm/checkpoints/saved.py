@@ -5,11 +5,11 @@ import json
 import os
 import pathlib
 import re
-import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from jaxlm.checkpoints import cleanup
 from jaxlm.shapes import ShapeDtype, Tree, signature
 
 FORMAT = 1
@@ -46,6 +46,11 @@ def local(path: str | os.PathLike[str]) -> pathlib.Path:
 def location(path: str | os.PathLike[str]) -> Any:
   """A local path, or one such as gs://bucket/run."""
   if '://' not in os.fspath(path):
+    if os.fspath(path).startswith('gs:/'):
+      raise ValueError(
+        f'{path} lacks a slash after gs:/, which a pathlib.Path drops. Give '
+        'the URL as a string.'
+      )
     return pathlib.Path(path).expanduser()
   from etils import epath
 
@@ -87,14 +92,8 @@ def require_known_format(version: Any, path: pathlib.Path) -> None:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
   """Gives a file to write, which takes the place of `path` only once whole."""
-  path = local(path)
-  path.parent.mkdir(parents=True, exist_ok=True)
-  draft = path.with_name(f'.{path.name}.{uuid.uuid4().hex}')
-  try:
+  with _draft(local(path)) as draft:
     yield draft
-    os.replace(draft, path)
-  finally:
-    draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -103,13 +102,24 @@ def new_folder(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
   path = local(path).resolve()
   if path.exists() and (path.is_file() or any(path.iterdir())):
     raise FileExistsError(f'{path} exists already. Choose a new folder.')
-  draft = path.with_name(f'.{path.name}.{uuid.uuid4().hex}')
-  draft.mkdir(parents=True)
-  try:
+  if path.is_mount() or path == pathlib.Path.cwd():
+    raise FileExistsError(
+      f'{path} is a mount point or the working folder, and cannot be replaced. '
+      'Choose a new folder inside it.'
+    )
+  with _draft(path) as draft:
+    draft.mkdir()
+    yield draft
+
+
+@contextlib.contextmanager
+def _draft(path: pathlib.Path) -> Iterator[pathlib.Path]:
+  """A hidden name beside `path`, which is renamed to it if all goes well."""
+  path.parent.mkdir(parents=True, exist_ok=True)
+  draft = path.with_name(f'.{path.name[:40]}.{uuid.uuid4().hex}')
+  with cleanup.removing(draft):
     yield draft
     os.replace(draft, path)
-  finally:
-    shutil.rmtree(draft, ignore_errors=True)
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:

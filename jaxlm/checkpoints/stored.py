@@ -12,6 +12,11 @@ _BLOCK = 2**21  # Bytes read at a time.
 _ALIGNMENT = 64  # With it, XLA's CPU backend takes an array without a copy.
 
 
+def rows_per_block(n_rows: int, n_bytes: int) -> int:
+  """How many rows of an array of this size are read at a time."""
+  return max(n_rows // (n_bytes // _BLOCK + 1), 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Stored:
   """An array in a file.
@@ -37,8 +42,8 @@ class Stored:
   def blocks(self) -> list[tuple[int, int]]:
     """Ranges of rows that are each small enough to read at once."""
     n_rows = self.shape[-1 if self.transposed else 0]
-    n_blocks = self.size * self.dtype.itemsize // _BLOCK if self.by_rows else 0
-    step = max(n_rows // (n_blocks + 1), 1)
+    n_bytes = self.size * self.dtype.itemsize if self.by_rows else 0
+    step = rows_per_block(n_rows, n_bytes)
     return [(i, min(i + step, n_rows)) for i in range(0, n_rows, step)]
 
   def read(self, dtype: Any = None) -> np.ndarray:

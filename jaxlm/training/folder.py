@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterator
 
 from jaxlm import hosts
+from jaxlm.checkpoints import orbax_trees
 from jaxlm.checkpoints.runs import Run
+from jaxlm.training import reporter
 from jaxlm.training.experiment import Experiment
 
 _UNSHARED = (
@@ -21,6 +23,8 @@ class Folder:
     self, path: str | os.PathLike[str] | None, experiment: Experiment
   ) -> None:
     self.run = None if path is None else Run(path)
+    if self.run:
+      orbax_trees.require_usable(self.run.path, to_write=True)
     self.latest: str | None = None  # The checkpoint that the Loop follows.
     self._experiment, self._has_written = experiment, False
 
@@ -33,6 +37,8 @@ class Folder:
       raise ValueError(_UNSHARED.format(own.path))
     is_new = not (own and own.manifest() and own.latest())
     if directory is None and filename == 'model' and is_new:
+      if own and not self._has_written and own.read_text(reporter.FILE):
+        self._require_restart(own)
       return None
     run = own if directory is None else Run(directory)
     if run is None:
@@ -47,6 +53,15 @@ class Folder:
         'the Loop a new output_dir.'
       )
     return run, name, resumes
+
+  def _require_restart(self, run: Run) -> None:
+    """Only a run that stopped before its first save may overwrite its log."""
+    if not run.is_unsaved():
+      raise ValueError(
+        f'{run.path} holds the {reporter.FILE} of a run, but none of its '
+        'checkpoints. Put them back to resume, or choose another output folder.'
+      )
+    self._experiment.require_same(run)
 
   @contextlib.contextmanager
   def held(self) -> Iterator[None]:
@@ -70,6 +85,8 @@ class Folder:
           )
         if not self._has_written:
           self._experiment.write(run)
+          if self.latest is None:
+            run.mark_unsaved()
           self._has_written = True
     if not all(hosts.gather(bool(run.manifest()))):
       raise ValueError(_UNSHARED.format(run.path))

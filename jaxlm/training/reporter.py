@@ -15,7 +15,7 @@ from jaxlm import hosts
 from jaxlm.checkpoints.runs import Run
 from jaxlm.training.history import History
 
-_FILE = 'metrics.jsonl'
+FILE = 'metrics.jsonl'
 _RESERVED = 'step', 'mode', 'task', 'sample'  # Of a row's fields.
 _console = console.Console(
   stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
@@ -56,7 +56,7 @@ class Reporter:
     assert self._run is not None
     self.history.clear()
     self._kept = []
-    for line in (self._run.read_text(_FILE) or '').split('\n'):
+    for line in (self._run.read_text(FILE) or '').split('\n'):
       with contextlib.suppress(ValueError):  # A kill can cut the last line.
         row = json.loads(line)
         if row['step'] <= step:
@@ -148,9 +148,9 @@ class Reporter:
     if self._run is None or not hosts.is_chief():
       return None
     if self._kept is not None:
-      self._run.write_text(_FILE, ''.join(self._kept))
+      self._run.write_text(FILE, ''.join(self._kept))
       self._kept = None
-    self._run.append_text(_FILE, json.dumps(row) + '\n')
+    self._run.append_text(FILE, json.dumps(row) + '\n')
     return self._board(
       os.path.join(row.get('task', ''), row['mode']), row['step']
     )

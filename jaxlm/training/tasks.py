@@ -1,6 +1,8 @@
 """What a Loop trains on and evaluates on."""
 
 import itertools
+import json
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +15,17 @@ from jaxlm.config import configurable
 from jaxlm.layers.combinators import Layers, as_layer
 from jaxlm.optimizers.base import as_optimizer
 from jaxlm.shapes import Tree
+
+
+def _with_addresses_of(current: str, stored: str) -> str:
+  """A stored state of a DataLoader, with the addresses in its current one.
+
+  Grain compares the `repr` of the source and the sampler, which by default has
+  an address that differs in each process.
+  """
+  address = re.compile(r' at 0x[0-9a-fA-F]+')
+  addresses = iter(address.findall(current))
+  return address.sub(lambda old: next(addresses, old[0]), stored)
 
 
 class _Task:
@@ -49,14 +62,26 @@ class _Task:
     )
 
   def position(self) -> dict[str, Any]:
-    seeks = hasattr(self._batches, 'get_state')
-    state = self._batches.get_state() if seeks else None
-    return {'batches': self._n_read, 'state': state}
+    """JSON for `seek`: the batches read, and the iterator's state if any."""
+    position: dict[str, Any] = {'batches': self._n_read, 'state': None}
+    if not hasattr(self._batches, 'get_state'):
+      return position
+    state = self._batches.get_state()
+    if isinstance(state, bytes):  # As a Grain DataLoader's is.
+      return position | {'bytes': state.decode('latin-1')}
+    try:
+      return position | {'state': json.loads(json.dumps(state))}
+    except TypeError:
+      return position
 
   def seek(self, position: dict[str, Any]) -> None:
     """Grain's iterators jump there; others are read up to it."""
-    if position['state'] is not None and hasattr(self._batches, 'set_state'):
-      self._batches.set_state(position['state'])
+    state = position['state']
+    if 'bytes' in position and 'bytes' in (now := self.position()):
+      text = _with_addresses_of(now['bytes'], position['bytes'])
+      state = text.encode('latin-1')
+    if state is not None and hasattr(self._batches, 'set_state'):
+      self._batches.set_state(state)
       self._n_read = position['batches']
     while self._n_read < position['batches']:
       self.next_batch()

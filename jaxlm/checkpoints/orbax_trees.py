@@ -1,0 +1,97 @@
+"""Trees of arrays in Orbax's format, with a checksum in every chunk."""
+
+import os
+import pathlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlm.shapes import Tree, abstract
+
+# TensorStore reads these as something else, or rejects them.
+_UNREADABLE = r'\\|gs:/(?!/)|\.__lock(?=/|$)|[\ud800-\udfff]'
+# Orbax finds the parts of a save by a glob, in which it does not escape these.
+_UNWRITABLE = r'\[[^/]+\]|\*\*'
+
+
+class _ZstdWithChecksum:
+  """Orbax's default compression, plus the checksum that zstd can store.
+
+  TensorStore verifies it when it decompresses a chunk, and so before any cast
+  or resharding. This has the interface of Orbax's `CompressionSpec`.
+  """
+
+  algorithm = 'zstd'
+  max_chunk_byte_size = None
+
+  def resolved_level(self, *, use_zarr3: bool) -> int:
+    return 1
+
+  def zarr3_codec(self) -> dict[str, Any]:
+    return {'name': 'zstd', 'configuration': {'level': 1, 'checksum': True}}
+
+
+def require_usable(path: pathlib.Path, to_write: bool = False) -> None:
+  """Refuses a path under which Orbax would misplace the arrays."""
+  name = os.fspath(path).replace(os.sep, '/')
+  pattern = f'{_UNREADABLE}|{_UNWRITABLE}' if to_write else _UNREADABLE
+  if found := re.search(pattern, name):
+    raise ValueError(
+      f'Orbax cannot keep checkpoints in {name!r}, because that path has '
+      f'{found[0]!r} in it. Rename the folder, or reach it by a symbolic link.'
+    )
+  if '://' in name and not name.startswith('gs://'):
+    raise ValueError(
+      f'{path} is neither on a mounted file system nor in gs://. Mount it, or '
+      'choose another folder.'
+    )
+
+
+def writer() -> Any:
+  """An AsyncCheckpointer, whose `save` takes `arguments`."""
+  import orbax.checkpoint as ocp
+
+  arrays = ocp.BasePyTreeCheckpointHandler(
+    use_zarr3=True, compression_spec=_ZstdWithChecksum()
+  )
+  trees = ocp.PyTreeCheckpointHandler(use_zarr3=True, handler_impl=arrays)
+  handlers = ocp.DefaultCheckpointHandlerRegistry()
+  handlers.add(None, ocp.args.PyTreeSave, trees)
+  return ocp.AsyncCheckpointer(
+    ocp.CompositeCheckpointHandler(handler_registry=handlers)
+  )
+
+
+def arguments(trees: Mapping[str, Tree], progress: Mapping[str, Any]) -> Any:
+  """Has a writer put each tree, and the JSON, in a folder of its own."""
+  import orbax.checkpoint as ocp
+
+  return ocp.args.Composite(
+    progress=ocp.args.JsonSave(progress),
+    **{item: ocp.args.PyTreeSave(tree) for item, tree in trees.items()},
+  )
+
+
+def shapes(folder: pathlib.Path) -> Tree:
+  """The shapes and dtypes of a stored tree."""
+  import orbax.checkpoint as ocp
+  from etils import epath
+
+  with ocp.PyTreeCheckpointer() as reader:
+    return abstract(reader.handler.metadata(epath.Path(folder)).tree)
+
+
+def restore(folder: pathlib.Path, like: Tree) -> Tree:
+  """Reads a tree to the shardings in `like`, or without them to the host."""
+  import orbax.checkpoint as ocp
+
+  def how(x: Any) -> Any:
+    if x.sharding is None:
+      return ocp.RestoreArgs(restore_type=np.ndarray)
+    return ocp.ArrayRestoreArgs(jax.Array, x.dtype, sharding=x.sharding)
+
+  with ocp.PyTreeCheckpointer() as reader:
+    return reader.restore(folder, restore_args=jax.tree.map(how, like))
