@@ -3,13 +3,21 @@
 import gc
 import logging
 import os
+import re
 import sys
 import warnings
 from typing import Any
 
 import click
 
-from jaxlm.cli import converting, data, experiments, sampling, scoring
+from jaxlm.cli import (
+  compilation_cache,
+  converting,
+  data,
+  experiments,
+  sampling,
+  scoring,
+)
 
 _MISTAKES = (
   ValueError,
@@ -66,10 +74,7 @@ def main(debug: bool) -> None:
   A SOURCE is a run folder, another framework's checkpoint, or a Hugging Face id
   such as openai-community/gpt2.
   """
-  # JAX reads these when it is imported.
-  cache = os.environ.get('XDG_CACHE_HOME') or os.path.expanduser('~/.cache')
-  os.environ.setdefault('JAX_COMPILATION_CACHE_DIR', f'{cache}/jaxlm')
-  os.environ.setdefault('JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS', '0')
+  compilation_cache.turn_on()
   # So that a config can import the user's own module; last, to shadow nothing.
   sys.path.append(os.getcwd())
 
@@ -78,7 +83,8 @@ def run(arguments: list[str] | None = None) -> None:
   """The entry point of a process."""
   # XLA's CPU backend maps its scratch memory anew at each step. With huge pages
   # that costs next to nothing, but glibc reads the setting only at start-up.
-  if sys.platform == 'linux' and 'GLIBC_TUNABLES' not in os.environ:
+  is_tuned = sys.platform != 'linux' or 'GLIBC_TUNABLES' in os.environ
+  if not is_tuned and _is_the_whole_program():
     os.environ['GLIBC_TUNABLES'] = 'glibc.malloc.hugetlb=1'
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
   # Importing and tracing make many objects and little garbage.
@@ -87,6 +93,7 @@ def run(arguments: list[str] | None = None) -> None:
   logging.getLogger('asyncio').setLevel(logging.CRITICAL)
   sys.unraisablehook = _report_unraisable
   warnings.formatwarning = lambda message, *_, **__: f'Warning: {message}\n'
+  compilation_cache.replace_damaged_entries()
   try:
     main(arguments)
   except SystemExit as end:
@@ -96,6 +103,15 @@ def run(arguments: list[str] | None = None) -> None:
 
       hosts.abort()
     raise
+
+
+def _is_the_whole_program() -> bool:
+  """Whether Python was started on jaxlm, and not on a script or a debugger.
+
+  Only then does starting it again repeat nothing.
+  """
+  words = (w for w in sys.orig_argv[1:] if not re.fullmatch('-[a-zA-Z]', w))
+  return os.path.basename(next(words, '')) in ('jaxlm', 'jaxlm.trainer')
 
 
 def _report_unraisable(event: Any) -> None:
