@@ -3,19 +3,19 @@
 import functools
 import logging
 import re
-import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import cudnn
 from support.arrays import assert_close, floats, lm_batches, ready
 from support.skips import need_gpu
 from support.training import LOSS
 
 from jaxlm import costs, data, models, optimizers, sharding
 from jaxlm import layers as tl
-from jaxlm.kernels import attention, dense_attention, hardware, splash_attention
+from jaxlm.kernels import attention, dense_attention, splash_attention
 from jaxlm.kernels.kv_cache import KVCache
 from jaxlm.kernels.masks import CausalMask, Dropout
 
@@ -205,34 +205,32 @@ def test_masked_layer_with_a_window_on_both_sides():
 
 @pytest.fixture
 def cudnn_calls(monkeypatch, caplog):
-  """Without a GPU, XLA stands in, which checks the choice and the arguments."""
-  calls, attend = [], jax.nn.dot_product_attention
-  real = 'NVIDIA' in jax.devices()[0].device_kind
+  """Without a GPU, cuDNN's front end checks a call, and XLA gives its values."""
+  calls, attend, is_real = [], jax.nn.dot_product_attention, cudnn.has_gpu()
 
-  def record(*args, implementation, **options):
+  def record(*qkv, implementation, **options):
     calls.append(implementation)
-    return attend(
-      *args, implementation=implementation if real else 'xla', **options
-    )
+    run = functools.partial(attend, implementation=implementation, **options)
+    if is_real:
+      return run(*qkv)
+    jax.eval_shape(jax.grad(lambda qkv: run(*qkv).sum()), qkv)
+    return run(*qkv, implementation='xla')
 
-  gpu = types.SimpleNamespace(device_kind='NVIDIA H100', platform='gpu')
-  monkeypatch.setattr(hardware, '_device', lambda arrays: gpu)
-  monkeypatch.setattr(hardware, 'has_bfloat16', lambda: True)
-  monkeypatch.setattr(jax, 'default_backend', lambda: 'gpu')
+  cudnn.pretend_h100(monkeypatch)
   monkeypatch.setattr(jax.nn, 'dot_product_attention', record)
   caplog.set_level(logging.INFO, 'jaxlm')
-  attention._race.cache_clear()
-  with jax.default_matmul_precision('default'):
-    yield calls
+  return calls
 
 
 def narrow(arrays):
   return [x.astype(jnp.bfloat16) for x in arrays]
 
 
-@pytest.mark.parametrize('window', [None, 20])
-def test_bfloat16_takes_cudnn_on_an_nvidia_gpu(window, cudnn_calls, caplog):
-  check(attention.attend_causally, narrow(qkv(2, 64)), 0.04, window=window)
+@pytest.mark.parametrize(('length', 'window'), [(63, None), (64, 20), (3, 2)])
+def test_bfloat16_takes_cudnn_on_an_nvidia_gpu(
+  length, window, cudnn_calls, caplog
+):
+  check(attention.attend_causally, narrow(qkv(2, length)), 0.04, window=window)
   attention.attend_causally(*qkv(2, 64))
   assert cudnn_calls == ['cudnn']
   assert caplog.messages == [
@@ -250,26 +248,23 @@ def test_cudnn_under_a_mask(options, cudnn_calls):
   assert cudnn_calls
 
 
-@pytest.mark.parametrize('slower', ['cudnn', 'blockwise', None])
-def test_a_gpu_takes_the_faster_of_a_mask_and_blocks(
-  slower, cudnn_calls, caplog, monkeypatch
+@pytest.mark.parametrize(
+  ('shape', 'kernel'), [((2, 64), 'cudnn'), ((2, 2**16), 'blockwise')]
+)
+def test_shapes_alone_decide_whether_cudnn_gets_a_mask(
+  shape, kernel, cudnn_calls, caplog
 ):
-  seconds = attention._seconds
-  monkeypatch.setattr(
-    attention, '_seconds', lambda k, *a: seconds(k, *a) + 1e3 * (k == slower)
+  def attend(q, numbers):
+    return attention.attend_causally(q, q, q, CausalMask(bounds=(numbers,) * 3))
+
+  batch, length = shape
+  jax.eval_shape(
+    attend,
+    jax.ShapeDtypeStruct((batch, 2, length, 8), jnp.bfloat16),
+    jax.ShapeDtypeStruct((batch, 1, length), jnp.int32),
   )
-  args = narrow(qkv(2, 64))
-  mask, _ = case(*args[:2], packed=True)
-  for _ in range(2):  # The second time, the race is remembered.
-    cudnn_calls.clear()
-    jax.make_jaxpr(lambda *qkv: attention.attend_causally(*qkv, mask))(*args)
-  [(name, *times)] = {
-    re.fullmatch(r'.*: (\w+) .* took (.*) ms, .* (.*) ms\)\.', m).groups()
-    for m in caplog.messages
-  }
-  assert name != slower
-  assert max(map(float, times)) < np.inf
-  assert bool(cudnn_calls) == (name == 'cudnn')
+  assert caplog.messages[0].startswith(f'Attention kernel: {kernel}')
+  assert bool(cudnn_calls) == (kernel == 'cudnn')
 
 
 @pytest.mark.parametrize(

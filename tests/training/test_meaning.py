@@ -110,5 +110,7 @@ def test_a_file_may_repeat_a_default_rate_but_not_set_one(home, tmp_path):
 
 
 def test_a_binding_that_a_pretrained_model_replaces_is_refused(home, tmp_path):
-  command = train(home, tmp_path, '--init-from', IMPORTS / 'llama3_sharded')
+  command = train(
+    home, tmp_path, '--init-from', IMPORTS / 'hf_gpt2' / 'checkpoint'
+  )
   assert 'replaces it' in refuse(*command, '-p', 'DecoderLM.n_layers=7')

@@ -1,0 +1,97 @@
+"""Every product of a program says how exact it must be."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+from support.arrays import assert_same, floats, lm_batches, ready
+from support.skips import need_gpu
+from support.training import LOSS
+
+from jaxlm import layers as tl
+from jaxlm import models, optimizers
+
+pytestmark = pytest.mark.accelerator
+
+lsh = functools.partial(tl.LSHSelfAttention, chunk_len=2)
+MODELS = {
+  'decoder': lambda: models.DecoderLM(11, 16, n_layers=1, n_heads=2),
+  'reformer': lambda: models.ReformerLM(
+    11, 8, 8, 4, 4, n_layers=1, n_heads=2, attention_type=lsh
+  ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _jax_as_it_comes():
+  with jax.default_matmul_precision(None):
+    yield
+
+
+def precisions(traced):
+  """Those of the products in a program for a TPU, the least exact platform."""
+  text = traced.lower(lowering_platforms=('tpu',)).as_text()
+  products = re.findall(r'stablehlo\.dot_general.*', text)
+  found = (re.search(r'precision = \[(\w+)', line) for line in products)
+  return {each[1] if each else 'DEFAULT' for each in found}
+
+
+@pytest.mark.parametrize(
+  ('name', 'length', 'dtype', 'expected'),
+  [
+    ('decoder', 8, 'float32', {'HIGHEST'}),
+    ('decoder', 1100, 'float32', {'HIGHEST'}),
+    ('reformer', 16, 'float32', {'HIGHEST'}),
+    ('decoder', 8, 'tensorfloat32', {'HIGH'}),
+    ('decoder', 8, 'bfloat16', {'DEFAULT'}),
+  ],
+)
+def test_the_products_of_a_training_step(name, length, dtype, expected):
+  model, batch = tl.Serial(MODELS[name](), LOSS()), next(lm_batches(1, length))
+  model.init(batch)
+  trainer = optimizers.Trainer(
+    model,
+    optimizers.Muon(dtype=dtype),
+    1,
+    compute_dtype=dtype,
+    attention_kernel='blockwise',
+  )
+  assert precisions(trainer.trace(batch)) == expected
+
+
+def test_a_gradient_that_the_caller_takes_is_in_float32():
+  x = floats(2, 5, 8)
+  layer = ready(
+    tl.Serial(tl.CausalAttention(8, 2), tl.Fn('Own', lambda x: x @ x.mT)), x
+  )
+
+  def loss(weights):
+    return layer.pure_fn(x, weights, layer.state, None)[0].sum()
+
+  assert precisions(jax.jit(jax.grad(loss)).trace(layer.weights)) == {'HIGHEST'}
+
+
+def test_float32_is_as_exact_as_on_the_host():
+  x = floats(64, 512)
+  layer = ready(tl.Dense(64, use_bias=False), x)
+  exact = np.float64(x) @ np.float64(layer.weights)
+  assert abs(layer(x) - exact).max() < 1e-4  # TensorFloat-32 is 5e-3 off.
+
+
+@pytest.mark.parametrize('name', MODELS)
+def test_deterministic_steps_repeat_bit_for_bit(name):
+  need_gpu()
+  batch = next(lm_batches(8, 1024))
+
+  def train():
+    model = ready(tl.Serial(MODELS[name](), LOSS()), batch)
+    trainer = optimizers.Trainer(
+      model, optimizers.Adam(), 1, compute_dtype='bfloat16', deterministic=True
+    )
+    for step in range(3):
+      trainer.one_step(batch, jax.random.PRNGKey(0), step)
+    return model.weights
+
+  assert_same(train(), train())
