@@ -3,25 +3,20 @@
 A failure is an AssertionError that names the first layer to go wrong.
 """
 
-import functools
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
-from jaxlm.decoding import checks, session
-from jaxlm.layers import frame, modes, printing, tree
-from jaxlm.layers.detached import Detached
+from jaxlm.decoding import session
+from jaxlm.layers import modes, tree
 from jaxlm.shapes import Tree
-
-Outputs = dict[str, list[np.ndarray]]  # By path, in the order of computation.
-_CHOICE = 'choice of '  # Begins the path of a (winner, margin) among those.
-_TIE = 1e-5  # A margin that rounding can overturn.
+from jaxlm.verification import comparing
+from jaxlm.verification.comparing import Tolerance
+from jaxlm.verification.running import Runner, token_shift
 
 
 class _Subject:
@@ -74,60 +69,6 @@ class _Subject:
     return source * (np.arange(n) < np.linspace(n, 1, 4)[:, None]), target
 
 
-class _Runner:
-  """A model compiled at full precision, giving every layer's outputs."""
-
-  def __init__(self, model: tl.Layer, sources: Sequence[np.ndarray]) -> None:
-    self.model, self._sources = model, sources
-    self._mesh = sharding.mesh_of(model.weights)
-    self._order: list[str] = []
-    self._program = jax.jit(self._apply, static_argnums=0)
-
-  def _apply(self, every_layer: bool, *args: Any) -> Any:
-    taps: dict[str, Tree] = {}
-    inputs, weights, state, context = args
-    (y, state, notes), choices = Detached(self.model, frame.Scope())(
-      inputs, weights, state, None, context, None, taps if every_layer else None
-    )
-    floats = {
-      path: [
-        x
-        for x in jax.tree.leaves(value)
-        if jnp.issubdtype(x.dtype, jnp.floating)
-      ]
-      for path, value in taps.items()
-    }
-    made = {f'{_CHOICE}{key}': list(choice) for key, choice in choices.items()}
-    self._order = [*taps, '']
-    return floats | {'': jax.tree.leaves(y)[:1]}, made, state, notes
-
-  def __call__(
-    self, x: np.ndarray, state: Tree, every_layer: bool, **context: Any
-  ) -> tuple[Outputs, Tree]:
-    inputs = (*self._sources, x) if self._sources else x
-    inputs, own = sharding.shard_batch(
-      (inputs, tl.Context(**context)), self._mesh
-    )
-    with jax.default_matmul_precision('highest'):
-      outputs, choices, state, notes = self._program(
-        every_layer, inputs, self.model.weights, state, own
-      )
-    notes.enforce()
-    outputs, choices = jax.device_get((outputs, choices))
-    ordered = {path: outputs[path] for path in self._order if path in outputs}
-    at_target = functools.partial(self._at_target, x.shape[1])
-    return ordered | jax.tree.map(at_target, choices), state
-
-  def _at_target(self, length: int, x: np.ndarray) -> np.ndarray:
-    """A Terraformer's decoder has each row's real source before its target."""
-    if not self._sources or x.shape[1:2] != (
-      self._sources[0].shape[1] + length,
-    ):
-      return x
-    starts = np.count_nonzero(self._sources[0], axis=1, keepdims=True)
-    return x[np.arange(len(x))[:, None], starts + np.arange(length)]
-
-
 def _schedules(
   shape: tuple[int, ...], padded: bool, rng: np.random.Generator
 ) -> dict[str, list[np.ndarray]]:
@@ -150,122 +91,6 @@ def _schedules(
     valid[-1] = slots[::-1] < length
     schedules['with ragged, padded rows'] = np.split(valid, len(slots) // 5, 1)
   return schedules
-
-
-def _decode(
-  run: _Runner,
-  state: Tree,
-  fed: np.ndarray,
-  chunks: list[np.ndarray],
-  every_layer: bool,
-) -> Outputs:
-  """Feeds the chunks in turn, and joins the outputs at their real tokens."""
-  valid = np.concatenate(chunks, axis=1)
-  # Padding repeats real values, so that a layer that reads it shows.
-  spread = fed[:, np.arange(valid.shape[1]) % fed.shape[1]][::-1].copy()
-  spread[valid] = fed.reshape(-1, *fed.shape[2:])
-  results, start = [], 0
-  for chunk in chunks:
-    x = spread[:, start : start + chunk.shape[1]]
-    outputs, state = run(
-      x, state, every_layer, valid=None if valid.all() else chunk
-    )
-    results.append(outputs)
-    start += chunk.shape[1]
-
-  def join(parts: Sequence[np.ndarray]) -> np.ndarray:
-    if [p.shape[:2] for p in parts] != [c.shape for c in chunks]:
-      return np.zeros(0)  # Not a value for each position.
-    joined = np.concatenate(parts, axis=1)[valid]
-    return joined.reshape(*fed.shape[:2], *joined.shape[1:])
-
-  return {
-    path: [
-      join(parts) for parts in zip(*(r[path] for r in results), strict=True)
-    ]
-    for path in results[0]
-    if all(path in r for r in results)
-  }
-
-
-class _Gap(NamedTuple):
-  path: str
-  position: int
-  size: float
-
-
-def _gaps(
-  expected: Outputs, actual: Outputs, atol: float, rtol: float
-) -> list[_Gap]:
-  """Where each layer's outputs first differ by more than the tolerance."""
-  gaps = []
-  for path, values in expected.items():
-    if path.startswith(_CHOICE):
-      continue
-    for want, got in zip(values, actual.get(path, ()), strict=False):
-      if got.ndim > 1 and path and want.shape[1:2] == (got.shape[1] - 1,):
-        got = got[:, 1:]  # Under tl.Shifted, eval mode has no placeholder.
-      if want.shape != got.shape or want.ndim < 2:
-        if not path:
-          raise AssertionError(
-            f'The output {want.shape} is not one per position.'
-          )
-        continue
-      wrong = ~np.isclose(got, want, rtol, atol)
-      if wrong.any():
-        gaps.append(
-          _Gap(
-            path, int(wrong.nonzero()[1].min()), float(abs(got - want).max())
-          )
-        )
-  return gaps
-
-
-def _excuse_ties(expected: Outputs, actual: Outputs) -> None:
-  """Stops comparing a row where a choice that tied has gone the other way."""
-  [want], [got] = expected[''], actual['']
-  for path in filter(lambda path: path.startswith(_CHOICE), actual):
-    (winner, margin), (other, _) = expected[path], actual[path]
-    if winner.shape != other.shape or winner.shape[:2] != got.shape[:2]:
-      continue
-    flips = (winner != other) & (margin < _TIE)
-    for row, position, *_ in np.argwhere(flips):
-      warnings.warn(
-        f'Row {row} is not compared from position {position} on: rounding '
-        f'overturned a tie in the {path}.',
-        stacklevel=1,
-      )
-      got = got.copy()
-      got[row, position:] = want[row, position:]
-  actual[''] = [got]
-
-
-def _require_close(
-  model: tl.Layer,
-  compare: Callable[[bool], tuple[Outputs, Outputs]],
-  atol: float,
-  rtol: float,
-  complaint: str,
-) -> float:
-  """Returns the largest difference, or raises and says where it begins."""
-  expected, actual = compare(False)
-  _excuse_ties(expected, actual)
-  if not (gaps := _gaps(expected, actual, atol, rtol)):
-    want, got = expected[''][0], actual[''][0]
-    return float(abs(want[want != got] - got[want != got]).max(initial=0))
-  # Inner values are less well scaled than the output, so rounding is larger.
-  inner = _gaps(*compare(True), 10 * atol, 10 * rtol)
-  path, position, _ = (inner or gaps)[0]
-  layer = dict(tree.walk(model)).get(path)
-  culprit = printing.locate(layer, path) if layer else path
-  raise AssertionError(
-    f'{complaint}: outputs differ by up to {gaps[0].size:.2g}. '
-    + (
-      f'The first layer to differ is {culprit}, at position {position}.'
-      if path
-      else 'No one layer stands out, so this may be rounding.'
-    )
-  )
 
 
 def assert_eval_equals_predict(
@@ -293,7 +118,7 @@ def assert_eval_equals_predict(
     length: Of the random ids, if max_len allows. A fault that needs a longer
       sequence, as with a larger window, is not found.
     shift: How many zeros predict mode is fed first; by default, as many as the
-      model's ShiftRight puts there.
+      model's first ShiftRight puts there.
     atol: The absolute part of the tolerance.
     rtol: The relative part.
     seed: For the weights, the inputs and the padding.
@@ -305,28 +130,16 @@ def assert_eval_equals_predict(
   model, target = subject.model, subject.target
   decoder = model_fn(mode='predict')
   modes.adopt(decoder, model)
-  if shift is None:
-    shifts = [layer.n_positions for layer in tree.find(model, tl.ShiftRight)]
-    shift = sum(shifts) + len(tree.find(model, tl.Shifted))
-  fed = np.roll(target, shift, axis=1)
-  fed[:, :shift] = 0
-  evaluate, predict = (_Runner(m, subject.sources) for m in (model, decoder))
-
-  def compare(
-    chunks: list[np.ndarray], every_layer: bool
-  ) -> tuple[Outputs, Outputs]:
-    expected, _ = evaluate(target, model.state, every_layer)
-    return expected, _decode(predict, decoder.state, fed, chunks, every_layer)
-
+  shift = token_shift(model)[1] if shift is None else shift
+  whole, stepwise = (Runner(m, subject.sources) for m in (model, decoder))
   schedules = _schedules(
     target.shape, session.takes_padding(decoder), subject.rng
   )
   return {
-    how: _require_close(
+    how: comparing.require_close(
       model,
-      functools.partial(compare, chunks),
-      atol,
-      rtol,
+      comparing.decoding(whole, stepwise, target, shift, chunks),
+      Tolerance(atol, rtol),
       f'Decoding {how} does not equal eval mode',
     )
     for how, chunks in schedules.items()
@@ -354,41 +167,25 @@ def assert_causal(
   model, target = subject.model, subject.target
   trained = model_fn(mode='train')
   modes.adopt(trained, model)
-  shifts = checks.has_shift(model)
+  shifts = token_shift(model)[1] > 0
   other = subject.rng.permutation(target.ravel()).reshape(target.shape)
+  places = np.broadcast_to(np.arange(target.shape[1]), target.shape[:2])
 
-  def early(run: _Runner, x: np.ndarray, n: int, every_layer: bool) -> Outputs:
-    outputs, _ = run(x, run.model.state, every_layer)
-    return {
-      path: [
-        y[:, : n + (shifts and y.shape[1] == x.shape[1])]
-        for y in values
-        if y.ndim > 1 and x.shape[1] - y.shape[1] in (0, 1)
-      ]
-      for path, values in outputs.items()
-      if not path.startswith(_CHOICE)
-    }
-
-  def compare(
-    run: _Runner, n: int, every_layer: bool
-  ) -> tuple[Outputs, Outputs]:
+  def compare(run: Runner, n: int) -> comparing.Comparison:
     changed = np.concatenate([target[:, :n], other[:, n:]], axis=1)
-    return early(run, target, n, every_layer), early(
-      run, changed, n, every_layer
-    )
+    return comparing.influence(run, target, changed, places < n + shifts)
 
   first, *later = range(not shifts, target.shape[1])
   cuts = [first, *sorted(subject.rng.permutation(later)[:31].tolist())]
   runs = {
-    'eval': _Runner(model, subject.sources),
-    'train': _Runner(trained, subject.sources),
+    'eval': Runner(model, subject.sources),
+    'train': Runner(trained, subject.sources),
   }
   return max(
-    _require_close(
+    comparing.require_close(
       run.model,
-      functools.partial(compare, run, n),
-      atol,
-      rtol,
+      compare(run, n),
+      Tolerance(atol, rtol),
       f'In {mode} mode, inputs from position {n} on change outputs too early',
     )
     for mode, run in runs.items()
@@ -412,24 +209,14 @@ def assert_isolates_documents(
   The arguments are those of `assert_causal`, and so is the result.
   """
   subject = _Subject(model_fn, inputs, weights, mesh, seed, length)
-  run, target = _Runner(subject.model, subject.sources), subject.target
+  run, target = Runner(subject.model, subject.sources), subject.target
   cut, changed = target.shape[1] // 2, target.copy()
   changed[:, :cut] = np.roll(target[:, :cut], 1, axis=0)
   segments = np.zeros(target.shape[:2], np.int32)
   segments[:, cut:] = 1
-
-  def late(x: np.ndarray, every_layer: bool) -> Outputs:
-    outputs, _ = run(x, run.model.state, every_layer, segments=segments)
-    return {
-      path: [y[:, cut:] for y in values if y.ndim > 1]
-      for path, values in outputs.items()
-      if not path.startswith(_CHOICE)
-    }
-
-  return _require_close(
+  return comparing.require_close(
     run.model,
-    lambda every_layer: (late(target, every_layer), late(changed, every_layer)),
-    atol,
-    rtol,
+    comparing.influence(run, target, changed, segments > 0, segments=segments),
+    Tolerance(atol, rtol),
     'A packed document depends on the one before it',
   )
