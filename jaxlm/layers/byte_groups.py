@@ -24,6 +24,8 @@ def to_bytes(values: Any, binary: bool, threshold: Any = 0.5) -> Array:
 class _PerPosition(Metric):
   """Divides by the number of positions, and not by the sum of the weights."""
 
+  pointwise = False  # Whether a position counts depends on its whole row.
+
   def _mean(self, values: Array, weights: Array) -> Array:
     # Rows of zero weight only fill a batch up.
     counted = jnp.broadcast_to(weights.any(1, keepdims=True), weights.shape)

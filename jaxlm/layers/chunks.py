@@ -4,8 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.layers import detached, frame
+from jaxlm.layers import detached, frame, means, tree
+from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Layers
+from jaxlm.layers.convolution import Conv
+from jaxlm.layers.core import Dropout
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree
 
@@ -16,9 +19,11 @@ class _InPieces(Wrapper):
   def _in_pieces(self, inputs: Tree, axis: int, size: int) -> Tree:
     layer, call = self.sublayer, frame.running()
     length = jax.tree.leaves(inputs)[0].shape[axis]
-    if size >= length or not detached.is_allowed(layer):
+    if size >= length or frame.initialising() or 'predict' in tree.modes(layer):
       return layer(inputs)
     run, weights = detached.Detached(layer, call.scope), layer.weights
+    if (taps := call.run.outputs) is not None:  # A loop would hide them.
+      run(inputs, weights, layer.state, call.key, self.context, None, taps)
 
     @jax.checkpoint
     def step(state: Tree, piece: Tree) -> Tree:
@@ -56,10 +61,8 @@ class _InPieces(Wrapper):
     detached.record(choices)
     if all(y.ndim > 1 for y in jax.tree.leaves(results[0][0])):
       return outputs
-    if len(notes.totals) != 1 or layer.n_out != 1:
-      raise ValueError(
-        'Only the scalar of one tl.Metric can be found in chunks.'
-      )
+    if layer.n_out != 1 or not means.is_mean(layer):
+      raise ValueError(f'In chunks, {means.REQUIREMENT}')
     total = notes.totals[0].sum()
     return (outputs * notes.totals[0]).sum() / jnp.where(total, total, 1)
 
@@ -89,7 +92,8 @@ class ChunkPositions(_InPieces):
   """Runs a layer that treats each position alone on `n_tokens` at a time.
 
   A piece has some positions of every row, so any length works. A layer that
-  ends in a Metric gives the mean over all the pieces.
+  ends in a Metric gives the mean over all the pieces. One that mixes positions,
+  as a GRU or a convolution does, runs whole.
   """
 
   def __init__(self, layer: Layers, n_tokens: int) -> None:
@@ -100,6 +104,14 @@ class ChunkPositions(_InPieces):
 
   def forward(self, inputs: Tree) -> Tree:
     x = jax.tree.leaves(inputs)[0]
+    if any(_mixes_positions(each) for _, each in tree.walk(self.sublayer)):
+      return self.sublayer(inputs)
     if x.ndim < 3:  # Each row is one token.
       return self._in_pieces(inputs, 0, self._n_tokens)
     return self._in_pieces(inputs, 1, max(self._n_tokens // len(x), 1))
+
+
+def _mixes_positions(layer: Layer) -> bool:
+  """A layer that does has a mode, since it needs a cache in order to decode."""
+  has_mode = layer.mode is not None and not isinstance(layer, Dropout)
+  return (has_mode or isinstance(layer, Conv)) and not layer.pointwise

@@ -34,6 +34,7 @@ class Detached:
     """As `Layer.apply`. It repeats `choices`, and returns all that it made."""
     made = dict(choices or {})
     run = frame.Pass(frame.current_pass(), outputs=outputs, choices=made)
+    run.inputs = x
     with frame.inside(frame.Call(run, key, context, self.scope.copy())):
       self.layer.weights, self.layer.state = weights, state
       y = self.layer(x)

@@ -83,6 +83,13 @@ class Pass:
   outputs: dict[str, Tree] | None = None  # Every layer's, if asked for.
   # If given, `choose` repeats the choices that it has, and adds the others.
   choices: dict[tuple[str, int], Tree] | None = None
+  inputs: Tree = ()  # Those of its outermost layer.
+  has_shifted: bool = False  # Whether a ShiftRight or a Shifted has run.
+
+  def and_outer(self) -> Iterator['Pass']:
+    """This pass, and then those that it runs inside."""
+    yield self
+    yield from self.parent.and_outer() if self.parent else ()
 
   def slot(self, own: Slot) -> Slot:
     if own not in self.slots:

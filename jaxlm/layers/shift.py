@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
+from jaxlm.layers import frame
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Layers
 from jaxlm.layers.wrappers import Wrapper
@@ -18,16 +19,30 @@ from jaxlm.layers.wrappers import Wrapper
 
 @configurable
 class ShiftRight(Layer):
-  """Delays each document by `n_positions`, putting zeros in front."""
+  """Delays each document by `n_positions`, putting zeros in front.
+
+  In predict mode the caller shifts the model's inputs, so a shift of those, of
+  ids, or the model's first, does nothing. Any other delays from chunk to chunk.
+  """
 
   def __init__(self, n_positions: int = 1, mode: str = 'train') -> None:
     super().__init__(name=f'ShiftRight({n_positions})', mode=mode)
     self.n_positions = n_positions
 
   def forward(self, x: Array) -> Array:
-    if self.mode == 'predict':
+    if self.mode == 'predict' and not _is_past_the_shift(x):
+      frame.running().run.has_shifted |= self.n_positions > 0
       return x
-    return self.context.lookback(x, self.n_positions)[0][-1]
+    delayed, self.cache = self.context.lookback(x, self.n_positions, self.cache)
+    return delayed[-1]
+
+
+def _is_past_the_shift(x: Array) -> bool:
+  """Whether `x` is an activation in a model that has shifted its inputs."""
+  return jnp.issubdtype(x.dtype, jnp.floating) and any(
+    run.has_shifted and not any(x is y for y in jax.tree.leaves(run.inputs))
+    for run in frame.running().run.and_outer()
+  )
 
 
 class Shifted(Wrapper):
@@ -43,6 +58,7 @@ class Shifted(Wrapper):
   def forward(self, x: Array) -> Array:
     context = self.context
     if self.mode == 'predict':
+      frame.running().run.has_shifted = True
       started = self.positions(x) > 0
       context = dataclasses.replace(context, valid=started)
       return context.mask(self.sublayer(x, context=context))

@@ -26,6 +26,8 @@ from jaxlm.shapes import Tree
 class _Controlled(Weighted):
   """Chooses among the options on the last axis of some logits."""
 
+  pointwise = True
+
   def __init__(
     self, temperature: float, quant_prob: float, *args: Any, **options: Any
   ) -> None:

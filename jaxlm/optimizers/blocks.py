@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm import shapes
-from jaxlm.layers import placing, tree
+from jaxlm.layers import means, placing, tree
 from jaxlm.layers.combinators import Layers
 from jaxlm.layers.output_layer import has_weights, is_serial, replace_head
 from jaxlm.layers.wrappers import Wrapper
@@ -51,7 +51,7 @@ def in_chunks(head: Layers, loss: tl.Layer, n_tokens: int) -> tl.Layer | None:
   """An output layer and then a metric; None if they cannot run in chunks."""
   first, rest = _preamble(loss)
   end = tl.Serial(head, rest)
-  if end.pointwise and has_weights(end) and len(tree.find(end, tl.Metric)) == 1:
+  if end.pointwise and has_weights(end) and means.is_mean(end):
     return tl.Serial(first, tl.ChunkPositions(end, n_tokens))
   return None
 
@@ -65,6 +65,8 @@ def chunk_loss(layers: Layers, loss_chunk_size: int) -> tl.Layer:
 
   def chunked(end: tl.Layer) -> Layers:
     if (layer := in_chunks([], end, loss_chunk_size)) is None:
+      if not means.is_mean(tl.Serial(loss)):
+        raise ValueError(f'With loss_chunk_size, {means.REQUIREMENT}')
       last: tl.Layer = tl.Serial(whole.sublayers[:-1], loss)
       while is_serial(last) and not last.pointwise:
         last = [x for x in last.sublayers if not x.pointwise][-1]

@@ -12,7 +12,7 @@ from jax import Array
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.kernels import hardware
-from jaxlm.layers import files, frame, placing, repeating, tree
+from jaxlm.layers import files, frame, means, placing, repeating, tree
 from jaxlm.layers.errors import Notes
 from jaxlm.layers.scanned import Scanned
 from jaxlm.optimizers import stacked
@@ -36,7 +36,8 @@ class Trainer(BaseTrainer):
     mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
     compute_dtype: 'float32', 'bfloat16', or 'auto' for bfloat16 where the
       hardware has it. Weights and slots keep their own precision.
-    n_microbatches: Runs a batch in this many parts, with the same result.
+    n_microbatches: Runs a batch in this many parts, with the same result. The
+      loss must be one Metric, which may be scaled.
     scan: Whether like blocks run as one loop, which compiles once.
     remat: What the gradient keeps of a block, and so does not recompute: its
       input for 'full', and its projections too for 'matmuls'. Any of
@@ -62,6 +63,8 @@ class Trainer(BaseTrainer):
     super().__init__(model_with_loss, optimizer, *options)
     if n_microbatches < 1:
       raise ValueError(f'n_microbatches must be positive: {n_microbatches}.')
+    if n_microbatches > 1 and not means.is_mean(model_with_loss):
+      raise ValueError(f'With n_microbatches, {means.REQUIREMENT}')
     self._n_microbatches = n_microbatches
     self._is_rewritten = scan or remat
     self.stepped = model = repeating.rewrite(model_with_loss, scan, remat)
@@ -249,11 +252,6 @@ class Trainer(BaseTrainer):
     def add(carry: Tree, part: Tree) -> Tree:
       state, sums = carry
       (loss, (state, notes)), grads = self._gradient(weights, state, *part)
-      if len(notes.totals) != 1:
-        raise ValueError(
-          'Microbatches need a loss that is one tl.Metric, so that each part '
-          f'can be weighted by its tokens; this one has {len(notes.totals)}.'
-        )
       return (
         state,
         optax.tree.add_scale(sums, notes.totals[0], (loss, grads)),

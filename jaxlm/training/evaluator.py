@@ -11,6 +11,7 @@ from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.kernels import hardware
 from jaxlm.layers import frame, repeating, tree
+from jaxlm.layers.means import is_mean
 from jaxlm.layers.output_layer import replace_head
 from jaxlm.layers.scanned import Scanned
 from jaxlm.optimizers import blocks
@@ -37,7 +38,7 @@ class Evaluator:
     n_microbatches: int = 1,
   ) -> None:
     self._task, self._mesh, self._context = task, mesh, context
-    self._n_parts = n_microbatches if all(map(_is_mean, task.metrics)) else 1
+    self._n_parts = n_microbatches if all(map(is_mean, task.metrics)) else 1
     # A Serial passes on the part of the stack that its layer does not take.
     self._holders: list[tl.Layer] = [*map(tl.Serial, (model, *task.metrics))]
     stack = self._holders[0].output_signature(
@@ -118,10 +119,3 @@ def _pooled(readings: Any) -> np.ndarray:
   return np.stack(
     [(means * weights).sum(0) / np.where(total, total, 1), total], 1
   )
-
-
-def _is_mean(metric: tl.Layer) -> bool:
-  parts = [each for each in metric.sublayers if each.name != 'Negate']
-  if isinstance(metric, tl.Serial) and parts:
-    return _is_mean(parts[-1]) and len(tree.find(metric, tl.Metric)) == 1
-  return isinstance(metric, tl.Metric)

@@ -91,7 +91,9 @@ def require_trainable(
     # Each row has a cut of its own. The last is past the end.
     cuts = np.maximum(len(places) * np.array([[5], [10], [15], [16]]) // 16, 1)
     is_control = (cuts == cuts[-1]) & (np.arange(_ROWS)[:, None] == _ROWS - 1)
-    context = {'segments': (places >= cuts).astype(np.int32)} if is_packed else {}
+    context = (
+      {'segments': (places >= cuts).astype(np.int32)} if is_packed else {}
+    )
 
     def changing(where: np.ndarray, watched: Any, **more: Any) -> Any:
       changed = np.where((where & ~is_control).T, other.T, tokens.T).T
@@ -105,7 +107,9 @@ def require_trainable(
     else:
       return
     if is_packed:
-      yield _Case(run, changing(places < cuts, places >= cuts, **context), _LEAK)
+      yield _Case(
+        run, changing(places < cuts, places >= cuts, **context), _LEAK
+      )
     if is_causal:
       # A prefix that the loss leaves out may well be read both ways.
       weights = sample[2] if len(sample) > 2 else np.ones(())
@@ -238,11 +242,12 @@ def _verify(model: tl.Layer, cases: _Cases, *lengths: int) -> None:
     except (ValueError, comparing.NotPerPosition):
       pass
     try:
-      for run, compare, (complaint, remedy) in cases(  # noqa: B007
-        (), length, np.random.default_rng(1)
-      ):
+      found = cases((), length, np.random.default_rng(1))
+      for run, compare, (complaint, remedy) in found:
         if not _agrees(run, compare):
-          comparing.require_close(run.model, compare, _tolerance(run), complaint)
+          comparing.require_close(
+            run.model, compare, _tolerance(run), complaint
+          )
       return
     except comparing.Divergence as error:
       raise ValueError(f'{error} {remedy}') from None

@@ -146,5 +146,7 @@ class Runner:
     return {
       path: [*map(join, zip(*(r[path] for r in results), strict=True))]
       for path in results[0]
-      if all(path in r and len(r[path]) == len(results[0][path]) for r in results)
+      if all(
+        path in r and len(r[path]) == len(results[0][path]) for r in results
+      )
     }

@@ -36,10 +36,7 @@ def repeats(model: tl.Layer) -> set[str]:
       variants.append(layer)
     return path in found
 
-  # A lone Dense or norm costs little, and may be all that a block has.
-  _prune(
-    model, frame.Scope(), lambda p, x: bool(x.sublayers) and is_repeat(p, x)
-  )
+  _prune(model, frame.Scope(), is_repeat)
   return found
 
 
