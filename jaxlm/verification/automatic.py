@@ -106,10 +106,6 @@ def require_trainable(
         break
     else:
       return
-    if is_packed:
-      yield _Case(
-        run, changing(places < cuts, places >= cuts, **context), _LEAK
-      )
     if is_causal:
       # A prefix that the loss leaves out may well be read both ways.
       weights = sample[2] if len(sample) > 2 else np.ones(())
@@ -117,6 +113,10 @@ def require_trainable(
       one = jax.tree.map(np.zeros_like, context)
       watched = (places <= cuts) & counts
       yield _Case(run, changing(places >= cuts, watched, **one), _LOOKS_AHEAD)
+    if is_packed:
+      yield _Case(
+        run, changing(places < cuts, places >= cuts, **context), _LEAK
+      )
 
   _verify(model, cases, _LENGTH, arrays[model.n_in - 1].shape[1])
 
@@ -215,20 +215,22 @@ def _verify_decoding(
     *sources, tokens = rng.integers(n_ids, size=(model.n_in, _ROWS, length))
     sources = [np.maximum(x, 1).astype(np.int32) for x in sources]
     prompts = np.maximum(length * np.array([[7], [5], [3], [4]]) // 16, 1)
-    chunks = [np.arange(prompts.max() + 1) < prompts]
+    # Speculation and exports also feed several tokens after the first chunk.
+    chunks = [np.arange(prompts.max() + 1) < prompts, np.ones((_ROWS, 2), bool)]
     whole, stepwise = runners(dropped, sources)
     if tl.named(stepwise.model, 'state'):  # It gets one unpadded row at a time.
       whole, stepwise = runners(dropped, [x[:1] for x in sources])
       tokens, prompts = tokens[:1], prompts[:1]
       chunks = [np.ones((1, prompts.max()), bool)]
-    chunks += [np.ones((len(tokens), 1), bool)] * (length - prompts.min())
+    n_fed = np.hstack(chunks).sum(1).min()
+    chunks += [np.ones((len(tokens), 1), bool)] * (length - n_fed)
     tokens = tokens.astype(np.int32)
     compare = comparing.decoding(whole, stepwise, tokens, shift, chunks)
     yield _Case(whole, compare, _MISMATCH)
 
   # Rows with longer prompts run on past `length`.
   room = (tl.max_len(decoder) or _CAPACITY) * 3 // 4
-  _verify(model, cases, max(min(_LENGTH, room), 2))
+  _verify(model, cases, max(min(2 * _LENGTH, room), 2))
 
 
 def _verify(model: tl.Layer, cases: _Cases, *lengths: int) -> None:
@@ -242,17 +244,20 @@ def _verify(model: tl.Layer, cases: _Cases, *lengths: int) -> None:
     except (ValueError, comparing.NotPerPosition):
       pass
     try:
-      found = cases((), length, np.random.default_rng(1))
-      for run, compare, (complaint, remedy) in found:
-        if not _agrees(run, compare):
-          comparing.require_close(
-            run.model, compare, _tolerance(run), complaint
-          )
+      for case in cases((), length, np.random.default_rng(1)):
+        _enforce(case)
       return
     except comparing.Divergence as error:
-      raise ValueError(f'{error} {remedy}') from None
+      raise ValueError(str(error)) from None
     except (ValueError, comparing.NotPerPosition):
-      pass  # What fails aloud here will do so in earnest, with its own message.
+      pass  # An error that is real will come again, with its own message.
+
+
+def _enforce(case: _Case) -> None:
+  run, compare, (complaint, remedy) = case
+  if not _agrees(run, compare):
+    tolerance = _tolerance(run)
+    comparing.require_close(run.model, compare, tolerance, complaint, remedy)
 
 
 def _agrees(run: Runner, compare: comparing.Comparison) -> bool:

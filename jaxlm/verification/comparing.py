@@ -127,7 +127,11 @@ def excuse_ties(
 
 
 def require_close(
-  model: tl.Layer, compare: Comparison, tolerance: Tolerance, complaint: str
+  model: tl.Layer,
+  compare: Comparison,
+  tolerance: Tolerance,
+  complaint: str,
+  remedy: str = '',
 ) -> float:
   """Returns the largest difference, or raises and says where it begins."""
   expected, actual = compare(False)
@@ -138,7 +142,11 @@ def require_close(
   # Inner values are less well scaled than the output, so rounding is larger.
   wider = Tolerance(10 * tolerance.atol, 10 * tolerance.rtol)
   recorded = compare(True)
-  inner = gaps(*recorded, wider) or gaps(*recorded, tolerance)
+  # An earlier gap of nearly the size of the first clear one is no rounding.
+  clear = (gaps(*recorded, wider) or outer)[0]
+  inner = [
+    g for g in gaps(*recorded, tolerance) if not g.size < clear.size / 30
+  ]
   path, position, _ = (inner or outer)[0]
   layer = dict(tree.walk(model)).get(path)
   culprit = printing.locate(layer, path) if layer else path
@@ -149,4 +157,5 @@ def require_close(
       if path
       else 'No one layer stands out, so this may be rounding.'
     )
+    + f' {remedy}'.rstrip()
   )
