@@ -251,14 +251,13 @@ def check(
 
 
 def _check_packing(model_fn: Any, settings: dict[str, Any]) -> None:
-  """For the user's own layers. A leak fails only a config that packs rows."""
+  """Unless the model is stock. A leak fails only a config that packs rows."""
   import gin
 
   from jaxlm import config, testing
-  from jaxlm.layers import tree
 
   model, bound = model_fn(mode='eval'), config.settings(gin.config_str())
-  if tree.is_built_in(model) or model.n_in > 1:
+  if model.is_stock or model.n_in > 1:
     return
   try:
     gap = testing.assert_isolates_documents(model_fn, **settings)

@@ -74,6 +74,9 @@ class Layer:
   masks_source_padding = False
   # Whether it treats each position alone, so that a loss may run in chunks.
   pointwise = False
+  # Whether it is a model that the test suite covers, and so needs no checking
+  # before it trains or decodes.
+  is_stock = False
 
   def __init__(
     self,
@@ -434,7 +437,7 @@ class Layer:
     outer = frame.current()
     x, weights, state = as_constants((x, weights, state))
     rng = self._rng if rng is None else rng
-    run = frame.Pass(parent=frame.current_pass(), outputs=outputs)
+    run = frame.Pass(parent=frame.current_pass(), outputs=outputs, inputs=x)
     root = frame.Call(run, rng, outer.context if outer else Context())
     with frame.inside(root):
       self.weights, self.state = weights, state

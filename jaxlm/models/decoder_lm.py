@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from jaxlm import layers as tl
 from jaxlm.config import configurable
 from jaxlm.models.parts import depth
+from jaxlm.models.stock import stock
 
 _POSITIONS = ('rotary', 'learned', 'sinusoidal', None)
 
@@ -154,4 +155,4 @@ def DecoderLM(
     [bias, add] if head_bias else None,
   )
   vars(model)['decoder_arguments'] = arguments  # For export to transformers.
-  return model
+  return stock(model, attention, norm, ff_activation)

@@ -18,6 +18,7 @@ from jaxlm.models.parts import (
   Sparsity,
   depth,
 )
+from jaxlm.models.stock import stock
 
 
 def two_streams() -> tl.Layer:
@@ -72,7 +73,7 @@ def ReformerLM(
 ) -> tl.Layer:
   """[batch, length] ids -> logits, of which row t predicts id t."""
   parts = ConfigurableParts.of(locals())
-  return tl.Serial(
+  model = tl.Serial(
     tl.ShiftRight(mode=mode),
     parts.embedding(vocab_size),
     parts.drop(),
@@ -89,6 +90,7 @@ def ReformerLM(
     parts.drop(),
     parts.head(vocab_size, 2 * d_model),
   )
+  return stock(model, attention_type, ff_activation)
 
 
 @configurable

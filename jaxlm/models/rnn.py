@@ -8,6 +8,7 @@ from collections.abc import Callable
 from jaxlm import layers as tl
 from jaxlm.config import configurable
 from jaxlm.models.parts import depth
+from jaxlm.models.stock import stock
 
 
 def _language_model(
@@ -37,7 +38,7 @@ def RNNLM(
     tl.Recurrent(rnn_cell(n_units=d_model), d_state, mode)
     for _ in depth(n_layers)
   ]
-  return _language_model(vocab_size, d_model, layers, mode)
+  return stock(_language_model(vocab_size, d_model, layers, mode), rnn_cell)
 
 
 @configurable
@@ -48,4 +49,4 @@ def GRULM(
   mode: str = 'train',
 ) -> tl.Layer:
   layers = [tl.GRU(d_model, mode=mode) for _ in depth(n_layers)]
-  return _language_model(vocab_size, d_model, layers, mode)
+  return stock(_language_model(vocab_size, d_model, layers, mode))

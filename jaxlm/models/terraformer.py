@@ -23,6 +23,7 @@ from jaxlm.models.parts import (
   Sparsity,
   depth,
 )
+from jaxlm.models.stock import stock
 from jaxlm.shapes import Tree
 
 
@@ -216,7 +217,8 @@ def ConfigurableTerraformer(
     at(n_decoder_layers).head(output_vocab_size or input_vocab_size),
   )
   model.masks_source_padding = True
-  return model
+  attention_types = encoder_attention_type, encoder_decoder_attention_type
+  return stock(model, attention_types, ff_activation)
 
 
 # Its name before 2021, under which gin files bind its arguments too.

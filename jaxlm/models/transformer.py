@@ -12,6 +12,7 @@ from jax import Array
 from jaxlm import layers as tl
 from jaxlm.config import configurable
 from jaxlm.models.parts import Parts, depth
+from jaxlm.models.stock import stock
 
 P = TypeVar('P', bound=Parts)
 
@@ -37,12 +38,13 @@ def stack(
 
 
 def language_model(parts: Parts, vocab_size: int, n_layers: int) -> tl.Layer:
-  return tl.Serial(
+  model = tl.Serial(
     tl.ShiftRight(mode=parts.mode),
     parts.embedding(vocab_size),
     stack(parts, n_layers),
     parts.head(vocab_size),
   )
+  return stock(model, *vars(parts).values())
 
 
 def translator(
@@ -76,7 +78,7 @@ def translator(
     decoder.head(n_outputs or n_inputs),
   )
   model.masks_source_padding = True
-  return model
+  return stock(model, *vars(encoder).values(), *vars(decoder).values())
 
 
 @configurable
@@ -97,10 +99,11 @@ def TransformerDecoder(
   It has no shift: output t depends on inputs up to and including t.
   """
   parts = Parts.of(locals())
-  return tl.Serial(
+  model = tl.Serial(
     tl.Embedding(vocab_size, d_model) if vocab_size else tl.Dense(d_model),
     stack(parts, n_layers),
   )
+  return stock(model, ff_activation)
 
 
 @configurable

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm import costs, hosts, optimizers, shapes, sharding
+from jaxlm import costs, hosts, optimizers, shapes, sharding, verification
 from jaxlm import layers as tl
 from jaxlm.importers.source import trained_length
 from jaxlm.kernels import precision
@@ -183,6 +183,8 @@ class Loop:
         'batches, and takes its own rows: seed them alike before the tasks are '
         'made, and bind no host_id.'
       )
+    for task in self.tasks:
+      verification.require_trainable(model, self.eval_model, task.sample_batch)
     self.load_checkpoint()
     if follow := getattr(first.lr_schedule, 'follow', None):
       follow(self.history)

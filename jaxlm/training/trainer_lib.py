@@ -17,6 +17,7 @@ from jaxlm import (
   optimizers,
   sharding,
   tokenizers,
+  verification,
 )
 from jaxlm import layers as tl
 from jaxlm.checkpoints import runs
@@ -269,6 +270,9 @@ def train(
   unused.require_effect(task, overridden, command_line)
   say(loop.describe())
   if steps > loop.step:
+    verification.require_language_model(
+      build, eval_model, task.sample_batch, is_text=text is not None
+    )
     with contextlib.ExitStack() as stack:
       if isinstance(inputs, data.PreparedInputs):
         rows = sharding.own_rows(mesh, inputs.n_rows)

@@ -1,0 +1,42 @@
+"""Declares a model to be one that the test suite covers."""
+
+import functools
+import inspect
+from typing import Any, TypeVar
+
+from jaxlm import layers as tl
+from jaxlm.layers import tree
+
+L = TypeVar('L', bound=tl.Layer)
+
+# What a stock model may be given to make its layers with.
+_PARTS: Any = (
+  *(tl.Attention, tl.CausalAttention, tl.SelfAttention, tl.Rotary),
+  *(tl.LSHSelfAttention, tl.MixedLSHSelfAttention),
+  *(tl.PureLSHSelfAttention, tl.PureLSHSelfAttentionWrapper),
+  *(tl.ModularCausalAttention, tl.MultiplicativeConvCausalAttention),
+  *(tl.GRUCell, tl.LSTMCell, tl.LayerNorm, tl.RMSNorm),
+  *(tl.Elu, tl.FastGelu, tl.Gelu, tl.Glu, tl.HardSigmoid, tl.HardTanh),
+  *(tl.LeakyRelu, tl.Relu, tl.Selu, tl.Sigmoid, tl.Softplus, tl.SquaredRelu),
+  *(tl.Swish, tl.Tanh),
+)
+
+
+def stock(model: L, *arguments: Any) -> L:
+  """Sets `model.is_stock`, unless one of its arguments makes other layers."""
+  # A user's subclass of a part shows only in the layers that it made.
+  model.is_stock = _is_stock(arguments) and tree.is_built_in(model)
+  return model
+
+
+def _is_stock(argument: Any) -> bool:
+  if isinstance(argument, functools.partial):
+    values = *argument.args, *argument.keywords.values()
+    return _is_stock([argument.func, *values])
+  if isinstance(argument, list | tuple):
+    return all(map(_is_stock, argument))
+  if isinstance(argument, type):  # Gin gives a class a scope by subclassing it.
+    return any(base in _PARTS for base in argument.__mro__)
+  return not callable(argument) or any(
+    inspect.unwrap(argument) is inspect.unwrap(part) for part in _PARTS
+  )
