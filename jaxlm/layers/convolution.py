@@ -50,6 +50,8 @@ class Conv(Leaf):
       filters, tuple(kernel_size), strides, padding, use_bias=use_bias
     )
     super().__init__(module, type(self).__name__, weights)
+    steps = strides or [1] * len(kernel_size)
+    self.weight_settings = {'strides': steps, 'padding': padding}
 
 
 @configurable

@@ -74,6 +74,7 @@ class Efficient(Heads):
       n_in + masked, 1, n_heads, attention_dropout, mode, capacity
     )
     self._masked = masked
+    self.weight_settings = {**self.weight_settings, 'causal': bool(causal)}
     self._output_rate = dropout_rate(output_dropout, mode)
 
   def _take_mask(self, inputs: Tree) -> tuple[Array, ...]:
@@ -282,11 +283,12 @@ class EncDecAttention(_Projected):
     self._draw(*(x.shape[-1] for x in input_signature[:2]))
 
   def from_trax(self, weights: Tree) -> Tree:
-    warnings.warn(
-      "Trax's EncDecAttention adds up the source in place of attending to it, "
-      'so these weights give other results here.',
-      stacklevel=1,
-    )
+    if self.mode != 'train':
+      raise ValueError(
+        "Trax's EncDecAttention adds up the source in place of attending to "
+        'it, so these weights would give other results here. Train on from '
+        'them, with `jaxlm train --init-from`, and use that run.'
+      )
     return weights
 
   def forward(self, inputs: tuple[Array, ...]) -> Array:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from jaxlm.kernels import precision
 from jaxlm.layers import frame
 from jaxlm.shapes import Tree
 
@@ -25,7 +26,11 @@ def forward_with_custom_gradient(layer: 'Layer', x: Tree) -> Tree:
   def backward(saved: Tree, grads: 'Result') -> Tree:
     (x, weights, state, rng, context), (y, new_state, _) = saved
     call = frame.Call(frame.Pass(), rng, context, slot=layer.slot, own_key=rng)
-    with layer.blamed('backward', layer.path_name, x), frame.inside(call):
+    with (
+      layer.blamed('backward', layer.path_name, x),
+      frame.inside(call),
+      precision.of_products(context.dtype),
+    ):
       layer.weights, layer.state = weights, state
       dx, dw = layer.backward(
         x, y, grads.outputs, weights, state, new_state, rng

@@ -44,6 +44,8 @@ class LayerNorm(_Norm):
     )
     weights = {**_SCALE, 'bias': Weight(ConstantInitializer(0.0), (None,))}
     super().__init__(module, 'LayerNorm', weights if affine else {})
+    kind = 'layer' if center else 'rms'
+    self.weight_settings = {'norm': kind, 'epsilon': epsilon}
 
 
 @configurable
@@ -53,6 +55,7 @@ class RMSNorm(_Norm):
   def __init__(self, epsilon: float = 1e-6, affine: bool = True) -> None:
     module = nn.RMSNorm(epsilon, use_scale=affine)
     super().__init__(module, 'RMSNorm', _SCALE if affine else {})
+    self.weight_settings = {'norm': 'rms', 'epsilon': epsilon}
 
 
 @configurable
@@ -75,6 +78,7 @@ class BatchNorm(Layer):
     self._axes = (axis,) if isinstance(axis, int) else tuple(axis)
     self._epsilon, self._momentum = epsilon, momentum
     self._center, self._scale = center, scale
+    self.weight_settings = {'norm': 'batch', 'epsilon': epsilon}
 
   def init_weights_and_state(self, input_signature: Tree) -> None:
     zeros = jnp.zeros(input_signature.shape).sum(self._axes, keepdims=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxlm.kernels import hardware
+from jaxlm.kernels import hardware, precision
 from jaxlm.layers import frame
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import bare
@@ -151,7 +151,11 @@ def _undo(
   run = frame.Pass(choices=record.choices)
   call = frame.Call(run, key, context, step.scope.copy(), step.paths[0])
   call.slot, values = layer.slot, (weights, record.state, record.new_state)
-  with layer.blamed('reverse', call.path, y), frame.inside(call):
+  with (
+    layer.blamed('reverse', call.path, y),
+    frame.inside(call),
+    precision.of_products(context.dtype),
+  ):
     layer.weights, layer.state = weights, record.state
     if type(layer).reverse_and_grad is ReversibleLayer.reverse_and_grad:
       return layer.undo(again, y, dy, *values, call.rng)

@@ -28,6 +28,7 @@ class ShiftRight(Layer):
   def __init__(self, n_positions: int = 1, mode: str = 'train') -> None:
     super().__init__(name=f'ShiftRight({n_positions})', mode=mode)
     self.n_positions = n_positions
+    self.weight_settings = {'shift': n_positions}
 
   def forward(self, x: Array) -> Array:
     if self.mode == 'predict' and not _is_past_the_shift(x):
@@ -54,6 +55,7 @@ class Shifted(Wrapper):
 
   def __init__(self, layer: Layers, mode: str = 'train') -> None:
     super().__init__(layer, mode)
+    self.weight_settings = {'start_token': False}
 
   def forward(self, x: Array) -> Array:
     context = self.context

@@ -96,11 +96,13 @@ def MultiplicativeConvCausalAttention(
   queries_and_keys = (
     [[conv('q', 3), Dup()]] if share_qk else [conv('q', 3), conv('k', 3)]
   )
+  join = Fn('WithInput', with_input)
+  join.weight_settings = {'v_concat_type': v_concat_type}
   rate = 0.0 if force_no_dropout else dropout
   return Serial(
     Dup(),
     FactoredDense(n, d_feature, d_feature),  # z, x
-    Branch(*queries_and_keys, [Fn('WithInput', with_input), conv('v', 1)]),
+    Branch(*queries_and_keys, [join, conv('v', 1)]),
     DotProductCausalAttention(rate, max_inference_length, mode, n_heads),
     [FactoredDense(n, d_feature, d_feature)] * ('mult' in output_layer_type),
     [conv('output', 3)] * ('conv' in output_layer_type),

@@ -202,6 +202,7 @@ class _Either(Combinator):
   def __init__(self, first: Layer, second: Layer, probability: float) -> None:
     super().__init__(1, 1, None, sublayers=[first, second])
     self._probability = probability
+    self.pointwise = probability >= 1 and first.pointwise and second.pointwise
 
   def forward(self, x: Array) -> Array:
     first, second = self.sublayers

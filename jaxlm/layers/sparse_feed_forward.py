@@ -163,6 +163,9 @@ def SparseFF(
     mode=mode,
   ).named('SparseFF')
   core.scales_by_controller = multiply_by_controller_output
+  core.weight_settings = {
+    'multiply_by_controller_output': multiply_by_controller_output
+  }
   return Serial(
     ChunkPositions(core, ff_chunk_size) if ff_chunk_size else core,
     Dropout(dropout_rate, dropout_shared_axes, mode),

@@ -32,6 +32,9 @@ def other_base(*args, **options):
     (dict(positions=None), r'rotary_base was 10000.0 and is absent'),
     (dict(attention=other_base), r'rotary_base was 10000.0 and is 500.0'),
     (dict(scale_embeddings=True), 'scale_embeddings was absent'),
+    (dict(ff_activation=tl.Relu), "activation was 'Swish' and is 'Relu'"),
+    (dict(start_token=False), 'shift was 1 and is absent'),
+    (dict(norm=lambda: tl.RMSNorm(1e-5)), 'epsilon was 1e-06.* and is 1e-05'),
   ],
 )
 def test_a_setting_that_no_shape_shows_is_refused(saved, change, message):
