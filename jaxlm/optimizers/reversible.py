@@ -1,6 +1,7 @@
 """Training with the weights on the host, and one layer on the device."""
 
 import concurrent.futures
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxlm import hosts, sharding
@@ -20,6 +22,7 @@ from jaxlm.layers.errors import Notes
 from jaxlm.layers.reversal import Record, Stack
 from jaxlm.optimizers import blocks as cutting
 from jaxlm.optimizers.base import Optimizer, Params, as_optimizer
+from jaxlm.optimizers.coupling import require_separable
 from jaxlm.optimizers.steps import (
   BaseTrainer,
   Outcome,
@@ -30,10 +33,9 @@ from jaxlm.optimizers.steps import (
 from jaxlm.shapes import Tree
 
 Named = dict[str, Array]
-Settings = tuple[Array, Any, Params]  # The key, the step, the optimizer's.
+Gradients = dict[int, Named]  # By stage.
 # With the inputs, if they must be kept.
 Past = tuple[Stack | None, list[Record]]
-_NORMS = 'gradients_l2', 'weights_l2'
 
 
 def _is_reversible(step: detached.Detached) -> bool:
@@ -56,12 +58,14 @@ class _Stage:
     owned: Sequence[str],
     optimizer: Optimizer,
     context: tl.Context,
+    deterministic: bool,
   ) -> None:
     self.steps, self.names, self.owned = steps, names, owned
     self.optimizer, self._context = optimizer, context
     self.is_reversible = _is_reversible(steps[0])
-    self.forward = hardware.jit(self._forward)
-    self.backward = hardware.jit(self._backward)
+    self.forward = hardware.jit(self._forward, deterministic)
+    self.backward = hardware.jit(self._backward, deterministic)
+    self.update = hardware.jit(self._update, deterministic)
 
   def _nested(self, weights: Named) -> Tree:
     return jax.tree.map(weights.__getitem__, self.names)
@@ -77,12 +81,14 @@ class _Stage:
     self,
     flow: tuple[Stack, Stack, Named],
     weights: Named,
-    slots: Tree,
     past: Past,
-    settings: Settings,
-  ) -> tuple[tuple[Stack, Stack, Named], Named, Tree, dict[str, Array]]:
-    """`flow` is the stack, its gradient, and those of shared weights so far."""
-    (stack, grads, pending), (key, step, params) = flow, settings
+    key: Array,
+  ) -> tuple[tuple[Stack, Stack, Named], Named, Array]:
+    """`flow` is the stack, its gradient, and those of shared weights so far.
+
+    Returns the next `flow`, the gradients of `owned`, and their squared norm.
+    """
+    stack, grads, pending = flow
     (inputs, records), nested = past, self._nested(weights)
 
     def again(stack: Stack, weights: Tree) -> Stack:
@@ -102,21 +108,33 @@ class _Stage:
     for name, grad in zip(*leaves, strict=True):
       pending[name] = pending.get(name, 0) + grad
     own = {name: pending.pop(name) for name in self.owned}
-    new = self.optimizer.tree_update(
-      step, own, {name: weights[name] for name in own}, slots, params, False
-    )
-    return (stack, grads, pending), *new
+    square = optax.tree.norm(optax.tree.cast(own, 'float32'), squared=True)
+    return (stack, grads, pending), own, square
+
+  def _update(
+    self,
+    grads: Named,
+    weights: Named,
+    slots: Tree,
+    step: Any,
+    params: Params,
+    scale: Any,
+  ) -> tuple[Named, Tree, dict[str, Array]]:
+    grads = optax.tree.scale(scale, optax.tree.cast(grads, 'float32'))
+    own = {name: weights[name] for name in grads}
+    return self.optimizer.tree_update(step, grads, own, slots, params, False)
 
 
 class ReversibleSerialTrainer(BaseTrainer):
   """Trains a model that is larger than the device's memory.
 
-  Weights and slots stay on the host. The forward pass keeps only the inputs of
-  ordinary layers; the backward pass undoes, differentiates and updates a layer
-  at a time, while threads fetch the next one and store the last.
+  Weights, gradients and slots stay on the host. The forward pass keeps only the
+  inputs of ordinary layers, and the backward pass undoes and differentiates a
+  layer at a time. Once the whole gradient is known, a third pass updates each.
+  Threads fetch the next layer and store the last.
 
-  The result is Trainer's, except that `clip_grad_norm` and anything else that
-  spans weights applies to each layer alone.
+  The result is Trainer's, `clip_grad_norm` included. An optimizer that couples
+  layers in another way, as `optax.clip_by_global_norm` does, is refused.
 
   Args:
     blocks: From `extract_reversible_blocks`, and initialised.
@@ -127,8 +145,9 @@ class ReversibleSerialTrainer(BaseTrainer):
     free_accelerators_on_step: Has no effect: nothing stays on them.
     adasum: Refused.
     mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
-    compute_dtype: 'float32', 'bfloat16' or 'auto'.
+    compute_dtype: 'float32', 'tensorfloat32', 'bfloat16' or 'auto'.
     attention_kernel: As for Trainer.
+    deterministic: As for Trainer.
   """
 
   def __init__(
@@ -143,6 +162,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     mesh: sharding.MeshLike = None,
     compute_dtype: Any = 'float32',
     attention_kernel: str | None = None,
+    deterministic: bool = False,
   ) -> None:
     if hosts.are_several():
       raise ValueError(
@@ -161,7 +181,9 @@ class ReversibleSerialTrainer(BaseTrainer):
     )
     placing.log_replicated(model, self.mesh)
     self._places = placing.shardings(model, self.mesh)
-    self._stages = list(self._plan(optimizer_fn))
+    self._stages = list(self._plan(optimizer_fn, deterministic))
+    groups = [stage.owned for stage in self._stages if stage.owned]
+    require_separable(self.optimizer, tree.signatures(model), groups)
     weights = tl.on_cpu(tl.named(model))
     tree.assign(model, 'weights', weights)
     with placing.drawing_on_cpu():
@@ -181,7 +203,9 @@ class ReversibleSerialTrainer(BaseTrainer):
   def slots(self, slots: Named) -> None:
     self._slots = [unflatten(own, slots) for own in self._slots]
 
-  def _plan(self, optimizer_fn: Callable[[], Any]) -> Iterator[_Stage]:
+  def _plan(
+    self, optimizer_fn: Callable[[], Any], deterministic: bool
+  ) -> Iterator[_Stage]:
     model = self.model_with_loss
     groups: list[list[detached.Detached]] = []
     for step in detached.unroll(model, frame.Scope(), cutting.is_sequence):
@@ -198,16 +222,23 @@ class ReversibleSerialTrainer(BaseTrainer):
       owned = sorted(set(jax.tree.leaves(own)) - seen)
       seen.update(owned)
       yield _Stage(
-        group, own, owned, as_optimizer(optimizer_fn()), self._context
+        group,
+        own,
+        owned,
+        as_optimizer(optimizer_fn()),
+        self._context,
+        deterministic,
       )
 
-  def _fetch(self, index: int, with_slots: bool) -> tuple[Named, Tree]:
-    stage, slots = self._stages[index], self._slots[index] if with_slots else ()
+  def _fetch(self, index: int, grads: Gradients | None) -> tuple[Named, Tree]:
+    """A stage's weights, and with `grads` also its gradients and its slots."""
+    stage = self._stages[index]
+    more = () if grads is None else (grads.pop(index), self._slots[index])
     held = jax.tree.leaves([step.layer.weights for step in stage.steps])
     weights = dict(zip(jax.tree.leaves(stage.names), held, strict=True))
     places = {name: self._places[name] for name in weights}
-    both = places, self._slot_places(slots, weights, places)
-    return jax.block_until_ready(jax.device_put((weights, slots), both))
+    both = places, self._slot_places(more, weights, places)
+    return jax.block_until_ready(jax.device_put((weights, more), both))
 
   def _store(self, index: int, weights: Named, slots: Tree) -> None:
     weights, self._slots[index] = jax.block_until_ready(
@@ -218,14 +249,17 @@ class ReversibleSerialTrainer(BaseTrainer):
       step.layer.weights = jax.tree.map(weights.get, names, step.layer.weights)
 
   def _visits(
-    self, pool: concurrent.futures.Executor, order: range, with_slots: bool
+    self,
+    pool: concurrent.futures.Executor,
+    order: Sequence[int],
+    grads: Gradients | None = None,
   ) -> Iterator[tuple[int, Named, Tree]]:
     """Each stage's arrays on the device, fetched while the one before runs."""
-    coming = pool.submit(self._fetch, order[0], with_slots)
-    for index in order:
+    coming = pool.submit(self._fetch, order[0], grads)
+    for index, following in itertools.zip_longest(order, order[1:]):
       arrays = coming.result()
-      if index != order[-1]:
-        coming = pool.submit(self._fetch, index + order.step, with_slots)
+      if following is not None:
+        coming = pool.submit(self._fetch, following, grads)
       yield index, *arrays
 
   def start_step(
@@ -236,19 +270,15 @@ class ReversibleSerialTrainer(BaseTrainer):
     controls: Params,
     after: Outcome | None = None,
   ) -> Outcome:
-    """As Trainer's, but it returns only when the step is done.
-
-    A bad batch or loss changes nothing. A gradient that is not finite stops the
-    step at its layer, and the layers after that one keep their update.
-    """
+    """As Trainer's, but it returns only when the step is done."""
     if isinstance(batch, Packed):
       raise ValueError(
         'The memory-efficient trainer does not take packed rows. Set '
         'prepared_inputs.isolate = False.'
       )
     stack, key = as_stack(self._split(batch)), jax.random.fold_in(rng, step)
-    settings = key, np.int32(step), self._params(controls)
-    model, norms = self.model_with_loss, dict.fromkeys(_NORMS, 0.0)
+    model, params = self.model_with_loss, self._params(controls)
+    norms = {'gradients_l2': 0.0, 'weights_l2': 0.0}
     state, is_sound = model.state, False
     try:
       with concurrent.futures.ThreadPoolExecutor(2) as pool:
@@ -256,8 +286,10 @@ class ReversibleSerialTrainer(BaseTrainer):
         loss = loss_of(stack)
         is_good = notes.hold() & jnp.isfinite(loss)
         if (after is None or after.is_sound) and is_good:
-          norms = self._run_backward(pool, stack, history, settings)
-          is_sound = math.isfinite(norms['gradients_l2'])
+          grads, norm = self._run_backward(pool, stack, history, key)
+          norms['gradients_l2'] = norm
+          if is_sound := math.isfinite(norm):
+            norms['weights_l2'] = self._update(pool, grads, norm, step, params)
     finally:
       if not is_sound:
         model.state = state
@@ -268,7 +300,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     self, pool: concurrent.futures.Executor, stack: Stack, key: Array
   ) -> tuple[Stack, Notes, list[Past]]:
     notes, history, order = Notes(), [], range(len(self._stages))
-    for index, weights, _ in self._visits(pool, order, with_slots=False):
+    for index, weights, _ in self._visits(pool, order):
       stage = self._stages[index]
       states = [step.layer.state for step in stage.steps]
       kept = None if stage.is_reversible else stack
@@ -288,21 +320,48 @@ class ReversibleSerialTrainer(BaseTrainer):
     pool: concurrent.futures.Executor,
     stack: Stack,
     history: list[Past],
-    settings: Settings,
-  ) -> dict[str, float]:
-    """Returns the norms of the gradient and of the weights."""
+    key: Array,
+  ) -> tuple[Gradients, float]:
+    """Returns the gradients, on the host, and their global norm."""
     grads = jnp.ones_like(stack[0]), *map(reversal.zero_gradient, stack[1:])
     flow: Tree = stack, grads, {}
-    norms, stored = dict.fromkeys(_NORMS, 0.0), pool.submit(lambda: None)
-    order = range(len(self._stages))[::-1]
-    for index, weights, slots in self._visits(pool, order, with_slots=True):
-      flow, weights, slots, stats = self._stages[index].backward(
-        flow, weights, slots, history.pop(), settings
+    found: Gradients = {}
+    total, stored = np.float32(0), pool.submit(lambda: None)
+
+    def store(index: int, grads: Named) -> None:
+      found[index] = jax.block_until_ready(tl.on_cpu(grads))
+
+    for index, weights, _ in self._visits(pool, range(len(self._stages))[::-1]):
+      flow, own, square = self._stages[index].backward(
+        flow, weights, history.pop(), key
       )
-      norms = {name: math.hypot(norms[name], stats[name]) for name in norms}
+      total += np.float32(square)
       stored.result()
-      if not math.isfinite(norms['gradients_l2']):
-        break
+      stored = pool.submit(store, index, own)
+    stored.result()
+    return found, math.sqrt(total)
+
+  def _update(
+    self,
+    pool: concurrent.futures.Executor,
+    grads: Gradients,
+    norm: float,
+    step: int,
+    params: Params,
+  ) -> float:
+    """Applies gradients of that global norm; returns the old weights' norm."""
+    limit = self.optimizer.clip_grad_norm
+    # No stage is then over the limit, so its optimizer clips no further.
+    scale = limit / norm if limit is not None and norm > limit else 1
+    settings = np.int32(step), params, np.float32(scale)
+    size, stored = 0.0, pool.submit(lambda: None)
+    order = [i for i, stage in enumerate(self._stages) if stage.owned]
+    for index, weights, (own, slots) in self._visits(pool, order, grads):
+      weights, slots, stats = self._stages[index].update(
+        own, weights, slots, *settings
+      )
+      size = math.hypot(size, stats['weights_l2'])
+      stored.result()
       stored = pool.submit(self._store, index, weights, slots)
     stored.result()
-    return norms
+    return size

@@ -34,8 +34,9 @@ class Trainer(BaseTrainer):
     n_devices: How many devices share the batch; by default, all.
     adasum: Trax's other way to combine gradients, which is refused.
     mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
-    compute_dtype: 'float32', 'bfloat16', or 'auto' for bfloat16 where the
-      hardware has it. Weights and slots keep their own precision.
+    compute_dtype: 'float32', 'tensorfloat32', 'bfloat16', or 'auto' for
+      bfloat16 where the hardware has it. Weights and slots keep their own
+      precision.
     n_microbatches: Runs a batch in this many parts, with the same result. The
       loss must be one Metric, which may be scaled.
     scan: Whether like blocks run as one loop, which compiles once.
@@ -44,6 +45,8 @@ class Trainer(BaseTrainer):
       `jax.checkpoint_policies` works. Reversible blocks keep nothing anyway.
     attention_kernel: 'splash', 'cudnn' or 'blockwise', in place of the
       platform's choice for causal attention.
+    deterministic: Whether a GPU repeats a step bit for bit, at some cost in
+      speed.
   """
 
   def __init__(
@@ -58,6 +61,7 @@ class Trainer(BaseTrainer):
     scan: bool = False,
     remat: repeating.Policy = None,
     attention_kernel: str | None = None,
+    deterministic: bool = False,
   ) -> None:
     options = n_devices, adasum, mesh, compute_dtype, attention_kernel
     super().__init__(model_with_loss, optimizer, *options)
@@ -104,6 +108,7 @@ class Trainer(BaseTrainer):
     self._slots_exposed = False
     self._step = hardware.jit(
       self._pure_step,
+      deterministic,
       donate_argnums=0,
       out_shardings=(self._places, everywhere),
     )
