@@ -8,17 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from jaxlm import config, sharding
 from jaxlm import layers as tl
-from jaxlm import sharding
 from jaxlm.checkpoints import Saved
+from jaxlm.data import byte_groups
 from jaxlm.decoding import Sampling, checks
 from jaxlm.decoding.byte_groups import GroupGenerator
+from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.rows import until_stop
+from jaxlm.decoding.sealed import Sealed
 from jaxlm.kernels import hardware
 from jaxlm.layers import files, modes, quantising
 
 
-class ByteModel:
+class ByteModel(Sealed):
   """What `jaxlm.load` gives for a Llaminate. It only generates.
 
   Its arguments are LanguageModel's; a token is a position of some characters.
@@ -34,20 +37,30 @@ class ByteModel:
     dtype: Any = 'float32',
     mesh: sharding.MeshLike = None,
     quantize: str | None = None,
+    *,
+    max_len: int | None = None,
+    trained_length: int | None = None,
   ) -> None:
     self.quantize = quantising.checked(quantize)
-    self._model_fn, self.dtype = model_fn, hardware.compute_dtype(dtype)
-    self._eval = model_fn(mode='eval')
+    self.dtype, self._config = hardware.compute_dtype(dtype), config.frozen()
+    self._model_fn = config.under(self._config, model_fn)
+    self._eval = self._model_fn(mode='eval')
+    decoder = self._model_fn(mode='predict')
+    self._lengths = Lengths.of(decoder, max_len, trained_length)
+    self.max_len = self._lengths.max_len
     saved = weights if isinstance(weights, Saved) else files.values_of(weights)
     mesh = None if mesh is None else sharding.make_mesh(mesh)
-    files.load(self._eval, saved, 'the checkpoint', mesh=mesh)
-    if quantize:
-      quantising.quantise(self._eval)
+    with config.using(self._config):
+      files.load(self._eval, saved, 'the checkpoint', mesh=mesh)
+      if quantize:
+        quantising.quantise(self._eval)
+    self._is_sealed = True
 
   def model(self, mode: str = 'eval') -> Any:
     """New layers with these weights."""
     model = self._model_fn(mode=mode)
-    (quantising if self.quantize else modes).adopt(model, self._eval)
+    with config.using(self._config):
+      (quantising if self.quantize else modes).adopt(model, self._eval)
     return model
 
   def generate(
@@ -61,6 +74,9 @@ class ByteModel:
     """Continues each prompt in turn, with the arguments of `stream`."""
     prompts, results = checks.listed(prompts), []
     limits = checks.limits(max_new_tokens, len(prompts))
+    for i, prompt in enumerate(prompts):
+      with checks.blaming(i, len(prompts)):
+        self._check(prompt, options.get('truncate', False))
     for i, repeat in enumerate(checks.repeats(map(str, prompts))):
       pieces = self.stream(
         prompts[i], limits[i], *arguments, repeat=repeat, **options
@@ -83,6 +99,7 @@ class ByteModel:
     seed: int = 0,
     logprobs: None = None,
     repeat: int = 0,
+    truncate: bool = False,
   ) -> Iterator[str]:
     """Yields the continuation. Another `repeat` gives another sample."""
     settings = Sampling(repetition_penalty, temperature, top_k, top_p)
@@ -97,17 +114,34 @@ class ByteModel:
         'ban or logprobs.'
       )
     stops = [stop] if isinstance(stop, str) else list(stop or ())
-    if not all(isinstance(x, str) for x in (prompt, *stops)) or '' in stops:
-      raise ValueError('A prompt is text here, and so is a stop, if not empty.')
+    if not all(isinstance(each, str) and each for each in stops):
+      raise ValueError('A stop is text here, and not empty.')
+    self._check(prompt, truncate)
+    [limit] = checks.limits(max_new_tokens, 1)
     rng = np.random.default_rng([seed, repeat, zlib.crc32(prompt.encode())])
     held, pieces = '', self._generator(prompt, temperature, rng)
-    for piece in itertools.islice(pieces, max_new_tokens):
+    for piece in itertools.islice(
+      config.iterating(self._config, pieces), limit
+    ):
       sure, held, has_stopped = until_stop(held + piece, stops)
       yield sure
       if has_stopped:
         return
     yield held
 
+  def _check(self, prompt: Any, truncate: bool) -> None:
+    if not isinstance(prompt, str):
+      raise ValueError('A prompt is text here, and not ids.')
+    n_bytes = len(byte_groups.to_bytes(checks.as_text(prompt)))
+    if not truncate:
+      self._lengths.require_prompt(
+        n_bytes // self._eval.group_size,
+        'Shorten it, or pass truncate=True (--truncate) to keep its end. A '
+        f'token is {self._eval.group_size} bytes of UTF-32 here.',
+      )
+
   @functools.cached_property
   def _generator(self) -> GroupGenerator:
-    return GroupGenerator(self.model('predict'), self.dtype)
+    return GroupGenerator(
+      self.model('predict'), self._lengths.window, self.dtype
+    )

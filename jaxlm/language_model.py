@@ -8,12 +8,11 @@ from typing import Any, Literal, NamedTuple, Union
 
 import jax
 import numpy as np
-import optax
 from jax import Array
 
-from jaxlm import hosts, sharding, tokenizers
+from jaxlm import config, sharding, tokenizers
 from jaxlm import layers as tl
-from jaxlm.checkpoints import Saved, Stored
+from jaxlm.checkpoints import Saved, Stored, location, runs
 from jaxlm.data.preparing import token_id
 from jaxlm.decoding import (
   Beam,
@@ -22,20 +21,20 @@ from jaxlm.decoding import (
   Sampling,
   checks,
   session,
-  steps,
 )
 from jaxlm.decoding.checks import Prompt
-from jaxlm.decoding.rows import window_at
+from jaxlm.decoding.lengths import Lengths
+from jaxlm.decoding.scoring import Scorer
+from jaxlm.decoding.sealed import Sealed
+from jaxlm.importers import source as stored
 from jaxlm.kernels import hardware
-from jaxlm.layers import files, modes, quantising
-from jaxlm.layers.errors import Bound
-from jaxlm.shapes import ShapeDtype, power_of_two, splice_signatures
+from jaxlm.layers import files, modes, quantising, tree
+from jaxlm.shapes import ShapeDtype, splice_signatures
 
 ModelFn = Callable[..., tl.Layer]
 Stop = Collection[int | str] | int | str | None
 Draft = Union['LanguageModel', Literal['lookup'], None]
 _DRAFT_LENGTH = 7
-_SCORED_AT_ONCE = 2048  # Tokens; it bounds the memory that logits take.
 
 
 class Attribution(NamedTuple):
@@ -44,10 +43,12 @@ class Attribution(NamedTuple):
   probability: float  # Of the code, given the text and a uniform prior.
 
 
-class LanguageModel:
+class LanguageModel(Sealed):
   """Any model that maps ids to logits, ready to use.
 
-  For a two-input model, a prompt is the source.
+  For a two-input model, a prompt is the source. Any number of threads may use
+  it at once. It keeps the gin bindings that were in force when it was made, and
+  of its attributes only `end_tokens` can be set.
 
   Args:
     model_fn: Builds the layers, given `mode`.
@@ -58,7 +59,13 @@ class LanguageModel:
     end_tokens: The ids that end a text; by default the tokenizer's, if any.
     control_codes: Ids that open a text, besides the tokenizer's.
     quantize: 'int8' holds the large matrices in 8 bits.
+    max_len: How many positions it reads. By default, as many as it was trained
+      on, or else all that its layers can.
+    trained_length: The tokens in the longest row of training. A run folder
+      gives its own.
   """
+
+  _settable = ('end_tokens',)
 
   def __init__(
     self,
@@ -70,6 +77,9 @@ class LanguageModel:
     end_tokens: Sequence[int] | None = None,
     control_codes: Sequence[int] = (),
     quantize: str | None = None,
+    *,
+    max_len: int | None = None,
+    trained_length: int | None = None,
   ) -> None:
     self.quantize = quantising.checked(quantize)
     self.tokenizer = None if tokenizer is None else tokenizers.load(tokenizer)
@@ -82,11 +92,27 @@ class LanguageModel:
       named = (int(own.encode(name)[0]) for name in own.control_codes)
       self.control_codes += [i for i in named if i not in control_codes]
       self._leads = {*self.control_codes, *own.encode('').tolist()}  # And <s>.
-    self._model_fn, self.dtype = model_fn, hardware.compute_dtype(dtype)
+    self.dtype, self._config = hardware.compute_dtype(dtype), config.frozen()
+    self._model_fn = config.under(self._config, model_fn)
     self._held_as = None  # The dtype of the matrices, if it is not their own.
-    mesh = None if mesh is None else sharding.make_mesh(mesh)
-    self._eval = model_fn(mode='eval')
+    self._eval = self._model_fn(mode='eval')
     checks.require_shift(self._eval)
+    if isinstance(weights, str | os.PathLike) and trained_length is None:
+      found = runs.find(location(weights))
+      trained_length = stored.trained_length(found[0]) if found else None
+    decoder = self._model_fn(mode='predict')
+    self._lengths = Lengths.of(decoder, max_len, trained_length)
+    self.max_len = self._lengths.max_len
+    with config.using(self._config):
+      self._load(weights, None if mesh is None else sharding.make_mesh(mesh))
+    self._mesh = sharding.mesh_of(self._eval.weights)
+    self._n_outputs = jax.tree.leaves(self._eval.traced_outputs)[0].shape[-1]
+    self.takes_text = self.tokenizer is not None
+    self.takes_source = self._eval.n_in > 1
+    self.has_start_token = checks.has_start_token(self._eval)
+    self._is_sealed = True
+
+  def _load(self, weights: Any, mesh: jax.sharding.Mesh | None) -> None:
     if isinstance(weights, tl.Layer):
       modes.adopt(self._eval, weights)
     elif isinstance(weights, Saved):
@@ -97,17 +123,10 @@ class LanguageModel:
       )
     else:
       self._eval.init_from_file(weights)
-    if quantize:
+    if self.quantize:
       quantising.quantise(self._eval)
     if mesh is not None:
       tl.place(self._eval, mesh)
-    self._mesh = sharding.mesh_of(self._eval.weights)
-    self.takes_text = self.tokenizer is not None
-    self.takes_source = self._eval.n_in > 1
-    self.has_start_token = checks.has_start_token(self._eval)
-    decoder = model_fn(mode='predict')
-    self.max_len = tl.max_len(decoder)
-    self._window = checks.window_size(decoder)
 
   def model(self, mode: str = 'eval') -> tl.Layer:
     """New layers with these weights. Output t predicts token t, as in Trax."""
@@ -115,10 +134,11 @@ class LanguageModel:
     one_token = splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
     signature = one_token if mode == 'predict' else None
     dtype = None if mode == 'train' else self._held_as
-    if self.quantize:
-      quantising.adopt(model, self._eval, signature)
-    else:
-      modes.adopt(model, self._eval, signature, dtype)
+    with config.using(self._config):
+      if self.quantize:
+        quantising.adopt(model, self._eval, signature)
+      else:
+        modes.adopt(model, self._eval, signature, dtype)
     return model
 
   def logits(self, tokens: Any, source: Any = None) -> Array:
@@ -126,15 +146,11 @@ class LanguageModel:
     tokens = session.as_ids(tokens, 'tokens')
     if tokens.ndim != 2 or not tokens.size:
       raise ValueError(f'Expected [batch, length] ids, not {tokens.shape}.')
-    length = tokens.shape[1]
-    if length >= self._window:
-      raise ValueError(
-        f'{length} tokens{" and the start token" * self.has_start_token} do '
-        f'not fit in max_len={self.max_len}.'
-      )
+    self._lengths.require_prompt(tokens.shape[1], 'Pass fewer.')
+    checks.require_known(tokens, self._n_outputs)
     sources = self._sources(source, len(tokens))
-    logits = self._run(self._logits, list(tokens), sources, length + 1)
-    return logits[:, 1 : length + 1]
+    with config.using(self._config):
+      return self._scorer.logits(tokens, sources)
 
   def score(
     self, texts: Sequence[Prompt], source: Sequence[Prompt] | None = None
@@ -145,41 +161,11 @@ class LanguageModel:
     context that `generate` would give it.
     """
     rows = [checks.encode(t, self.tokenizer) for t in checks.listed(texts)]
-    sources, window = self._sources(source, len(rows)), self._window
-    kept = window // 2
-    # (row, where the window starts, how many of its tokens are only context)
-    jobs = [
-      (i, start, kept if start else int(not self.has_start_token))
-      for i, row in enumerate(rows)
-      for start in range(
-        0, max(len(row) - kept, min(len(row), 1)), window - kept
-      )
-    ]
-    by_length: dict[int, list[tuple[int, int, int]]] = {}
-    for i, start, skip in jobs:
-      length = session.bucket(min(len(rows[i]) - start, window), window)
-      by_length.setdefault(length, []).append((i, start, skip))
-
-    scores = [np.zeros(len(row), np.float32) for row in rows]
-    for length, group in by_length.items():
-      size = min(max(_SCORED_AT_ONCE // length, 1), power_of_two(len(group)))
-      for first in range(0, len(group), size):
-        batch = group[first : first + size]
-        batch += batch[-1:] * (size - len(batch))  # One shape for all.
-        pieces = [
-          window_at(rows[i], start, window, self._leads)
-          for i, start, _ in batch
-        ]
-        picked = sources and [sources[i] for i, _, _ in batch]
-        results = hosts.fetch(
-          self._run(self._log_probs, pieces, picked, length)
-        )
-        for (i, start, skip), piece, result in zip(
-          batch, pieces, results, strict=True
-        ):
-          new = result[skip : len(piece)]
-          scores[i][start + skip : start + len(piece)] = new
-    return [row[not self.has_start_token :] for row in scores]
+    for row in rows:
+      checks.require_known(row, self._n_outputs)
+    sources = self._sources(source, len(rows))
+    with config.using(self._config):
+      return self._scorer.log_probs(rows, sources)
 
   def attribute(
     self, text: Prompt, codes: Sequence[int | str] | None = None
@@ -223,12 +209,13 @@ class LanguageModel:
     logprobs: int | None = None,
     draft_length: int = _DRAFT_LENGTH,
     batch_size: int | None = None,
+    truncate: bool = False,
     on_result: Callable[[int, Any], object] = lambda index, result: None,
   ) -> list[Any]:
     """Continues each string with a string, and each list of ids with ids.
 
     Args:
-      prompts: Of any lengths. A result does not depend on the other prompts,
+      prompts: Of any lengths that fit. A result does not depend on the others,
         except that repeats of one prompt get different samples.
       max_new_tokens: The most that a row gets, or a list with each row's. It
         may exceed max_len.
@@ -236,8 +223,8 @@ class LanguageModel:
       top_k: Samples from this many of the likeliest tokens; 0 for all.
       top_p: Samples from the fewest tokens that have this probability.
       repetition_penalty: Above 1, makes the row's earlier tokens less likely.
-      stop: Ids or strings that end a row. They are left out of the result.
-        None means the model's end tokens.
+      stop: Ids or strings that end a row, besides the model's end tokens. They
+        are left out of the result. With `()`, not even the end tokens do.
       ban: Ids that are never sampled.
       draft: Guesses tokens, so that one pass may give several: a cheaper model,
         or 'lookup' for repeats in the text so far. It changes a result only
@@ -245,9 +232,11 @@ class LanguageModel:
       seed: The same one gives the same samples.
       logprobs: If given, each result is a Completion, which lists its tokens
         with their log-probabilities and this many of the likeliest ids.
-      draft_length: How many tokens are guessed at a time.
+      draft_length: How many tokens are guessed at a time, up to 128.
       batch_size: How many rows run at once; by default 32 for each device that
         the batch is split over. A row that ends hands its place to the next.
+      truncate: Whether a prompt that does not fit loses its beginning, or a
+        source its end. Otherwise it is refused.
       on_result: Gets each prompt's index and result, in order, when it is done.
     """
     prompts = checks.listed(prompts)
@@ -260,7 +249,7 @@ class LanguageModel:
         results.append(found[i].output if logprobs is None else found[i])
         on_result(i, results[i])
 
-    for row, new in self._generator(
+    for row, new in self._pieces(
       prompts,
       tuple(wanted),
       Sampling(repetition_penalty, temperature, top_k, top_p),
@@ -271,6 +260,7 @@ class LanguageModel:
       batch_size=batch_size,
       draft=self._guesser(draft),
       n_guesses=draft_length,
+      truncate=truncate,
     ):
       found[row.index] = Completion(*map(operator.iadd, found[row.index], new))
       wanted[row.index] = row.wanted
@@ -293,13 +283,14 @@ class LanguageModel:
     seed: int = 0,
     logprobs: int | None = None,
     draft_length: int = _DRAFT_LENGTH,
+    truncate: bool = False,
   ) -> Iterator[Any]:
     """Yields what `generate` would give for one prompt, a piece at a time.
 
     No piece splits a character. With `max_new_tokens=None` there is no end.
     """
     settings = Sampling(repetition_penalty, temperature, top_k, top_p)
-    for _, new in self._generator(
+    for _, new in self._pieces(
       [prompt],
       checks.limits(max_new_tokens, 1),
       settings,
@@ -310,6 +301,7 @@ class LanguageModel:
       n_top=logprobs,
       draft=self._guesser(draft),
       n_guesses=draft_length,
+      truncate=truncate,
     ):
       if any(new):
         yield new.output if logprobs is None else new
@@ -322,21 +314,36 @@ class LanguageModel:
     length_penalty: float = 1.0,
     stop: Collection[int] | int | None = None,
     ban: Collection[int] = (),
+    *,
+    truncate: bool = False,
   ) -> list[list[Beam]]:
     """For each prompt, its best (continuation, log-probability) pairs.
 
     They rank by log-probability over length ** `length_penalty`, best first.
     Both count the end token, which the continuation leaves out. The other
-    arguments are those of `generate`, except that `stop` takes only ids.
+    arguments are those of `generate`, except that `stop` takes only ids, and
+    that `truncate` also makes room for the new tokens, up to half of max_len.
     """
-    return self._generator.beam_search(
-      checks.listed(prompts),
-      n_beams,
-      max_new_tokens,
-      length_penalty,
-      self._stops(stop),
-      ban,
-    )
+    with config.using(self._config):
+      return self._generator.beam_search(
+        checks.listed(prompts),
+        n_beams,
+        max_new_tokens,
+        length_penalty,
+        self._stops(stop),
+        ban,
+        truncate,
+      )
+
+  def encode_prompts(
+    self, prompts: Sequence[Prompt], truncate: bool = False
+  ) -> list[np.ndarray]:
+    """The ids that `generate` starts from. It refuses what `generate` would."""
+    return self._generator.encode(checks.listed(prompts), truncate)
+
+  def _pieces(self, *arguments: Any, **options: Any) -> Iterator[Any]:
+    pieces = self._generator(*arguments, **options)
+    return config.iterating(self._config, pieces)
 
   def _guesser(self, draft: Draft) -> Any:
     if isinstance(draft, LanguageModel):
@@ -350,56 +357,35 @@ class LanguageModel:
     return draft
 
   def _stops(self, stop: Stop) -> Collection[int | str]:
-    if isinstance(stop, int | np.integer | str):
-      return [stop]
-    return self.end_tokens if stop is None else stop
+    if stop is None:
+      return self.end_tokens
+    own = [stop] if isinstance(stop, int | np.integer | str) else list(stop)
+    return own and [*own, *self.end_tokens]
+
+  @functools.cached_property
+  def _decoder(self) -> tl.Layer:
+    model = self._model_fn(mode='predict')
+    return model if modes.mirror(model, self._eval) else self.model('predict')
 
   @functools.cached_property
   def _generator(self) -> Generator:
-    model = self._model_fn(mode='predict')
-    if not modes.mirror(model, self._eval):
-      model = self.model('predict')
-    return Generator(model, self.tokenizer, self.dtype, self._leads)
+    tables = tree.find(self._eval, tl.Embedding)
+    return Generator(
+      self._decoder,
+      self.tokenizer,
+      self.dtype,
+      self._leads,
+      self._lengths,
+      self.end_tokens,
+      max(self._n_outputs, *(table.vocab_size for table in tables), 0),
+    )
 
   @functools.cached_property
-  def _logits(self) -> Any:
-    return hardware.jit(functools.partial(self._evaluate, False))
-
-  @functools.cached_property
-  def _log_probs(self) -> Any:
-    return hardware.jit(functools.partial(self._evaluate, True))
-
-  def _evaluate(
-    self, picks: bool, weights: Any, state: Any, tokens: Array, source: Any
-  ) -> Any:
-    context = tl.Context(dtype=self.dtype)
-    logits, _, notes = steps.run_model(
-      self._eval, weights, state, tokens, source, context
+  def _scorer(self) -> Scorer:
+    window = self._lengths.window
+    return Scorer(
+      self._eval, lambda: self._decoder, window, self.dtype, self._leads
     )
-    size = logits.shape[-1]
-    # The shift hides a row's last id from the embedding's own check.
-    notes.watch(
-      Bound(
-        'The input',
-        size,
-        f'id {{value}} is outside the vocabulary of {size} ids.',
-      ),
-      tokens,
-    )
-    if picks:
-      logits = -optax.softmax_cross_entropy_with_integer_labels(logits, tokens)
-    return logits, notes
-
-  def _run(
-    self, program: Any, rows: list[Any], sources: Any, length: int
-  ) -> Array:
-    """Pads at the right, which a causal model does not see."""
-    tokens, _ = session.pad(rows, session.bucket(length, self._window))
-    source = session.pad_sources(self._eval, sources) if sources else None
-    batch = sharding.shard_batch((tokens, source), self._mesh)
-    result, notes = program(self._eval.weights, self._eval.state, *batch)
-    notes.enforce()
-    return result
 
   def _sources(self, source: Any, n_rows: int) -> list[np.ndarray]:
     rows = [] if source is None else checks.listed(source)
@@ -408,4 +394,8 @@ class LanguageModel:
         'A two-input model takes `source=` with a row for each target, and '
         'other models take none.'
       )
-    return [checks.encode(row, self.tokenizer) for row in rows]
+    sources = [checks.encode(row, self.tokenizer) for row in rows]
+    self._lengths.require_source(
+      max(map(len, sources), default=0), 'Shorten it.'
+    )
+    return sources

@@ -19,12 +19,14 @@ def load(
   dtype: Any = 'float32',
   quantize: str | None = None,
   mesh: sharding.MeshLike = None,
+  max_len: int | None = None,
   imports: Sequence[str] = (),
   bindings: Sequence[str] = (),
 ) -> Any:
   """Loads a run folder, another framework's checkpoint or a Hugging Face id.
 
-  It gives a LanguageModel, or for a Llaminate a ByteModel.
+  It gives a LanguageModel, or for a Llaminate a ByteModel. Any thread may call
+  it, and the caller's gin config is neither read nor changed.
 
   Args:
     source: docs/pretrained.md lists the formats. `RUN/lowest_loss` is a run's
@@ -34,6 +36,8 @@ def load(
     dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
     quantize: 'int8' holds the large matrices in 8 bits.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
+    max_len: How many positions the model reads. By default, as many as it was
+      trained on, if that is known, and else all that its layers can.
     imports: Modules outside jaxlm that a run's config may import.
     bindings: Changes to the model that keep its weights, in gin's syntax, such
       as 'LSHSelfAttention.n_hashes=8'.
@@ -45,21 +49,27 @@ def load(
   with config.isolated():
     found = importers.find(source, n_heads, tokenizer)
     model_fn = found.parse(imports, bindings)
-    model_fn = config.under(config.active(), model_fn)
-    if not found.pretrained and isinstance(
-      model_fn(mode='eval'), ByteGroupModel
-    ):
-      lm = ByteModel(model_fn, found.read(), dtype, mesh, quantize)
-    else:
+    options: Any = {
+      'dtype': dtype,
+      'mesh': mesh,
+      'quantize': quantize,
+      'max_len': max_len,
+      'trained_length': found.length_limit(bindings),
+    }
+    lm: Any
+    if found.pretrained or not isinstance(model_fn('eval'), ByteGroupModel):
       lm = LanguageModel(
         model_fn,
         found.read(),
         found.tokenizer,
-        dtype,
-        mesh,
-        found.end_tokens,
-        found.control_codes,
-        quantize,
+        end_tokens=found.end_tokens,
+        control_codes=found.control_codes,
+        **options,
       )
+    elif tokenizer is None:
+      lm = ByteModel(model_fn, found.read(), **options)
+    else:
+      raise ValueError('This model reads text itself, so give no tokenizer.')
+    # Only now, since a layer may read a binding when it is first traced.
     config.require_used(bindings)
   return lm

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxlm import extras
-from jaxlm.decoding import checks
 from jaxlm.language_model import LanguageModel
 
 _BATCH = 32
@@ -15,11 +14,15 @@ def translate(
   sources: Sequence[str],
   n_beams: int = 4,
   length_penalty: float = 1.0,
+  truncate: bool = False,
 ) -> list[str]:
-  """Each source's best beam, cut off at twice the source's length and 16."""
+  """Each source's best beam, cut off at twice the source's length and 16.
+
+  A source that is too long is refused, or with `truncate` loses its end.
+  """
   if not lm.takes_source:
     raise ValueError('Translation needs a model with a source and a target.')
-  lengths = [len(checks.encode(text, lm.tokenizer)) for text in sources]
+  lengths = [len(ids) for ids in lm.encode_prompts(sources, truncate)]
   order = sorted(range(len(sources)), key=lengths.__getitem__)
   results: dict[int, str] = {}
   for first in range(0, len(order), _BATCH):
@@ -27,7 +30,11 @@ def translate(
     batch += batch[-1:] * (min(_BATCH, len(order)) - len(batch))  # One shape.
     limit = min(2 * lengths[batch[-1]] + 16, lm.max_len or 2**30)
     found = lm.beam_search(
-      [sources[i] for i in batch], n_beams, limit, length_penalty
+      [sources[i] for i in batch],
+      n_beams,
+      limit,
+      length_penalty,
+      truncate=truncate,
     )
     results |= {
       i: beams[0].output for i, beams in zip(batch, found, strict=True)
@@ -41,12 +48,13 @@ def bleu(
   references: Sequence[str],
   n_beams: int = 4,
   length_penalty: float = 1.0,
+  truncate: bool = False,
 ) -> dict[str, Any]:
   """sacrebleu's corpus score, with the signature that says how it was taken."""
   metric = extras.require('sacrebleu', 'bleu').BLEU()
   if not sources or len(sources) != len(references):
     raise ValueError('BLEU needs some sources, and a reference for each.')
-  found = translate(lm, sources, n_beams, length_penalty)
+  found = translate(lm, sources, n_beams, length_penalty, truncate)
   return {
     'pairs': len(sources),
     'bleu': metric.corpus_score(found, [list(references)]).score,

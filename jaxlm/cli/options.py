@@ -37,6 +37,13 @@ tokenizer: Decorator = click.option(
   metavar='FILE|FOLDER|ID',
   help="In place of the source's or the config's own.",
 )
+max_len: Decorator = click.option(
+  '--max-len',
+  type=click.IntRange(2),
+  metavar='N',
+  help='How many positions the model reads; by default, those it trained on.',
+)
+beams = click.IntRange(1, 4096)
 _dtype = click.option(
   '--dtype',
   default='float32',

@@ -20,6 +20,7 @@ _WITHOUT = {
   'prompts': ['prompt'],
 }
 _LIMIT, _OUTPUTS = 'max_new_tokens', ('continuation', 'new_tokens')
+_MAX_RESULTS = 10**6  # That --samples may multiply a file's records to.
 _TYPED = click.core.ParameterSource.COMMANDLINE
 
 
@@ -40,7 +41,7 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
 @click.option(
   '--samples',
   default=1,
-  type=click.IntRange(1),
+  type=click.IntRange(1, _MAX_RESULTS),
   metavar='N',
   help='For each of those prompts.',
 )
@@ -57,6 +58,12 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
   metavar='N',
   help='It may exceed the context.',
 )
+@click.option(
+  '--truncate',
+  is_flag=True,
+  help='Keep the end of a prompt that is longer than the context, or the '
+  'beginning of a source.',
+)
 @click.option('--temperature', default=1.0, help='0 is greedy.')
 @click.option(
   '--top-k', default=0, help='Keep the k likeliest tokens; 0 keeps all.'
@@ -70,7 +77,10 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
   help='Above 1, discourages earlier tokens.',
 )
 @click.option(
-  '--stop', multiple=True, metavar='TEXT', help='End before this text.'
+  '--stop',
+  multiple=True,
+  metavar='TEXT',
+  help="End before this text, as well as at the model's end tokens.",
 )
 @click.option(
   '--ban', multiple=True, type=int, metavar='ID', help='Never sample this id.'
@@ -84,7 +94,7 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
 )
 @click.option(
   '--beams',
-  type=click.IntRange(1),
+  type=options.beams,
   metavar='N',
   help='Print the best continuation that a beam search of this width finds.',
 )
@@ -101,18 +111,21 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
 )
 @click.option(
   '--draft-length',
-  type=click.IntRange(1),
+  type=click.IntRange(1, 128),
   metavar='N',
   help='How many tokens to guess at a time.',
 )
 @click.option('--seed', default=0, help='The same one gives the same sample.')
 @options.source
+@options.max_len
 @options.precision
 @options.mesh
 def sample(**settings: Any) -> None:
   """Stream a prompt and its continuation, or continue a file of prompts."""
   _drop_unused(settings)
-  requests = 'prompts' in settings and _read(settings.pop('prompts'))
+  requests = 'prompts' in settings and _read(
+    settings.pop('prompts'), settings['samples']
+  )
   if settings.get('draft', 'lookup') != 'lookup':
     shared = {k: settings.get(k) for k in ('dtype', 'quantize', 'mesh')}
     own = {'source': settings['draft'], 'imports': settings['imports']}
@@ -121,7 +134,7 @@ def sample(**settings: Any) -> None:
   lm = (options.language_model if needs_ids else options.load)(settings)
   stop = settings['stop']
   stop = stop if lm.takes_text else [i for text in stop for i in _ids(text)]
-  settings['stop'] = [*stop, *lm.end_tokens]
+  settings['stop'] = stop or None
   if requests:
     _print_all(lm, requests, **settings)
   else:
@@ -151,17 +164,16 @@ class _Request(NamedTuple):
   fields: dict[str, Any]  # To be printed again.
   prompt: Any  # Text or ids.
   max_new_tokens: int | None
+  place: str
 
 
-def _read(path: pathlib.Path) -> list[_Request]:
+def _read(path: pathlib.Path, samples: int) -> list[_Request]:
   from jaxlm.data import shards
 
   shards.of_file(path)  # It refuses tables, which would pass for lines of text.
   requests = []
   for fields, place, _ in shards.of_file(path, lines=True).read(0):
     if fields.keys() == {'text'}:
-      if not str(fields['text']).strip():
-        continue
       fields = {'prompt': fields['text']}
     known = {key.lower(): value for key, value in fields.items()}
     prompt, n = known.get('prompt', known.get('text')), known.get(_LIMIT)
@@ -177,9 +189,14 @@ def _read(path: pathlib.Path) -> list[_Request]:
         f'{place}, has "{min(taken)}", which is an option or a result of the '
         'command. Rename or remove it.'
       )
-    requests.append(_Request(fields, prompt, n))
+    requests.append(_Request(fields, prompt, n, place))
   if not requests:
     raise ValueError(f'{path} has no prompts.')
+  if samples > 1 and samples * len(requests) > _MAX_RESULTS:
+    raise ValueError(
+      f'--samples {samples} of {len(requests):,} prompts is more than '
+      f'{_MAX_RESULTS:,} results. Take fewer, in several runs with other seeds.'
+    )
   return requests
 
 
@@ -190,19 +207,25 @@ def _print_all(
   max_new_tokens: int,
   **settings: Any,
 ) -> None:
+  from jaxlm.decoding import checks
+
   def show(i: int, result: Any) -> None:
     values = [result]
     if 'logprobs' in settings:
       values = [result.output, [_described(lm, t) for t in result.tokens]]
-    _print_json(requests[i].fields | dict(zip(_OUTPUTS, values, strict=False)))
+    fields = requests[i // samples].fields
+    _print_json(fields | dict(zip(_OUTPUTS, values, strict=False)))
 
-  requests = [request for request in requests for _ in range(samples)]
-  lm.generate(
-    [_given(lm, prompt) for _, prompt, _ in requests],
-    [max_new_tokens if n is None else n for *_, n in requests],
-    on_result=show,
-    **settings,
-  )
+  prompts, limits = [], []
+  try:
+    for _, prompt, n, _ in requests:
+      with checks.blaming(len(prompts), 1):
+        prompts += [_given(lm, prompt)] * samples
+      limits += [max_new_tokens if n is None else n] * samples
+    lm.generate(prompts, limits, on_result=show, **settings)
+  except checks.PromptError as error:
+    place = requests[error.index // samples].place
+    raise ValueError(f'{place}: {error.cause}') from None
 
 
 def _print_one(lm: Any, prompt: str, beams: int = 0, **settings: Any) -> None:

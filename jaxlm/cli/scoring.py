@@ -12,6 +12,7 @@ from jaxlm.cli import options
 @click.command('eval')
 @click.option('--text', required=True, metavar='FILE', help='A UTF-8 text.')
 @options.source
+@options.max_len
 @options.precision
 @options.mesh
 def evaluate(text: str, **loading: Any) -> None:
@@ -42,6 +43,7 @@ def evaluate(text: str, **loading: Any) -> None:
   help="A code to rank; by default, all of the model's.",
 )
 @options.source
+@options.max_len
 @options.precision
 @options.mesh
 def attribute(text: str, codes: tuple[str, ...], **loading: Any) -> None:
@@ -64,9 +66,13 @@ def attribute(text: str, codes: tuple[str, ...], **loading: Any) -> None:
   default=('source', 'target'),
   help='Of the source and the reference.',
 )
-@click.option('--beams', default=4, type=click.IntRange(1), metavar='N')
+@click.option('--beams', default=4, type=options.beams, metavar='N')
 @click.option('--length-penalty', default=1.0, help='As in `jaxlm sample`.')
+@click.option(
+  '--truncate', is_flag=True, help='Cut the end off a source that is too long.'
+)
 @options.source
+@options.max_len
 @options.precision
 @options.mesh
 def bleu(
@@ -75,6 +81,7 @@ def bleu(
   fields: tuple[str, str],
   beams: int,
   length_penalty: float,
+  truncate: bool,
   **loading: Any,
 ) -> None:
   """Translate with beam search, and print sacrebleu's score as JSON."""
@@ -82,6 +89,7 @@ def bleu(
 
   sources, references = (list(data.Source(name, split, f)) for f in fields)
   lm = options.language_model(loading)
-  click.echo(
-    json.dumps(translation.bleu(lm, sources, references, beams, length_penalty))
+  score = translation.bleu(
+    lm, sources, references, beams, length_penalty, truncate
   )
+  click.echo(json.dumps(score))

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import gin
 
+from jaxlm.config import tables
+
 T = TypeVar('T')
 
 # Where Trax has these, which is how its gin files name them.
@@ -20,7 +22,8 @@ def configurable(target: T) -> T:
   """Registers a function or class with gin under its public module."""
   module = target.__module__
   public = _GIN_MODULES.get(module, '.'.join(module.split('.')[:2]))
-  return gin.configurable(module=public)(target)
+  with tables.isolated():  # The process's config may be finalized.
+    return gin.configurable(module=public)(target)
 
 
 _vocab_size = contextvars.ContextVar[int | None]('vocab_size', default=None)

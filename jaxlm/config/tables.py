@@ -90,23 +90,25 @@ def branch() -> Tables:
   own = active() or _PROCESS
   # Each `copy` is atomic, so another thread may be binding meanwhile.
   bindings = {key: args.copy() for key, args in own.bindings.copy().items()}
-  return Tables(
-    bindings, own.operative, own.imports, own.singletons,
-    scope=gin.current_scope(),
-  )  # fmt: skip
+  shared = own.operative, own.imports, own.singletons
+  return Tables(bindings, *shared, scope=gin.current_scope())
 
 
 def frozen() -> Tables:
-  """The active bindings as they are now, in a config that shares nothing."""
+  """The active bindings as they are now, with singletons of their own.
+
+  Using them leaves no trace in the process's config.
+  """
   own = branch()
-  return Tables(own.bindings, imports=own.imports.copy(), scope=own.scope)
+  operative = own.operative if active() else {}
+  return Tables(own.bindings, operative, own.imports.copy(), scope=own.scope)
 
 
 def under(tables: Tables, model_fn: Callable[..., T]) -> Callable[..., T]:
-  """`model_fn`, with each model built under `tables` and its own singletons."""
+  """`model_fn`, with each model built under its own copy of `tables`."""
 
   def build(mode: str) -> T:
-    with using(dataclasses.replace(tables, singletons={})):
+    with using(tables), using(frozen()):
       return model_fn(mode=mode)
 
   return build

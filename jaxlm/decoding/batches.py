@@ -15,8 +15,14 @@ from jaxlm.decoding.session import Session
 from jaxlm.shapes import Tree
 
 _MAX_STEPS = 256  # In one call of the compiled loop.
+_MAX_TOP = 2**22  # Alternatives that such a call may list, over all its rows.
 _pick = jax.jit(steps.pick, static_argnums=3)
 _where = jax.jit(steps.where)
+
+
+def _max_steps(last: steps.Drawn) -> int:
+  n_listed = len(last.tokens) * (last.n_top or 1)
+  return min(max(_MAX_TOP // n_listed, 1), _MAX_STEPS)
 
 
 def _steps(
@@ -29,7 +35,7 @@ def _steps(
   n_busy: Array,
 ) -> Any:
   feed = steps.feeder(model, weights, *inputs)
-  return steps.draw(feed, start, rules, n_steps, _MAX_STEPS, n_busy)
+  return steps.draw(feed, start, rules, n_steps, _max_steps(start[1]), n_busy)
 
 
 class Batch:
@@ -88,7 +94,8 @@ class Batch:
 
   def run(self, n_busy: int = 1, limit: int = _MAX_STEPS) -> steps.Drawn:
     """Takes up to `limit` steps, while `n_busy` rows are unfinished."""
-    began, n_steps = time.perf_counter(), min(self._n_steps, limit)
+    n_steps = min(self._n_steps, limit, _max_steps(self._head[0]))
+    began = time.perf_counter()
     n, drawn = self._advance(_steps, np.int32(n_steps), np.int32(n_busy))
     pace = n / (time.perf_counter() - began)
     n_steps = int(np.clip(self._latency * pace, 1, _MAX_STEPS))

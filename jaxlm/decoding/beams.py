@@ -18,9 +18,12 @@ from jax import Array
 
 from jaxlm import hosts
 from jaxlm import layers as tl
-from jaxlm.decoding import session, steps
+from jaxlm.decoding import checks, session, steps
 from jaxlm.kernels.kv_cache import KVCache
 from jaxlm.shapes import Tree
+
+MAX_BEAMS = 4096
+MAX_TOKENS = 2**16  # Each step copies every beam's.
 
 
 class Beam(NamedTuple):
@@ -120,11 +123,24 @@ def _search(
   return jax.lax.while_loop(lambda carry: ~carry[1].all(), step, carry)[3]
 
 
+def checked(n_beams: Any, max_new_tokens: Any, length_penalty: float) -> Any:
+  """The first two as integers, if a search can take all three."""
+  if n_beams < 1 or max_new_tokens < 1 or not math.isfinite(length_penalty):
+    raise ValueError(
+      'Beam search needs at least one beam and one token, and a finite '
+      f'length_penalty; got {n_beams}, {max_new_tokens} and {length_penalty}.'
+    )
+  n_tokens = checks.as_count('max_new_tokens', max_new_tokens)
+  n_beams = checks.as_count('n_beams', n_beams, 1, MAX_BEAMS)
+  return n_beams, min(n_tokens, checks.NO_LIMIT)
+
+
 def search(
   batch: session.Session,
   n_beams: int,
   max_new_tokens: int,
   room: np.ndarray,
+  max_len: int | None,
   ends: Collection[int] = (),
   ban: Collection[int] = (),
   length_penalty: float = 1.0,
@@ -132,15 +148,14 @@ def search(
   """Each row's beams, end tokens included, from the best to the worst.
 
   They rank by log-probability over length ** `length_penalty`. `room` says how
-  many tokens each row can add before the model's context is full.
+  many tokens each row can add before the model's context of `max_len` is full.
   """
-  if n_beams < 1 or max_new_tokens < 1 or not math.isfinite(length_penalty):
-    raise ValueError(
-      'Beam search needs at least one beam and one token, and a finite '
-      f'length_penalty; got {n_beams}, {max_new_tokens} and {length_penalty}.'
-    )
   counts = np.minimum(room, max_new_tokens).astype(np.int32)
-  sizes = n_beams, len(ends), session.bucket(int(counts.max()))
+  longest = checks.as_count('max_new_tokens', int(counts.max()), 1, MAX_TOKENS)
+  sizes = n_beams, len(ends), session.bucket(longest)
+  # A step holds the old beams and the new, with the tokens of each candidate.
+  n_bytes = 4 * sizes[2] * (2 + len(ends))
+  batch.require_memory(2 * n_beams * len(room), f'n_beams={n_beams}', n_bytes)
   rules = *batch.masks(ban, ends), counts, np.float32(length_penalty)
   found = hosts.fetch(
     batch.program(_search, *sizes)(
@@ -155,7 +170,7 @@ def search(
     ][: np.isfinite(scores).sum()]
     if any(len(b) < max_new_tokens and b[-1] not in ends for b, _ in beams):
       raise ValueError(
-        f"A beam has reached the model's max_len={tl.max_len(batch.model)} "
+        f"A beam has reached the model's max_len={max_len} "
         'without ending. Ask for fewer tokens, or shorten the prompt.'
       )
     results.append(beams)

@@ -33,8 +33,8 @@ def _next_group(
 class GroupGenerator:
   """Continues a text a position at a time, until the model writes a NUL."""
 
-  def __init__(self, model: ByteGroupModel, dtype: Any = None) -> None:
-    self._model, self._dtype = model, dtype
+  def __init__(self, model: ByteGroupModel, window: int, dtype: Any) -> None:
+    self._model, self._window, self._dtype = model, window, dtype
     self._weights = jax.device_put(model.weights)
     self._next = hardware.jit(
       functools.partial(_next_group, model), donate_argnums=1
@@ -43,7 +43,10 @@ class GroupGenerator:
   def __call__(
     self, prompt: str, temperature: float, rng: np.random.Generator
   ) -> Iterator[str]:
-    """Yields each position's new characters. Bits are drawn independently."""
+    """Yields each position's new characters. Bits are drawn independently.
+
+    A prompt that is longer than the window loses its beginning.
+    """
     model, size = self._model, self._model.group_size
     if temperature and not model.binary:
       raise ValueError('Raw bytes have no probabilities; use temperature 0.')
@@ -51,7 +54,7 @@ class GroupGenerator:
     # A part-filled position ends a text in training, so it is never fed. Its
     # characters replace the first that the model predicts.
     whole, known = np.split(data, [len(data) // size * size])
-    groups, window = list(whole.reshape(-1, size)), tl.max_len(model) or 0
+    groups, window = list(whole.reshape(-1, size)), self._window
     start, n_fed = max(len(groups) - window, 0), 0
     while True:
       if len(groups) - start > window:

@@ -1,6 +1,7 @@
 """What a model can be asked to continue, and checks of what it is asked."""
 
 import collections
+import contextlib
 import numbers
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,25 @@ from jaxlm.tokenizers import Tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
 NO_LIMIT = 2**30
+
+
+class PromptError(ValueError):
+  """Says what is wrong with the prompt at `index` of a request."""
+
+  index = 0
+  cause = ''  # The message, without the prompt's number.
+
+
+@contextlib.contextmanager
+def blaming(index: int, n_prompts: int) -> Iterator[None]:
+  """Turns a block's ValueError into a PromptError."""
+  try:
+    yield
+  except ValueError as cause:
+    where = f'Prompt {index + 1} of {n_prompts}: ' * (n_prompts > 1)
+    error = PromptError(f'{where}{cause}')
+    error.index, error.cause = index, str(cause)
+    raise error from None
 
 
 def has_shift(model: tl.Layer) -> bool:
@@ -75,12 +95,12 @@ def limits(max_new_tokens: Any, n_prompts: int) -> list[int]:
   ]
 
 
-def as_count(name: str, n: Any, least: int = 0) -> int:
-  if not (
-    isinstance(n, numbers.Real) and n % 1 == 0 and int(float(n)) >= least
-  ):
-    raise ValueError(f'{name} must be a count from {least} up, not {n!r}.')
-  return int(float(n))
+def as_count(name: str, n: Any, least: int = 0, most: int | None = None) -> int:
+  is_whole = isinstance(n, numbers.Real) and n % 1 == 0
+  if not (is_whole and least <= n <= (most or n)):
+    span = f'to {most:,}' if most else 'up'
+    raise ValueError(f'{name} must be a count from {least} {span}, not {n!r}.')
+  return int(n)
 
 
 def id_set(ids: Any, what: str) -> set[int]:
@@ -88,10 +108,30 @@ def id_set(ids: Any, what: str) -> set[int]:
   return set(session.as_ids(list(ids), what).tolist())
 
 
+def as_text(text: str) -> str:
+  """Refuses half of a surrogate pair, which JSON and file names can hold."""
+  try:
+    text.encode()
+  except UnicodeEncodeError as error:
+    raise ValueError(
+      f'Character {error.start + 1} is {text[error.start]!a}, half of a '
+      'surrogate pair, which is not text. Remove it.'
+    ) from None
+  return text
+
+
+def require_known(ids: np.ndarray, vocab_size: int) -> None:
+  if ids.size and ids.max() >= vocab_size:
+    raise tl.LayerError(
+      f'The input: id {ids.max()} is outside the vocabulary of {vocab_size} '
+      'ids.'
+    )
+
+
 def encode(prompt: Prompt, tokenizer: Tokenizer | None) -> np.ndarray:
   """A string or a list of ids, as a vector of ids."""
   if isinstance(prompt, str):
-    prompt = required(tokenizer).encode(prompt)
+    prompt = required(tokenizer).encode(as_text(prompt))
   if np.ndim(prompt) != 1:
     raise ValueError(f'Expected a string or a list of ids, got {prompt!r}.')
   return session.as_ids(prompt, 'The input')

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from jaxlm import sharding
 from jaxlm.decoding import beams, checks, sampling, session
 from jaxlm.decoding.batches import Batch
 from jaxlm.decoding.checks import Prompt
+from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.rows import Row, window_at
 from jaxlm.decoding.sampling import Sampling
 from jaxlm.decoding.slots import Pieces, Prefilled, Slots
@@ -24,6 +26,9 @@ _AHEAD = 1024  # The most new tokens that a cache is made for at first.
 _ROWS = 32  # The default batch.
 _READ_AT_ONCE = 1024  # Tokens in a prefill, unless one prompt has more.
 _BATCHES_AT_ONCE = 32  # These are finished first, so that results keep coming.
+_BEAMS_AT_ONCE = 128  # Over all the prompts of a batch, unless one has more.
+_ROWS_AT_ONCE = 1024  # At least; later rows are not made until these are done.
+MAX_GUESSES = 128  # Each has its logits.
 
 
 class Generator:
@@ -31,6 +36,16 @@ class Generator:
 
   When a row's window is full, the model starts afresh from its newer half.
   A row that opens with one of `leads`, such as a control code, keeps that.
+
+  Args:
+    model: In predict mode, with its weights.
+    tokenizer: Without one, prompts are ids.
+    dtype: Of matrix products.
+    leads: Ids that stay first in a row when its window slides.
+    lengths: By default, all that the model's layers can read.
+    end_tokens: The first stands for an empty prompt, if neither the model nor
+      the tokenizer has a start token. By default, the tokenizer's.
+    n_ids: If given, an id from this one up is refused before anything runs.
   """
 
   def __init__(
@@ -39,10 +54,47 @@ class Generator:
     tokenizer: Tokenizer | None = None,
     dtype: Any = None,
     leads: Collection[int] = (),
+    lengths: Lengths | None = None,
+    end_tokens: Sequence[int] = (),
+    n_ids: int = 2**31,
   ) -> None:
     checks.require_shift(model)
     self._model, self._tokenizer, self._dtype = model, tokenizer, dtype
-    self._window, self._leads = checks.window_size(model), leads
+    self._lengths, self._n_ids = lengths or Lengths.of(model), n_ids
+    self._window, self._leads = self._lengths.window, leads
+    self._empty: list[int] | None = []  # What an empty prompt becomes.
+    if not checks.has_start_token(model):
+      own = tokenizer
+      ids = (own.start_token, *end_tokens, own.end_token) if own else ()
+      self._empty = next(([i] for i in ids if i is not None), None)
+
+  def encode(
+    self, prompts: Sequence[Prompt], truncate: bool = False
+  ) -> list[np.ndarray]:
+    """Each prompt's ids, or a PromptError for one that the model cannot read.
+
+    With `truncate`, a long source loses its end. A long prompt stays whole,
+    since its window will begin later.
+    """
+    known: dict[int, np.ndarray] = {}  # Repeats of an object share an array.
+    for i, prompt in enumerate(prompts):
+      if id(prompt) not in known:
+        with checks.blaming(i, len(prompts)):
+          known[id(prompt)] = self._encode(prompt, truncate)
+    return [known[id(prompt)] for prompt in prompts]
+
+  def _encode(self, prompt: Prompt, truncate: bool) -> np.ndarray:
+    ids = checks.encode(prompt, self._tokenizer)
+    checks.require_known(ids, self._n_ids)
+    remedy = 'Shorten it, or pass truncate=True (--truncate) to keep its {}.'
+    if self._model.n_in > 1:
+      ids = ids[: self._lengths.source] if truncate else ids
+      self._lengths.require_source(len(ids), remedy.format('beginning'))
+    elif not truncate:
+      self._lengths.require_prompt(len(ids), remedy.format('end'))
+    if not len(ids) and self._empty is None:
+      raise ValueError('This model has no start token, so it needs a prompt.')
+    return ids if len(ids) else np.array(self._empty, np.int32)
 
   def __call__(
     self,
@@ -57,6 +109,7 @@ class Generator:
     batch_size: int | None = None,
     draft: "Generator | Literal['lookup'] | None" = None,
     n_guesses: int = 0,
+    truncate: bool = False,
   ) -> Pieces:
     """Yields a prompt's row and more of its continuation, as text or ids.
 
@@ -64,6 +117,8 @@ class Generator:
     """
     if min(seed, n_top or 0) < 0:
       raise ValueError('seed and logprobs cannot be negative.')
+    seed = checks.as_count('seed', seed)
+    n_top = n_top if n_top is None else checks.as_count('logprobs', n_top)
     settings = settings.checked()
     stop_texts = [s for s in stop if isinstance(s, str)]
     stop_ids = checks.id_set(
@@ -73,25 +128,28 @@ class Generator:
       raise ValueError('A stop string cannot be empty.')
     if stop_texts:  # Only the host sees those, and till then a slot is wasted.
       latency = min(latency, 0.03)
-    rows = list(self._rows(prompts, wanted, seed, bool(stop_texts)))
-    size = min(self._batch_size(batch_size), len(rows))
+    encoded = self.encode(prompts, truncate)
+    size = min(self._batch_size(batch_size), len(prompts))
     readers = [self, draft] if isinstance(draft, Generator) else [self]
-    n_guesses = (
-      0 if draft is None else checks.as_count('draft_length', n_guesses, 1)
-    )
-    if n_guesses:
-      self._check_draft(readers[-1], rows)
+    if draft is None:
+      n_guesses = 0
+    else:
+      n_guesses = checks.as_count('draft_length', n_guesses, 1, MAX_GUESSES)
+      self._check_draft(readers[-1], encoded, wanted)
 
     def start(first: session.Session) -> Batch:
       banned = self._banned(ban, stop_ids, first.vocab_size)
       return Batch(first, settings, stop_ids, banned, latency, n_top)
 
-    for part in self._parts(rows, _BATCHES_AT_ONCE * size):
-      # A row that has filled its window or its cache goes on in the next round.
-      while part := [row for row in part if row.wanted]:
-        n_slots = min(size, power_of_two(len(part)))
-        slots = Slots(n_slots, start, stop_ids, stop_texts, n_guesses)
-        yield from slots.decode(self._prefill(part, n_slots, readers))
+    rows = self._rows(prompts, encoded, wanted, seed, bool(stop_texts))
+    n_rows = _BATCHES_AT_ONCE * size
+    while some := list(itertools.islice(rows, max(n_rows, _ROWS_AT_ONCE))):
+      for part in self._parts(some, n_rows):
+        # A row that has filled its window or cache goes on in the next round.
+        while part := [row for row in part if row.wanted]:
+          n_slots = min(size, power_of_two(len(part)))
+          slots = Slots(n_slots, start, stop_ids, stop_texts, n_guesses)
+          yield from slots.decode(self._prefill(part, n_slots, readers))
 
   def beam_search(
     self,
@@ -101,19 +159,20 @@ class Generator:
     length_penalty: float,
     stop: Collection[Any],
     ban: Collection[int],
+    truncate: bool = False,
   ) -> list[list[beams.Beam]]:
     """Each prompt's beams, as text or ids and without end tokens."""
     if any(isinstance(each, str) for each in stop):
       raise ValueError('Beam search stops at ids, and not at strings.')
     ends = checks.id_set(stop, 'stop')
-    wanted = [max(max_new_tokens, 0)] * len(prompts)
-    rows = list(self._rows(prompts, wanted, 0, False))
-    if any(row.start for row in rows):
-      raise ValueError(
-        f'A prompt does not fit in max_len={tl.max_len(self._model)}, and beam '
-        'search does not slide its window.'
-      )
-    size = max(len(rows), 1) if session.takes_padding(self._model) else 1
+    n_beams, n_tokens = beams.checked(n_beams, max_new_tokens, length_penalty)
+    encoded, wanted = self.encode(prompts, truncate), [n_tokens] * len(prompts)
+    rows = list(self._rows(prompts, encoded, wanted, 0, False))
+    # The window does not slide, so the cut leaves room for the new tokens.
+    kept = max(self._window - n_tokens, self._window // 2)
+    for row in rows:
+      row.start = max(len(row.tokens) - kept, 0) if truncate else 0
+    size = self._batch_size(max(_BEAMS_AT_ONCE // n_beams, 1) * self._n_shards)
     results: dict[Row, list[beams.Beam]] = {}
     for alike in self._parts(rows, len(rows)):
       for first in range(0, len(alike), size):
@@ -123,7 +182,14 @@ class Generator:
         banned = self._banned(ban, ends, started.vocab_size)
         room = np.array([row.room for row in batch])
         found = beams.search(
-          started, n_beams, max_new_tokens, room, ends, banned, length_penalty
+          started,
+          n_beams,
+          n_tokens,
+          room,
+          self._lengths.max_len,
+          ends,
+          banned,
+          length_penalty,
         )
         results |= dict(zip(batch, found, strict=True))
     return [
@@ -152,27 +218,15 @@ class Generator:
   def _rows(
     self,
     prompts: Sequence[Prompt],
+    encoded: Sequence[np.ndarray],
     wanted: Sequence[int],
     seed: int,
     stops_on_text: bool,
   ) -> Iterator[Row]:
-    encoded = []
-    for i, prompt in enumerate(prompts):
-      try:
-        encoded.append(checks.encode(prompt, self._tokenizer))
-        if not len(encoded[i]) and not checks.has_start_token(self._model):
-          raise ValueError(
-            'This model has no start token, so it needs a prompt.'
-          )
-      except ValueError as error:
-        where = f'Prompt {i + 1} of {len(prompts)}: ' * (len(prompts) > 1)
-        raise ValueError(f'{where}{error}') from None
-    keys = sampling.row_keys(
-      seed % 2**32,
-      np.array([sampling.prompt_hashes(ids) for ids in encoded], np.uint32),
-      list(checks.repeats(ids.tobytes() for ids in encoded)),
-    )
+    repeats = checks.repeats(ids.tobytes() for ids in encoded)
     for i, (prompt, ids) in enumerate(zip(prompts, encoded, strict=True)):
+      hashes = sampling.prompt_hashes(ids[None])
+      [key] = sampling.row_keys(seed % 2**32, hashes, [next(repeats)])
       row: list[int] = ids.tolist()
       tokens, source = ([], row) if self._model.n_in > 1 else (row, [])
       as_text, detokenizer = isinstance(prompt, str), None
@@ -181,9 +235,7 @@ class Generator:
       if as_text or stops_on_text:
         detokenizer = Detokenizer(checks.required(self._tokenizer), tokens)
       start = max(len(tokens) - self._window + 1, 0)
-      yield Row(
-        i, tokens, source, keys[i], wanted[i], detokenizer, as_text, start
-      )
+      yield Row(i, tokens, source, key, wanted[i], detokenizer, as_text, start)
 
   @functools.cached_property
   def _n_shards(self) -> int:
@@ -195,7 +247,12 @@ class Generator:
     size = checks.as_count('batch_size', size, 1)
     return size if session.takes_padding(self._model) else 1
 
-  def _check_draft(self, draft: 'Generator', rows: Sequence[Row]) -> None:
+  def _check_draft(
+    self,
+    draft: 'Generator',
+    prompts: Sequence[np.ndarray],
+    wanted: Sequence[int],
+  ) -> None:
     if not all(session.takes_padding(x._model) for x in (self, draft)):
       raise ValueError(
         "A wrong guess cannot be taken back from a layer's own `state`. Keep "
@@ -203,10 +260,16 @@ class Generator:
       )
     if draft._model.n_in != self._model.n_in:
       raise ValueError('A draft takes a source if and only if the model does.')
-    longest = max((len(row.tokens) + row.wanted for row in rows), default=0)
-    if draft._window < (needed := min(longest, self._window)):
+    own = [len(ids) * (self._model.n_in == 1) for ids in prompts]
+    longest = max(map(sum, zip(own, wanted, strict=True)), default=0)
+    # At positions that it never trained on, a draft only guesses worse.
+    lengths = Lengths.of(draft._model)
+    if self._model.n_in > 1:
+      remedy = 'Take a draft with a longer max_len.'
+      lengths.require_source(max(map(len, prompts), default=0), remedy)
+    if lengths.window < (needed := min(longest, self._window)):
       raise ValueError(
-        f'The draft reads {draft._window} tokens, and this request needs '
+        f'The draft reads {lengths.window} tokens, and this request needs '
         f'{needed}. Ask for fewer, or take a draft with a longer max_len.'
       )
 

@@ -8,12 +8,14 @@ import jax
 import numpy as np
 
 from jaxlm import layers as tl
-from jaxlm.decoding import beams, session
+from jaxlm.decoding import beams, checks, session
 from jaxlm.decoding.batches import Batch
+from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.sampling import NEXT_KEY, Sampling, choose
 from jaxlm.layers import tree
 
 _ENDLESS = 2**31 - 1
+_MAX_SIZE = 2**16  # Of a batch, and of the padding in eval mode.
 _choose = jax.jit(choose)
 
 
@@ -45,8 +47,8 @@ def autoregressive_sample_stream(
   """
   prompt, source = _start(model, inputs, batch_size, start_id, eval_mode)
   forced = _forced(prefix, batch_size)
+  whole = _fitting(model, np.hstack([prompt, forced]))
   yield from forced.T
-  whole = np.hstack([prompt, forced])
   for block in _blocks(
     model, whole, source, temperature, eval_mode, eval_min_length, latency=0.03
   ):
@@ -74,8 +76,8 @@ def autoregressive_sample(
   """
   prompt, source = _start(model, inputs, batch_size, start_id, eval_mode)
   forced = _forced(prefix, batch_size)[:, :max_length]
-  whole = np.hstack([prompt, forced])
-  new, count = forced[:, :0], max_length - forced.shape[1]
+  whole = _fitting(model, np.hstack([prompt, forced]))
+  new, count = forced[:, :0], min(max_length - forced.shape[1], _ENDLESS)
   blocks = _blocks(
     model,
     whole,
@@ -113,14 +115,16 @@ def beam_search(
       "Beam search cannot tell the rows apart in a layer's own `state`, so "
       'this model needs batch_size=1.'
     )
-  length = prompt.shape[1] + max_length
+  n_beams, max_length = beams.checked(n_beams, max_length, length_penalty)
+  length = _fitting(model, prompt).shape[1] + max_length
   batch = session.Session(model, list(prompt), source, length=length)
-  room, _ = tree.room(batch.state) or (_ENDLESS - 1, None)
+  room, limit = tree.room(batch.state) or (_ENDLESS - 1, None)
   rows = beams.search(
     batch,
     n_beams,
     max_length,
     np.full(batch_size, room + 1),
+    limit,
     [eos_id] if 0 <= eos_id < batch.vocab_size else [],
     length_penalty=length_penalty,
   )
@@ -147,10 +151,18 @@ def _forced(prefix: Any, batch_size: int) -> np.ndarray:
   return nothing if prefix is None else _rows(prefix, batch_size, 'prefix')
 
 
+def _fitting(model: tl.Layer, prompt: np.ndarray) -> np.ndarray:
+  """Refuses rows, each with its start token, that are longer than max_len."""
+  remedy = 'Pass fewer, or use jaxlm.LanguageModel with truncate=True.'
+  Lengths.of(model).require_prompt(prompt.shape[1] - 1, remedy)
+  return prompt
+
+
 def _start(
   model: tl.Layer, inputs: Any, batch_size: int, start_id: Any, eval_mode: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
   """The first tokens to feed, and a two-input model's source."""
+  checks.as_count('batch_size', batch_size, 1, _MAX_SIZE)
   modes = tree.modes(model)
   if modes and eval_mode == ('predict' in modes):
     raise ValueError(
@@ -212,6 +224,7 @@ def _rerun(
 ) -> Iterator[np.ndarray]:
   if prompt[:, 0].any():
     raise ValueError('In eval mode the model puts 0 first, so start_id is 0.')
+  checks.as_count('eval_min_length', min_length, 0, _MAX_SIZE)
   compiled, tokens = tl.Accelerate(model), prompt[:, 1:]
   limit = tl.max_len(model)
   for n in itertools.count(tokens.shape[1]):

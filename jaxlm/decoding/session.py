@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax import Array
 
 from jaxlm import hosts, sharding
@@ -16,9 +17,11 @@ from jaxlm import layers as tl
 from jaxlm.decoding import steps
 from jaxlm.kernels import hardware
 from jaxlm.layers import printing, tree
+from jaxlm.layers.output_layer import has_weights, is_serial, replace_head
 from jaxlm.shapes import Tree, power_of_two
 
 _MIN_CAPACITY = 256
+CHUNK = 2048  # Tokens that are read at once, if a row cannot be read whole.
 
 
 def as_ids(ids: Any, what: str) -> np.ndarray:
@@ -69,6 +72,23 @@ def capacity(model: tl.Layer, length: int) -> int | None:
   """
   is_known = tree.is_built_in(model) and takes_padding(model)
   return length if is_known and length < (tl.max_len(model) or 0) else None
+
+
+def reads_whole(model: tl.Layer) -> bool:
+  """Whether a model in predict mode can take a long row in bounded memory.
+
+  That needs a limit to its length, and an output layer that can run apart.
+  """
+  heads: list[tl.Layer] = []
+  replace_head(model if is_serial(model) else tl.Serial(model), heads.append)
+  return bool(tl.max_len(model)) and has_weights(heads[0])
+
+
+def _memory(n_devices: int) -> int:
+  """The bytes that so many devices have. CPU devices share the host's."""
+  if stats := jax.local_devices()[0].memory_stats():
+    return stats['bytes_limit'] * n_devices
+  return psutil.virtual_memory().total * jax.process_count()
 
 
 def _prefill(model: tl.Layer, *args: Any) -> tuple[Array, Tree, Any]:
@@ -126,15 +146,25 @@ class Session:
     self._context = tl.Context(dtype=dtype, capacity=size)
 
     longest, padded = max(map(len, prompts)), takes_padding(model)
-    tokens, valid = pad(prompts, bucket(longest) if padded else longest)
-    context = dataclasses.replace(
-      self._context, valid=valid if padded else None
-    )
-    tokens, self._source, context = self.shard((tokens, source, context))
-    self.logits, self.state, notes = self.program(_prefill)(
-      self.weights, model.state, tokens, self._source, context
-    )
-    notes.enforce()
+    if longest <= CHUNK or reads_whole(model):
+      chunk = total = bucket(longest) if padded else longest
+    else:
+      chunk, total = CHUNK, longest + -longest % CHUNK * padded
+    tokens, valid = pad(prompts, total)
+    self._source, self.state = self.shard(source), model.state
+    for start in range(0, total, chunk):
+      ids, real = (x[:, start : start + chunk] for x in (tokens, valid))
+      context = dataclasses.replace(
+        self._context, valid=real if padded else None
+      )
+      ids, context = self.shard((ids, context))
+      logits, self.state, notes = self.program(_prefill)(
+        self.weights, self.state, ids, self._source, context
+      )
+      notes.enforce()
+      if start:  # A shorter row may have ended before this chunk.
+        logits = jnp.where(self.shard(real[:, :1]), logits, self.logits)
+      self.logits: Array = logits
     if np.isnan(hosts.fetch(self.logits)).any():
       raise FloatingPointError('The model gives NaN; its weights are broken.')
     self.vocab_size = self.logits.shape[1]
@@ -146,6 +176,18 @@ class Session:
   def shard(self, rows: Tree) -> Tree:
     """Puts [batch, ...] arrays where the model's programs expect them."""
     return sharding.shard_batch(sharding.put(rows, None), self._mesh)
+
+  def require_memory(self, n_rows: int, what: str, extra: int = 0) -> None:
+    """Refuses more rows like these, with `extra` bytes each, than can fit."""
+    # Sampling makes several arrays as large as the logits.
+    arrays = jax.tree.leaves([self.state, [self.logits] * 4])
+    each = sum(np.size(x) * jnp.result_type(x).itemsize for x in arrays)
+    needed = n_rows * (each // len(self.logits) + extra)
+    if needed > (there := _memory(self._mesh.size if self._mesh else 1)):
+      raise ValueError(
+        f'{what} needs {needed / 2**30:,.1f} GiB for its caches, and there are '
+        f'{there / 2**30:,.1f}. Lower it, or ask for fewer tokens.'
+      )
 
   def select(self, places: np.ndarray, keeps: bool) -> 'Session':
     """A session of the rows at `places`; unless it `keeps`, this is spent."""

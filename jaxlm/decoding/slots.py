@@ -70,6 +70,7 @@ class Slots:
         own.replace(other, places)
     else:
       self._sessions.clear()
+      group.sessions[0].require_memory(self._size, f'batch_size={self._size}')
       self._sessions += [
         each.select(places, keeps=bool(group.waiting))
         for each in group.sessions

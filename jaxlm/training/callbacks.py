@@ -7,6 +7,7 @@ import jax
 
 from jaxlm import decoding
 from jaxlm import layers as tl
+from jaxlm.decoding.lengths import Lengths
 from jaxlm.layers import modes
 from jaxlm.shapes import ShapeDtype
 from jaxlm.tokenizers import Tokenizer
@@ -52,7 +53,11 @@ class Samples(TrainingStepCallback):
     self._model = model_fn(mode='predict')
     self._generator = decoding.Generator(self._model, tokenizer, leads=leads)
     self._prompt, self._period, self._n_tokens = prompt, period, n_tokens
-    tokenizer.encode(prompt)  # Fail now, and not at the first sample.
+    try:  # Fail now, and not at the first sample.
+      [ids] = self._generator.encode([prompt], truncate=True)
+      Lengths.of(self._model).require_prompt(len(ids), 'Shorten it.')
+    except ValueError as error:
+      raise ValueError(f'sample_prompt: {error}') from None
 
   def call_at(self, step: int) -> bool:
     return step % self._period == 0

@@ -20,9 +20,14 @@ def language_model(name, mesh=None):
   return jaxlm.LanguageModel(MODELS[name], model, mesh=mesh)
 
 
+@functools.cache
+def _evaluating(lm):
+  return lm.model('eval')
+
+
 def slow_log_probs(lm, tokens, n_tokens, source=None):
   """Extends `tokens` greedily to `n_tokens`, scoring each as the docs say."""
-  model = tl.Accelerate(lm.slow_model)
+  model = tl.Accelerate(_evaluating(lm))
   size = (lm.max_len or 64) + (not lm.has_start_token)
   tokens, scores = list(tokens), []
   start = 0
@@ -39,7 +44,4 @@ def slow_log_probs(lm, tokens, n_tokens, source=None):
 
 
 def slow(name):
-  lm = language_model(name)
-  if not hasattr(lm, 'slow_model'):
-    lm.slow_model = lm.model('eval')
-  return functools.partial(slow_log_probs, lm)
+  return functools.partial(slow_log_probs, language_model(name))
