@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Union
 
 import jax
@@ -54,7 +54,7 @@ class LanguageModel(Sealed):
     model_fn: Builds the layers, given `mode`.
     weights: A layer that has them, or anything that `init_from_file` reads.
     tokenizer: Anything that `tokenizers.load` takes. Without one, use ids.
-    dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
+    dtype: Of matrix products: 'float32', 'tensorfloat32', 'bfloat16' or 'auto'.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
     end_tokens: The ids that end a text; by default the tokenizer's, if any.
     control_codes: Ids that open a text, besides the tokenizer's.
@@ -63,6 +63,7 @@ class LanguageModel(Sealed):
       on, or else all that its layers can.
     trained_length: The tokens in the longest row of training. A run folder
       gives its own.
+    hf_config: An imported model's config files by name, for `export` to repeat.
   """
 
   _settable = ('end_tokens',)
@@ -80,7 +81,9 @@ class LanguageModel(Sealed):
     *,
     max_len: int | None = None,
     trained_length: int | None = None,
+    hf_config: Mapping[str, Any] | None = None,
   ) -> None:
+    self.hf_config = dict(hf_config or {})
     self.quantize = quantising.checked(quantize)
     self.tokenizer = None if tokenizer is None else tokenizers.load(tokenizer)
     if end_tokens is None:
@@ -146,7 +149,7 @@ class LanguageModel(Sealed):
     tokens = session.as_ids(tokens, 'tokens')
     if tokens.ndim != 2 or not tokens.size:
       raise ValueError(f'Expected [batch, length] ids, not {tokens.shape}.')
-    self._lengths.require_prompt(tokens.shape[1], 'Pass fewer.')
+    self._lengths.require_prompt(tokens.shape[1], 'Shorten it.')
     checks.require_known(tokens, self._n_outputs)
     sources = self._sources(source, len(tokens))
     with config.using(self._config):

@@ -33,7 +33,7 @@ def load(
       kept checkpoint.
     n_heads: For a format that does not store it.
     tokenizer: In place of the source's own.
-    dtype: Of matrix products: 'float32', 'bfloat16' or 'auto'.
+    dtype: Of matrix products: 'float32', 'tensorfloat32', 'bfloat16' or 'auto'.
     quantize: 'int8' holds the large matrices in 8 bits.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
     max_len: How many positions the model reads. By default, as many as it was
@@ -56,18 +56,20 @@ def load(
       'max_len': max_len,
       'trained_length': found.length_limit(bindings),
     }
+    saved = found.weights(imports) if bindings else found.read()
     lm: Any
     if found.pretrained or not isinstance(model_fn('eval'), ByteGroupModel):
       lm = LanguageModel(
         model_fn,
-        found.read(),
+        saved,
         found.tokenizer,
         end_tokens=found.end_tokens,
         control_codes=found.control_codes,
+        hf_config=found.hf_config,
         **options,
       )
     elif tokenizer is None:
-      lm = ByteModel(model_fn, found.read(), **options)
+      lm = ByteModel(model_fn, saved, **options)
     else:
       raise ValueError('This model reads text itself, so give no tokenizer.')
     # Only now, since a layer may read a binding when it is first traced.

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from jaxlm.cli import compilation_cache
+
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 mesh: Decorator = click.option(
@@ -47,7 +49,7 @@ beams = click.IntRange(1, 4096)
 _dtype = click.option(
   '--dtype',
   default='float32',
-  type=click.Choice(['float32', 'bfloat16', 'auto']),
+  type=click.Choice(['float32', 'tensorfloat32', 'bfloat16', 'auto']),
   help='Of matrix products.',
 )
 _quantize = click.option(
@@ -89,6 +91,7 @@ def cluster(command: Callable[..., None]) -> Callable[..., None]:
     names = 'coordinator', 'n_hosts', 'host_id', 'cluster'
     given = {name: options.pop(name) for name in names}
     if any(value is not None for value in given.values()):
+      compilation_cache.drop_default()
       from jaxlm import hosts
 
       hosts.join(**given, timeout=timeout)

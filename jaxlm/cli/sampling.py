@@ -35,7 +35,7 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
   '--prompts',
   type=click.Path(exists=True, dir_okay=False, path_type=pathlib.Path),
   metavar='FILE',
-  help='A text with a prompt on each line, or JSON Lines with a field '
+  help='A text with a prompt on each line, or records with a field '
   '"prompt". Prints JSON Lines.',
 )
 @click.option(
@@ -170,13 +170,14 @@ class _Request(NamedTuple):
 def _read(path: pathlib.Path, samples: int) -> list[_Request]:
   from jaxlm.data import shards
 
-  shards.of_file(path)  # It refuses tables, which would pass for lines of text.
   requests = []
   for fields, place, _ in shards.of_file(path, lines=True).read(0):
     if fields.keys() == {'text'}:
       fields = {'prompt': fields['text']}
     known = {key.lower(): value for key, value in fields.items()}
     prompt, n = known.get('prompt', known.get('text')), known.get(_LIMIT)
+    if isinstance(n, str) and (n.isdecimal() or not n):  # A cell of CSV.
+      n = int(n) if n else None
     is_ids = isinstance(prompt, list) and all(type(i) is int for i in prompt)
     if not (is_ids or isinstance(prompt, str)):
       raise ValueError(f'{place}, has no "prompt" that is a text or ids.')

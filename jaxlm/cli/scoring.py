@@ -8,33 +8,62 @@ import click
 
 from jaxlm.cli import options
 
+_text = click.option(
+  '--text',
+  required=True,
+  metavar='FILE',
+  help='A text, or records such as JSON Lines; it may be compressed.',
+)
+_field = click.option(
+  '--field',
+  'fields',
+  multiple=True,
+  default=['text'],
+  help='Of records; repeat it to join several.',
+)
+
 
 @click.command('eval')
-@click.option('--text', required=True, metavar='FILE', help='A UTF-8 text.')
+@_text
+@_field
 @options.source
 @options.max_len
 @options.precision
 @options.mesh
-def evaluate(text: str, **loading: Any) -> None:
-  """Print a model's loss on a text, as JSON."""
-  from jaxlm import data
+def evaluate(text: str, fields: tuple[str, ...], **loading: Any) -> None:
+  """Print a model's loss on a text, or on each record alone, as JSON."""
+  import numpy as np
 
-  contents = data.read_text(text)
-  [scores] = options.language_model(loading).score([contents])
-  if not len(scores):
+  from jaxlm import data
+  from jaxlm.decoding import checks
+
+  documents = data.read_documents(text, fields)
+  lm = options.language_model(loading)
+  tokenizer = checks.required(lm.tokenizer)
+  try:
+    rows = [checks.encode(each, tokenizer) for each in documents]
+  except ValueError as error:
+    raise ValueError(f'{text}: {error}') from None
+  n_bytes = sum(len(each.encode()) for each in documents)
+  if not lm.has_start_token and not tokenizer.conventions.prefix:
+    # Each document's first token has no score, so its bytes do not count.
+    n_bytes -= sum(len(tokenizer.decode(ids[:1]).encode()) for ids in rows)
+  scores = np.concatenate(lm.score(rows))
+  if not len(scores) or n_bytes < 1:
     raise ValueError(f'{text} is too short to score.')
   nats = -float(scores.sum(dtype=float))
   results = {
     'tokens': len(scores),
     'loss': nats / len(scores),
     'perplexity': math.exp(nats / len(scores)),
-    'bits_per_byte': nats / math.log(2) / len(contents.encode()),
+    'bits_per_byte': nats / math.log(2) / n_bytes,
   }
   click.echo(json.dumps(results))
 
 
 @click.command()
-@click.option('--text', required=True, metavar='FILE', help='A UTF-8 text.')
+@_text
+@_field
 @click.option(
   '--code',
   'codes',
@@ -46,11 +75,13 @@ def evaluate(text: str, **loading: Any) -> None:
 @options.max_len
 @options.precision
 @options.mesh
-def attribute(text: str, codes: tuple[str, ...], **loading: Any) -> None:
+def attribute(
+  text: str, fields: tuple[str, ...], codes: tuple[str, ...], **loading: Any
+) -> None:
   """Rank control codes by how well they explain a text, as JSON lines."""
   from jaxlm import data
 
-  contents = data.read_text(text)
+  contents = data.read_text(text, fields)
   for row in options.language_model(loading).attribute(contents, codes or None):
     click.echo(json.dumps(row._asdict(), ensure_ascii=False))
 

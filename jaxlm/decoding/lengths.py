@@ -69,8 +69,9 @@ class Lengths:
     if n_tokens >= self.window:
       start = ' after its start token' * (self.window == self.max_len)
       raise ValueError(
-        f'{n_tokens} tokens do not fit in max_len={self.max_len}: the model '
-        f'reads {self.window - 1}{start}. {remedy}{self.hint}'
+        f'A prompt of {n_tokens} tokens does not fit in '
+        f'max_len={self.max_len}: the model reads {self.window - 1}{start}. '
+        f'{remedy}{self.hint}'
       )
 
   def require_source(self, n_tokens: int, remedy: str) -> None:

@@ -153,7 +153,7 @@ def _forced(prefix: Any, batch_size: int) -> np.ndarray:
 
 def _fitting(model: tl.Layer, prompt: np.ndarray) -> np.ndarray:
   """Refuses rows, each with its start token, that are longer than max_len."""
-  remedy = 'Pass fewer, or use jaxlm.LanguageModel with truncate=True.'
+  remedy = 'Shorten it, or use jaxlm.LanguageModel with truncate=True.'
   Lengths.of(model).require_prompt(prompt.shape[1] - 1, remedy)
   return prompt
 

@@ -1,7 +1,8 @@
 """What every importer gives."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gin
@@ -9,6 +10,7 @@ import gin
 from jaxlm import config, models  # noqa: F401  (Stored configs name them.)
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, runs
+from jaxlm.layers import settings as layer_settings
 from jaxlm.tokenizers import Tokenizer
 
 
@@ -25,6 +27,8 @@ class Source:
     pretrained: Whether the model is from another framework's checkpoint.
     control_codes: The ids that opened its rows in training.
     trained_length: The tokens in its longest row of training, if known.
+    hf_config: The config.json and generation_config.json that the model came
+      with, by those names, for an export to repeat.
   """
 
   describe: Callable[[], str]
@@ -35,6 +39,20 @@ class Source:
   pretrained: bool = False
   control_codes: Sequence[int] = ()
   trained_length: int | None = None
+  hf_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+  def weights(self, imports: Sequence[str] = ()) -> Saved:
+    """`read()`, for a model that may differ from the one that is described.
+
+    If the checkpoint does not record the settings that give its weights their
+    meaning, they are those of the description, so that a change is refused.
+    """
+    saved = self.read()
+    if saved.settings is None:
+      with contextlib.suppress(ValueError):  # There may be no description.
+        model = self.model_fn(imports)(mode='eval')
+        return saved._replace(settings=layer_settings.of(model))
+    return saved
 
   def model_fn(
     self, imports: Sequence[str] = (), bindings: Sequence[str] = ()

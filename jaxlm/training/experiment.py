@@ -107,6 +107,7 @@ class Experiment:
       'control_codes': sorted({*self.control_codes, *inherited}),
       'pretrained': bool(self.source and self.source.pretrained),
       'first_weights': self.first_weights,
+      'hf_config': self.source.hf_config if self.source else {},
       'trained_length': self.trained_length,
     }
 

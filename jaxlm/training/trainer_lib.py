@@ -166,7 +166,7 @@ def train(
 
   def load(source: importers.Source) -> int:
     places = None if use_memory_efficient_trainer else mesh
-    saved = source.read()
+    saved = source.weights(config.imported(gin.config_str()))
     with holding_weights(use_memory_efficient_trainer)():
       files.load(train_model, saved, str(init_checkpoint), True, mesh=places)
       return fine_tuning.fingerprint(train_model)

@@ -86,7 +86,7 @@ def test_a_file_of_prompts(folder):
   def rows(result):
     return list(map(json.loads, result.stdout.splitlines()))
 
-  prompts = ['the', 'the', ' an "a"', ' an "a"']
+  prompts = ['the', 'the', '', '', ' an "a"', ' an "a"']
   options = '--samples', 2, '--batch-size', 3, '--draft', 'lookup'
   assert rows(
     sample('p.txt', 'the\n\n an "a"\n', '--max-new-tokens', 9, *options)
@@ -104,7 +104,7 @@ def test_a_file_of_prompts(folder):
   assert 'JSON Lines' in sample('p.xlsx', 'PK', check=refuse)
   hot = '{"Prompt": "a", "Temperature": 2}'
   assert 'has "temperature"' in sample('p.jsonl', hot, check=refuse)
-  assert 'no prompts' in sample('p.txt', '\n', check=refuse)
+  assert 'no prompts' in sample('p.txt', '', check=refuse)
   assert 'no effect without' in invoke('sample', run, '--samples', 2).stderr
 
 

@@ -72,9 +72,9 @@ def test_logits_predict_the_next_token_up_to_the_limit(name):
     lm.logits(ids(2, tokens.shape[1] + 1))
 
 
-def test_a_long_prompt_keeps_its_end():
+def test_a_truncated_prompt_keeps_its_end():
   lm, prompt = language_model('modern'), ids(100).tolist()
-  assert lm.generate([prompt], 9, temperature=0) == lm.generate(
+  assert lm.generate([prompt], 9, temperature=0, truncate=True) == lm.generate(
     [prompt[-31:]], 9, temperature=0
   )
 

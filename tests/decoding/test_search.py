@@ -90,6 +90,7 @@ def test_a_wide_search_finds_every_sequence_in_order():
 
 def test_beams_are_those_of_transformers():
   lm, cases = jaxlm.load(GPT2), json.loads((IMPORTS / 'beams.json').read_text())
+  lm.end_tokens = []  # Each case was recorded with ends of its own.
   for case in cases:
     penalty, ends = case['length_penalty'], case['ends']
     [beams] = lm.beam_search([case['prompt']], 3, 12, penalty, stop=ends)

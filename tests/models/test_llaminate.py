@@ -111,7 +111,7 @@ def test_generation_equals_rerunning_eval_mode_past_the_context():
     # Random weights give no valid characters, so compare the bytes themselves.
     with pytest.MonkeyPatch.context() as patch:
       patch.setattr(byte_groups, 'to_text', lambda x: bytes(x.tolist()).hex())
-      [found] = lm.generate([prompt], 20, temperature=0)
+      [found] = lm.generate([prompt], 20, temperature=0, truncate=True)
     assert found == np.uint8(groups[1:]).tobytes().hex()[8 * len(prompt) :]
 
 
