@@ -1,5 +1,7 @@
 """Sets JAX up for many small programs, and fails unexpected skips in CI."""
 
+import contextlib
+import gc
 import os
 import pathlib
 
@@ -28,6 +30,8 @@ import pytest
 pytest.register_assert_rewrite('support')
 jax.config.update('jax_num_cpu_devices', 8)
 jax.config.update('jax_default_matmul_precision', 'highest')
+# Tracing makes many objects and little garbage.
+gc.set_threshold(50_000)
 
 from support import skips  # noqa: E402
 
@@ -65,9 +69,8 @@ def _fresh_gin():
   gin.clear_config()
 
 
-@pytest.fixture
-def compilations():
-  """A list that grows whenever a program is compiled or read from the cache."""
+@contextlib.contextmanager
+def _record_compilations():
   events = []
 
   def listen(event, seconds, **details):
@@ -77,3 +80,25 @@ def compilations():
   jax.monitoring.register_event_duration_secs_listener(listen)
   yield events
   jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def compilations():
+  """A list that grows whenever a program is compiled or read from the cache."""
+  with _record_compilations() as events:
+    yield events
+
+
+@pytest.fixture(autouse=True, scope='session')
+def _loaded_programs():
+  with _record_compilations() as events:
+    yield events
+
+
+@pytest.fixture(autouse=True)
+def _unload_programs(_loaded_programs):
+  """Each takes some ten memory maps, and Linux allows a process 65,530."""
+  if len(_loaded_programs) > 2000:
+    _loaded_programs.clear()
+    jax.clear_caches()
+    gc.collect()

@@ -13,18 +13,14 @@ import pytest
 from support.pages import BLOCK, PAGES
 from support.paths import ROOT
 
-LONGER = [pytest.mark.slow]
+# test_install.py runs the README's blocks, from a wheel.
+EXAMPLES = [
+  p for p in PAGES if p.stem != 'README' and BLOCK.search(p.read_text())
+]
 
 
-@pytest.mark.parametrize(
-  'page',
-  [
-    pytest.param(p, marks=LONGER * (p.stem not in ('README', 'layers')))
-    for p in PAGES
-    if BLOCK.search(p.read_text())
-  ],
-  ids=lambda p: p.name,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize('page', EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
   env, names = os.environ | {'XDG_CACHE_HOME': str(tmp_path)}, {}

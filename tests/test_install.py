@@ -11,6 +11,7 @@ from support.pages import BLOCK
 from support.paths import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('kind', ['wheel', 'git'])
 def test_it_runs_outside_the_checkout(kind, tmp_path):
   source, site = tmp_path / 'source', tmp_path / 'site'

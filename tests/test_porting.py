@@ -16,6 +16,7 @@ import pytest
 from support.arrays import assert_same, ids, ready
 from support.decoding import language_model, slow
 from support.paths import GOLDEN, ROOT
+from support.sweeps import sweep
 from support.zoo import tiny_lm
 
 import jaxlm
@@ -48,7 +49,7 @@ def assert_as_recorded(name, printed):
     np.testing.assert_allclose(found[key], expected, 1e-4, 1e-5, err_msg=key)
 
 
-@pytest.mark.parametrize('name', RECORDED)
+@pytest.mark.parametrize('name', sweep(RECORDED, 'custom_layer'))
 def test_a_program_gives_traxs_results(name, tmp_path, monkeypatch, capsys):
   copy_programs(tmp_path, 'jaxlm')
   monkeypatch.chdir(tmp_path)
@@ -76,6 +77,7 @@ def test_they_run_on_trax(tmp_path):
   assert (tmp_path / 'run' / 'model.pkl.gz').exists()
 
 
+@pytest.mark.slow
 def test_the_trainer_takes_traxs_flags_and_gin(tmp_path):
   copy_programs(tmp_path, 'jaxlm')
   run(tmp_path, sys.executable, '-m', 'jaxlm.trainer', *TRAINER)

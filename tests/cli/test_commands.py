@@ -76,6 +76,7 @@ def folder(trained, tmp_path):
   return shutil.copytree(trained, tmp_path / 'copy')
 
 
+@pytest.mark.slow
 def test_a_file_of_prompts(folder):
   run, lm = folder / 'run', jaxlm.load(folder / 'run')
 
@@ -225,6 +226,7 @@ def test_another_experiment_is_refused_with_the_difference(folder):
   assert contents(folder / 'run') == before
 
 
+@pytest.mark.slow
 def test_own_layers_are_checked_and_imported_only_on_request(
   folder, monkeypatch
 ):
@@ -254,6 +256,7 @@ def test_loading_ignores_and_keeps_the_callers_gin(trained):
   assert gin.query_parameter('DecoderLM.ff_activation') is tl.Tanh
 
 
+@pytest.mark.slow
 def test_a_model_from_python_is_not_rebuilt_wrongly(trained, tmp_path):
   config.parse([str(trained / 'tiny.gin')])
   inputs = data.text_inputs(trained / 'text')
@@ -282,6 +285,7 @@ def test_indented_statements_and_includes_keep_their_order(tmp_path):
   }
 
 
+@pytest.mark.slow
 def test_gins_own_entry_point_and_a_second_text_in_one_process(tmp_path):
   bindings = ["text_inputs.tokenizer = 'char'", 'DecoderLM.n_layers = 0']
   gin.parse_config_files_and_bindings(
@@ -331,6 +335,7 @@ def test_every_shipped_config_builds(file):
   assert logits.shape == (2, 8, 8 * group if group else size.get(file, 13))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ('file', 'vocab_size', 'n_weights'),
   [

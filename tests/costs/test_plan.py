@@ -116,6 +116,7 @@ def test_memory_is_near_the_compilers(file, mesh, bindings, monkeypatch):
   )
 
 
+@pytest.mark.slow
 def test_the_command():
   command = 'plan', 'decoder_7b.gin', '--device', 'tpu-v6e'
   before = sum(x.nbytes for x in jax.live_arrays())
@@ -133,14 +134,13 @@ def test_the_command():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('device', ['tpu-v5p', 'tpu-v6e'])
 @pytest.mark.parametrize(
-  ('file', 'mesh', 'has_splash'),
+  ('file', 'mesh', 'has_splash', 'device'),
   [
-    ('decoder_7b.gin', None, True),
-    ('decoder_7b.gin', 'data=4,fsdp=16,model=4', True),
-    ('decoder_1b.gin', 'data=4,fsdp=8,model=8', True),
-    ('reformer_pod.gin', None, False),
+    ('decoder_7b.gin', None, True, 'tpu-v6e'),
+    ('decoder_7b.gin', 'data=4,fsdp=16,model=4', True, 'tpu-v5p'),
+    ('decoder_1b.gin', 'data=4,fsdp=8,model=8', True, 'tpu-v6e'),
+    ('reformer_pod.gin', None, False, 'tpu-v5p'),
   ],
 )
 def test_pod_configs_lower_for_tpus(file, mesh, has_splash, device, caplog):

@@ -88,9 +88,8 @@ def test_mixtures_resume_and_split_over_hosts(tmp_path):
     data.prepared_inputs([folders[1], other], length=4)
 
 
-@pytest.mark.parametrize(
-  'start_token', [pytest.param(True, marks=pytest.mark.slow), False]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize('start_token', [True, False])
 def test_packed_training_scores_each_document_alone(start_token, tmp_path):
   file, run = write(tmp_path / 'a.jsonl', DOCUMENTS), tmp_path / 'run'
   succeed(
@@ -222,6 +221,7 @@ def test_padding_is_traxs():
   assert shapes(strict) == [[(2, 32), (2, 32)], [(2, 40), (2, 33)]]
 
 
+@pytest.mark.slow
 def test_the_batcher_evaluates_each_example_once():
   rng = np.random.default_rng(0)
   rows = [rng.integers(1, 11, n) for n in rng.integers(5, 9, 37)]

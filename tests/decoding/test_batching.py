@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from support.arrays import assert_close, ids, ready
 from support.decoding import language_model, slow
-from support.zoo import MODELS, between_embedding_and_head
+from support.sweeps import sweep
+from support.zoo import CACHE_KINDS, MODELS, between_embedding_and_head
 
 import jaxlm
 from jaxlm import layers as tl
@@ -17,15 +18,6 @@ from jaxlm.decoding import batches, generation, session, speculation
 
 pytestmark = pytest.mark.accelerator
 DECODERS = [name for name in MODELS if name != 'TransformerDecoder']
-
-
-def families(*often, but=()):
-  names = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name not in often))
-    for name in DECODERS
-    if name not in but
-  ]
-  return pytest.mark.parametrize('name', names)
 
 
 def workload(seed, n=7):
@@ -63,7 +55,9 @@ def calls(monkeypatch):
   return watch
 
 
-@families('like GPT-2', 'Transformer', 'Trax-style state')
+@pytest.mark.parametrize(
+  'name', sweep(DECODERS, 'like GPT-2', 'Trax-style state')
+)
 def test_refilled_rows_get_what_they_would_alone(name):
   lm, (prompts, counts) = language_model(name), workload(0)
   options = dict(seed=2, repetition_penalty=1.3, stop=[3], logprobs=1)
@@ -79,6 +73,7 @@ def test_refilled_rows_get_what_they_would_alone(name):
   )
 
 
+@pytest.mark.slow
 def test_refilled_rows_of_many_lengths_slide_their_windows(monkeypatch):
   monkeypatch.setattr(generation, '_READ_AT_ONCE', 32)
   monkeypatch.setattr(generation, '_BATCHES_AT_ONCE', 2)
@@ -125,7 +120,7 @@ def test_a_cache_without_rows_is_refused_and_not_mixed_up():
   assert len(lm.generate([[1], [1]], 2, batch_size=1)) == 2
 
 
-@families('like GPT-2', 'windowed', but=['Trax-style state'])
+@pytest.mark.parametrize('name', sweep(CACHE_KINDS, 'like GPT-2'))
 def test_a_draft_changes_no_token(name, calls):
   lm, (prompts, counts) = language_model(name), workload(1)
   counts[1], draft = 45, draft_of(name, 0.05)  # Past the window.
@@ -149,7 +144,8 @@ def test_a_draft_changes_no_token(name, calls):
   assert {1, 2, 3, 4} <= {n for _, counts in checks for n in counts}
 
 
-@families('modern', but=['Trax-style state'])
+@pytest.mark.slow
+@pytest.mark.parametrize('name', ['modern', 'Reformer', 'GRULM'])
 def test_a_model_accepts_all_its_own_guesses(name, calls):
   lm, checks = language_model(name), calls(batches.Batch, 'verify')
   lm.generate([[1, 2, 3]], 21, draft=lm, draft_length=4)
@@ -166,6 +162,7 @@ def test_look_up_changes_no_token_and_saves_passes(calls):
   assert min(gains) < max(gains) == 8
 
 
+@pytest.mark.slow
 def test_speculative_samples_follow_the_model_and_not_the_draft():
   lm, draft = language_model('modern'), draft_of('modern', 0.3)
   pairs = np.array(
@@ -193,6 +190,7 @@ def test_look_up_continues_the_latest_longest_match(seed):
     assert speculation.look_up(text, 5).tolist() == expected
 
 
+@pytest.mark.slow
 def test_on_a_mesh():
   if jax.device_count() < 4:
     pytest.skip('It needs 4 devices.')

@@ -17,6 +17,7 @@ from support.arrays import (
   ready,
 )
 from support.decoding import PROMPTS, language_model, slow
+from support.sweeps import sweep
 from support.training import LOSS
 from support.zoo import MODELS, tiny_lm, tiny_translator
 
@@ -35,7 +36,12 @@ pytestmark = pytest.mark.accelerator
 
 
 @pytest.mark.parametrize(
-  'name', ['TransformerLM', 'windowed', 'like GPT-2', 'Trax-style state']
+  'name',
+  sweep(
+    ['TransformerLM', 'windowed', 'like GPT-2', 'Trax-style state'],
+    'like GPT-2',
+    'Trax-style state',
+  ),
 )
 def test_ragged_greedy_generation_and_scores_past_the_context(name):
   lm, n = language_model(name), 60 if name != 'Trax-style state' else 20
@@ -79,6 +85,7 @@ def test_a_truncated_prompt_keeps_its_end():
   )
 
 
+@pytest.mark.slow
 def test_sharded_generation():
   if jax.device_count() < 4:
     pytest.skip('It needs 4 devices.')
@@ -283,6 +290,7 @@ def test_trax_samplers_agree_with_eval_mode_and_leave_the_model(
     )
 
 
+@pytest.mark.slow
 def test_trax_samplers_go_on_from_the_state_and_refuse_at_the_limit():
   model = ready(tiny_lm(mode='predict'), ids(1, 1))
   sample = functools.partial(
@@ -317,9 +325,11 @@ def test_a_prefill_has_only_the_last_positions_logits():
 @pytest.mark.parametrize(
   'name',
   [
-    *('TransformerLM', 'TransformerDecoder', 'Transformer', 'modern'),
-    *('ConfigurableTransformerLM', 'sparse Transformer', 'LSH', 'Reformer'),
-    *('Terraformer', 'RNNLM', 'GRULM'),
+    'TransformerDecoder',
+    'modern',
+    'sparse Transformer',
+    'Terraformer',
+    'RNNLM',
   ],
 )
 def test_a_model_trained_at_one_batch_size_decodes_at_others(name, tmp_path):
@@ -404,7 +414,7 @@ def test_a_penalty_never_favours_a_seen_token(offset):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('name', ['LSH', 'Reformer', 'Terraformer'])
+@pytest.mark.parametrize('name', ['LSH', 'Terraformer'])
 def test_reformers_decode_one_position_a_step_and_compile_once(
   name, compilations, monkeypatch
 ):

@@ -11,6 +11,7 @@ from support.arrays import assert_close, assert_within, ids, ready
 from support.commands import invoke, succeed
 from support.decoding import PROMPTS, language_model
 from support.paths import IMPORTS
+from support.sweeps import sweep
 from support.zoo import MODELS, TINY, tiny_lm
 
 import jaxlm
@@ -32,7 +33,12 @@ def rescored(lm, prompt, rows):
 
 
 @pytest.mark.parametrize(
-  'name', ['like GPT-2', 'Transformer', 'LSH', 'Trax-style state']
+  'name',
+  sweep(
+    ['like GPT-2', 'Transformer', 'LSH', 'Trax-style state'],
+    'like GPT-2',
+    'Transformer',
+  ),
 )
 def test_beams_score_as_in_eval_and_ignore_their_neighbours(name):
   lm, prompts = language_model(name), [[3, 1, 4, 7, 1], [2], [5, 6]]
@@ -50,6 +56,7 @@ def test_beams_score_as_in_eval_and_ignore_their_neighbours(name):
   assert [b.output for b in again] == [b.output for b in results[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('window', [None, 16])
 def test_long_beams_keep_their_own_caches(window):
   model_fn = functools.partial(MODELS['modern'], max_len=96, window=window)
@@ -71,6 +78,7 @@ def test_width_one_is_greedy():
     assert [best.output for [best] in beams] == greedy
 
 
+@pytest.mark.slow
 def test_a_wide_search_finds_every_sequence_in_order():
   model_fn = functools.partial(models.TransformerLM, 4, n_layers=1, **TINY)
   lm = jaxlm.LanguageModel(
@@ -88,6 +96,7 @@ def test_a_wide_search_finds_every_sequence_in_order():
     assert [beam.output for beam in beams] == best
 
 
+@pytest.mark.slow
 def test_beams_are_those_of_transformers():
   lm, cases = jaxlm.load(GPT2), json.loads((IMPORTS / 'beams.json').read_text())
   lm.end_tokens = []  # Each case was recorded with ends of its own.
@@ -152,6 +161,7 @@ def test_log_probabilities_are_the_models_own():
     assert_close(np.array([*tokens[2].top.values()]), log_probs)
 
 
+@pytest.mark.slow
 def test_the_command_prints_beams_and_log_probabilities():
   lm, command = (
     jaxlm.load(GPT2),
@@ -170,12 +180,10 @@ def test_the_command_prints_beams_and_log_probabilities():
   )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ('name', 'expected'),
-  [
-    ('modern', [16, 32]),
-    pytest.param('Terraformer', [32, 64], marks=pytest.mark.slow),
-  ],
+  [('modern', [16, 32]), ('Terraformer', [32, 64])],
 )
 def test_a_cache_that_grows_gives_the_same_tokens(name, expected, monkeypatch):
   model_fn, x = functools.partial(MODELS[name], max_len=128), ids(1, 2)

@@ -12,6 +12,7 @@ from support.commands import refuse, succeed
 from support.decoding import language_model
 from support.exports import SERVERS, expected, in_transformers, own_model, serve
 from support.paths import IMPORTS
+from support.sweeps import covering, sweep
 from support.zoo import MODELS, tiny_lm
 
 import jaxlm
@@ -38,23 +39,23 @@ def requests(longest):
   ]
 
 
-EVERY = [
-  pytest.param(kind, name, marks=[] if quick else [pytest.mark.slow])
-  for kind in SERVERS
-  for name in MODELS
-  if name != 'TransformerDecoder'  # It has no output layer.
-  for quick in [kind == 'stablehlo' and name in ('LSH', 'Transformer')]
-]
+# A SavedModel wraps the same program, and TensorFlow is slow to start.
+EVERY = covering(
+  [name for name in MODELS if name != 'TransformerDecoder'],  # It has no head.
+  ['stablehlo'],
+  *((name, 'savedmodel') for name in ('Transformer', 'LSH', 'RNNLM')),
+)
 
 
-@pytest.mark.parametrize(('kind', 'name'), EVERY)
+@pytest.mark.slow
+@pytest.mark.parametrize(('name', 'kind'), EVERY)
 def test_every_model_exports(kind, name, tmp_path):
   lm, batch = language_model(name), requests(25)
   export.save(lm, tmp_path, kind)
   assert serve(kind, tmp_path, batch) == [expected(lm, **r) for r in batch]
 
 
-@pytest.mark.parametrize('kind', SERVERS)
+@pytest.mark.parametrize('kind', sweep(SERVERS, 'stablehlo'))
 def test_a_pretrained_model_serves_ends_and_refuses(kind, tmp_path):
   source = IMPORTS / 'llama3_sharded' / 'checkpoint'
   succeed('export', source, tmp_path / 'out', '--format', kind, '--max-len', 60)

@@ -91,6 +91,7 @@ def test_weights_arrive_sharded_and_narrow():
   assert abs(lm.logits(io['tokens']) - io['logits']).mean() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != 'linux', reason='It reads /proc.')
 @pytest.mark.parametrize(
   ('dtype', 'call'),
@@ -444,11 +445,12 @@ def test_convert_keeps_the_model_its_tokenizer_and_its_end(text, tmp_path):
   assert 'has no tokenizer' in refuse(*command)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ('config', 'case', 'heads'),
   [
     ('finetune.gin', 'megatron_v1_zip', ['--n-heads', 4]),
-    pytest.param('quickstart.gin', 'hf_ctrl', [], marks=pytest.mark.slow),
+    ('quickstart.gin', 'hf_ctrl', []),
   ],
 )
 def test_fine_tuning_starts_from_the_source_and_resumes(
@@ -488,6 +490,7 @@ def test_fine_tuning_starts_from_the_source_and_resumes(
   assert_close(jaxlm.load(run).score(['the']), original.score(['the']), 1e-4)
 
 
+@pytest.mark.slow
 def test_fine_tuning_from_python_leaves_gin_as_it_was(text):
   inputs = jaxlm.data.text_inputs(text, 'char', batch_size=8, length=8)
   loop = trainer_lib.train(

@@ -66,6 +66,7 @@ def test_models(name):
   assert_close(outputs(model, io)[rows], io['output_0'][rows], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ('name', 'warning'),
   [
@@ -83,6 +84,7 @@ def test_weights_that_trax_used_otherwise_load_with_a_warning(name, warning):
   assert shapes == case['flat_weight_shapes']
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('name', ['transformerlm', 'transformer'])
 @pytest.mark.parametrize('mode', ['predict', 'eval'])
 def test_trained_checkpoints_decode(name, mode):
@@ -138,6 +140,7 @@ def test_three_loop_steps():
   assert_close(model(io['input_0']), io['output_0'], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   'program', [trax_programs.run_layers, trax_programs.run_optimizers]
 )

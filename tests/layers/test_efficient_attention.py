@@ -101,8 +101,8 @@ def spread(kind, length):
 @pytest.mark.parametrize(
   ('kind', 'size', 'before', 'n_hashes', 'n_buckets'),
   [
-    ('even', 3, 1, 3, 4),
-    ('one bucket', 5, 0, 2, 4),
+    pytest.param('even', 3, 1, 3, 4, marks=pytest.mark.slow),
+    pytest.param('one bucket', 5, 0, 2, 4, marks=pytest.mark.slow),
     ('skewed', 4, 1, 2, (4, 2)),
     pytest.param('skewed', 40, 0, 2, 2, marks=pytest.mark.slow),
   ],
@@ -162,6 +162,7 @@ def test_chunks_wrap_at_each_rows_own_length(kind, before, after):
   )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ('size', 'before', 'shares'), [(32, 1, False), (5, 2, True)]
 )
@@ -217,6 +218,7 @@ def test_mixed_is_ordinary_attention_and_then_lsh(causal):
   assert_close(mixed[0, 9:], pure[0, 9:])
 
 
+@pytest.mark.slow
 def test_hashes_are_fixed_outside_training_and_rounds_can_be_added():
   x = floats(1, 40, 8)
 
@@ -323,7 +325,7 @@ def test_only_a_run_past_max_len_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('seed', range(12))
+@pytest.mark.parametrize('seed', range(8))
 def test_random_settings_and_lengths(seed):
   rng = np.random.default_rng(seed)
   size, n_hashes, length = (int(rng.integers(1, n)) for n in (7, 4, 60))

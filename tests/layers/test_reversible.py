@@ -139,6 +139,7 @@ def test_own_layers_shared_weights_state_and_masks(platform, monkeypatch):
   assert_close(jax.jit(stack.reverse)(y, *values, state, KEY)[0], x[0], 1e-4)
 
 
+@pytest.mark.slow
 def test_activation_memory_is_flat_in_depth():
   def temporaries(n_layers):
     tokens = ids(1, 4096)
@@ -158,6 +159,7 @@ def test_activation_memory_is_flat_in_depth():
   assert temporaries(12) < 1.1 * temporaries(2)
 
 
+@pytest.mark.slow
 def test_chunked_feed_forward_and_attention_change_nothing_but_memory():
   tokens, results = ids(4, 31), []
   for size in (0, 2):
@@ -202,9 +204,8 @@ def test_a_loss_that_mixes_positions_is_not_chunked():
     )
 
 
-@pytest.mark.parametrize(
-  'n_devices', [1, pytest.param(2, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize('n_devices', [1, 2])
 def test_three_steps_match_the_plain_trainer(n_devices):
   if n_devices > jax.device_count():
     pytest.skip('It needs two devices.')
@@ -294,6 +295,7 @@ def loop(folder=None, batches=None, **options):
   return training.Loop(tied_lm(), task, None, evaluation, folder, **options)
 
 
+@pytest.mark.slow
 def test_a_loop_trains_shared_weights_a_layer_at_a_time_and_resumes(tmp_path):
   plain = loop()
   plain.run(4)

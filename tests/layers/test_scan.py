@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from support.arrays import assert_close, assert_same, lm_batches
+from support.sweeps import covering, sweep
 from support.training import KEY, LOSS, MIXED, three_steps, trainer_for
 from support.zoo import MODELS, decoder, lsh
 
@@ -66,6 +67,9 @@ CASES = {
   ),
   'RNN': (MODELS['RNNLM'], 'No blocks'),
 }
+PAIRS = covering(
+  CASES, ['data=1'], *((name, MIXED) for name in ('cycle', 'Reformer'))
+)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -74,24 +78,18 @@ def plain(name):
   return three_steps(CASES[name][0], 'data=1')
 
 
-@pytest.mark.parametrize('name', [*[*CASES][:2], *map(slow, [*CASES][2:])])
-@pytest.mark.parametrize('mesh', ['data=1', slow(MIXED)])
+@pytest.mark.parametrize(('name', 'mesh'), sweep(PAIRS, ('decoder', 'data=1')))
 def test_scan_with_dropout(name, mesh):
   model_fn, news = CASES[name]
   assert news in trainer_for(model_fn, mesh, scan=True)[0].describe()
   assert_close(three_steps(model_fn, mesh, scan=True), plain(name))
 
 
-@pytest.mark.slow
-def test_reversible_scan_on_a_mesh():
-  test_scan_with_dropout('Reformer', MIXED)
-
-
 @pytest.mark.parametrize(
   ('name', 'remat', 'scan'),
   [
     ('decoder', 'full', True),
-    ('own blocks', 'matmuls', False),
+    slow('own blocks', 'matmuls', False),
     slow('sparse', 'full', False),
     slow('translator', jax.checkpoint_policies.dots_saveable, True),
   ],
@@ -112,15 +110,16 @@ def frozen_block():
   )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   'make',
   [
     lambda: optimizers.Adafactor(clip_grad_norm=0.1),
     lambda: optimizers.Muon(dtype='float32'),
     frozen_block,
-    slow(lambda: optimizers.SM3(second_moment_averaging=0.9)),
-    slow(lambda: optimizers.AdamW(0.01, 0.5, decay_vectors=False, eps=1e-3)),
-    slow(lambda: optimizers.Muon(adam_weights='head|block_1', dtype='float32')),
+    lambda: optimizers.SM3(second_moment_averaging=0.9),
+    lambda: optimizers.AdamW(0.01, 0.5, decay_vectors=False, eps=1e-3),
+    lambda: optimizers.Muon(adam_weights='head|block_1', dtype='float32'),
   ],
 )
 def test_an_optimizer_sees_one_block_at_a_time(make):
@@ -135,6 +134,7 @@ def test_an_optimizer_sees_one_block_at_a_time(make):
   assert_close(*results)
 
 
+@pytest.mark.slow
 def test_the_blocks_still_hold_the_weights():
   trainer, batch = trainer_for(own_blocks, 'data=1', scan=True)
   model = trainer.model_with_loss
@@ -202,6 +202,7 @@ def test_a_program_is_as_long_for_any_depth():
   assert n_lines(12) < 1.01 * n_lines(4)
 
 
+@pytest.mark.slow
 def test_remat_lowers_compiled_memory():
   def scratch(remat):
     model_fn = functools.partial(decoder, n_layers=8, max_len=128)
@@ -215,7 +216,9 @@ def test_remat_lowers_compiled_memory():
   assert all(a < 0.9 * b for a, b in itertools.pairwise(sizes))
 
 
-@pytest.mark.parametrize('name', ['like GPT-2', 'like CTRL'])
+@pytest.mark.parametrize(
+  'name', sweep(['like GPT-2', 'like CTRL'], 'like GPT-2')
+)
 def test_a_loss_in_chunks_never_has_all_the_logits(name):
   def build(**options):
     model = MODELS[name](vocab_size=77, n_layers=1)

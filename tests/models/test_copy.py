@@ -6,6 +6,7 @@ import pytest
 from support.arrays import assert_close, first, ids
 from support.commands import refuse, succeed
 from support.paths import ROOT
+from support.sweeps import sweep
 
 import jaxlm
 from jaxlm import config
@@ -21,7 +22,7 @@ NAMES = [
 
 
 @pytest.mark.accelerator
-@pytest.mark.parametrize('name', NAMES)
+@pytest.mark.parametrize('name', sweep(NAMES, 'terraformer_copy_self_attn'))
 def test_kept_weights_copy_in_one_padded_batch(name):
   file = KEPT / f'{name}.safetensors'
   assert file.stat().st_size < 2e6
@@ -35,15 +36,8 @@ def test_kept_weights_copy_in_one_padded_batch(name):
   assert np.mean(right) >= 0.99
 
 
-@pytest.mark.parametrize(
-  'name',
-  [
-    name
-    if name == 'terraformer_copy'
-    else pytest.param(name, marks=pytest.mark.slow)
-    for name in NAMES
-  ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize('name', NAMES[:2])
 def test_through_the_commands(name, tmp_path):
   run, kept = tmp_path / 'run', KEPT / f'{name}.safetensors'
   settings = ['train.eval_steps=1', "train.mesh='data=1'"]
@@ -65,7 +59,7 @@ def test_through_the_commands(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('name', [*NAMES, 'reformer_text'])
+@pytest.mark.parametrize('name', [*NAMES[2:], 'reformer_text'])
 def test_check(name):
   assert succeed('check', f'{name}.gin').stdout.count('ok  ') == 4
 

@@ -1,30 +1,46 @@
 """Eval equals predict, for every model of the zoo."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.arrays import assert_close, floats, ids, ready
+from support.sweeps import covering, sweep
 from support.training import MIXED
-from support.zoo import MODELS, SIZE, RunningMean, chunked, decoder, every_model
+from support.zoo import MODELS, SIZE, RunningMean, chunked, decoder
 
 from jaxlm import layers as tl
 from jaxlm import models, testing
 
 pytestmark = pytest.mark.accelerator
-MESHES = 'data=4', 'fsdp=4', 'model=2', 'model=8', MIXED
-OFTEN_SHARDED = (
-  'modern',
-  'like GPT-2',
-  'Transformer',
-  'LSH',
-  'sparse Terraformer',
+MESHES = MIXED, 'model=8', 'fsdp=4', 'model=2', 'data=4'
+SHARDED = covering(
+  MODELS,
+  MESHES,
+  *(
+    (name, MIXED)
+    for name in ('modern', 'LSH', 'Terraformer', 'sparse Terraformer')
+  ),
 )
 
 
-@every_model
+@pytest.mark.parametrize(
+  'name',
+  sweep(
+    MODELS,
+    'TransformerLM',
+    'windowed',
+    'like GPT-2',
+    'own layer',
+    'Trax-style state',
+    'ReformerLM',
+    'LSH',
+    'RNNLM',
+  ),
+)
 def test_on_one_device(name):
   gaps = testing.assert_eval_equals_predict(MODELS[name], length=300)
   assert len(gaps) == 3 - (name == 'Trax-style state')
@@ -32,14 +48,7 @@ def test_on_one_device(name):
 
 
 @pytest.mark.parametrize(
-  ('name', 'mesh'),
-  [
-    pytest.param(
-      n, m, marks=[pytest.mark.slow] * (n not in OFTEN_SHARDED or m != MIXED)
-    )
-    for n in MODELS
-    for m in MESHES
-  ],
+  ('name', 'mesh'), sweep(SHARDED, ('sparse Terraformer', MIXED))
 )
 def test_sharded(name, mesh):
   if jax.device_count() < 8:
@@ -48,24 +57,19 @@ def test_sharded(name, mesh):
   assert max(gaps.values()) < 1e-5
 
 
-@every_model
+@pytest.mark.parametrize('name', sweep(MODELS, 'modern', 'Transformer', 'LSH'))
 def test_causal(name):
   assert testing.assert_causal(MODELS[name]) < 1e-6
 
 
-_ALWAYS_PACKED = {
-  *('TransformerLM', 'windowed', 'like GPT-2', 'convolutions', 'ReformerLM'),
-  *('LSH', 'mixed LSH', 'RNNLM', 'Transformer'),
-}
+# These two ignore segments.
+PACKED = [
+  name for name in MODELS if name not in ('own layer', 'Trax-style state')
+]
 
 
 @pytest.mark.parametrize(
-  'name',
-  [
-    pytest.param(name, marks=() if name in _ALWAYS_PACKED else pytest.mark.slow)
-    for name in MODELS
-    if name not in ('own layer', 'Trax-style state')  # They ignore segments.
-  ],
+  'name', sweep(PACKED, 'windowed', 'Transformer', 'convolutions', 'RNNLM')
 )
 def test_packed_and_padded_rows_give_what_each_document_gives_alone(name):
   if (model := MODELS[name](mode='eval')).n_in > 1:
@@ -94,9 +98,14 @@ def test_source_padding_changes_nothing():
   assert_close(encoder(padded), encoder(source))
 
 
-@pytest.mark.parametrize('prefill', [[7], [8], [9], [25], [3, 4], [9, 16]])
 @pytest.mark.parametrize(
-  'kind', ['window', pytest.param('chunks', marks=pytest.mark.slow)]
+  ('prefill', 'kind'),
+  sweep(
+    itertools.product(
+      [[7], [8], [9], [25], [3, 4], [9, 16]], ['window', 'chunks']
+    ),
+    ([9, 16], 'window'),
+  ),
 )
 def test_a_ring_that_wraps(prefill, kind):
   x = floats(2, sum(prefill) + 20, 8)
@@ -111,6 +120,7 @@ def test_a_ring_that_wraps(prefill, kind):
   assert max(leaf.size for leaf in jax.tree.leaves(stepwise.state)) == 2 * 8 * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ('dtype', 'bound'), [(None, 1e-5), (jnp.bfloat16, 0.1)]
 )
@@ -160,12 +170,15 @@ def with_fault(layer, start_token):
 
 @pytest.mark.parametrize(
   ('layer', 'how', 'start_token'),
-  [
-    (Forgetful, 'token by token', True),
-    (Forgetful, 'token by token', False),
-    (OneTokenAtATime, 'in uneven chunks', True),
+  sweep(
+    [
+      (Forgetful, 'token by token', True),
+      (Forgetful, 'token by token', False),
+      (OneTokenAtATime, 'in uneven chunks', True),
+      (ReadsPadding, 'with ragged', True),
+    ],
     (ReadsPadding, 'with ragged', True),
-  ],
+  ),
 )
 def test_a_broken_layer_is_named(layer, how, start_token):
   name = layer.__name__
@@ -181,6 +194,7 @@ def test_a_leak_from_the_future_is_named(start_token):
     testing.assert_causal(with_fault(Peeks, start_token))
 
 
+@pytest.mark.slow
 def test_a_late_fault_and_a_leak_in_training_alone_are_found():
   def attention(d_model, mode, **options):
     options['window'] = 32 if mode == 'predict' else None

@@ -115,6 +115,7 @@ def test_generation_equals_rerunning_eval_mode_past_the_context():
     assert found == np.uint8(groups[1:]).tobytes().hex()[8 * len(prompt) :]
 
 
+@pytest.mark.slow
 def test_korean_emoji_and_code_come_back_unchanged(tmp_path):
   texts = ['하늘은 파랗다 🙂', 'def f(x):\n\treturn 👩‍💻']
   file, run = (

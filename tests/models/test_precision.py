@@ -1,14 +1,13 @@
 """Weights in 8 bits and products in bfloat16."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
 from support.arrays import assert_close, floats, ids, ready
 from support.exports import SERVERS, expected, serve
+from support.sweeps import covering, sweep
 from support.training import MIXED
-from support.zoo import MODELS
+from support.zoo import CACHE_KINDS, MODELS
 
 import jaxlm
 from jaxlm import export
@@ -17,7 +16,6 @@ from jaxlm.kernels import hardware, int8
 from jaxlm.layers import tree
 
 pytestmark = pytest.mark.accelerator
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize('platform', ['cpu', 'gpu'])
@@ -63,12 +61,10 @@ def round_in_numpy(model):
 
 
 SMOOTH = ['modern', 'like GPT-2', 'ReformerLM', 'RNNLM']
-OTHERS = MODELS.keys() - {*SMOOTH, 'TransformerDecoder'}
+DECODERS = [name for name in MODELS if name != 'TransformerDecoder']
 
 
-@pytest.mark.parametrize(
-  'name', [*SMOOTH[1:], *map(slow, sorted({'modern', *OTHERS}))]
-)
+@pytest.mark.parametrize('name', sweep(DECODERS, 'like GPT-2'))
 def test_eval_equals_predict_in_int8(name):
   exact, lm, tokens, source = pair(name, quantize='int8')
   prompts = source.get('source', tokens).tolist()
@@ -87,10 +83,9 @@ def test_eval_equals_predict_in_int8(name):
     assert sum(w.size for w in matrices) > 0.7 * tl.n_weights(exact.model())
 
 
-@pytest.mark.parametrize('quantize', [None, slow('int8')])
 @pytest.mark.parametrize(
-  'name',
-  ['like GPT-2', *map(slow, sorted({*SMOOTH, *OTHERS} - {'like GPT-2'}))],
+  ('name', 'quantize'),
+  sweep(covering(CACHE_KINDS, [None, 'int8']), ('like GPT-2', None)),
 )
 def test_eval_equals_predict_in_bfloat16_at_batch_one(name, quantize):
   _, lm, tokens, source = pair(name, dtype='bfloat16', quantize=quantize)
@@ -100,7 +95,8 @@ def test_eval_equals_predict_in_bfloat16_at_batch_one(name, quantize):
   np.testing.assert_allclose([t.log_prob for t in drawn], scores[-6:], 0, 0.1)
 
 
-@pytest.mark.parametrize('name', ['like GPT-2', slow('ReformerLM')])
+@pytest.mark.slow
+@pytest.mark.parametrize('name', ['like GPT-2', 'ReformerLM'])
 def test_int8_on_a_mesh(name):
   if jax.device_count() < 8:
     pytest.skip('It needs 8 devices.')
@@ -111,7 +107,8 @@ def test_int8_on_a_mesh(name):
     assert w.dtype != np.int8 or 4 * w.addressable_shards[0].data.size == w.size
 
 
-@pytest.mark.parametrize('kind', [*map(slow, SERVERS)])
+@pytest.mark.slow
+@pytest.mark.parametrize('kind', SERVERS)
 def test_int8_exports(kind, tmp_path):
   _, lm, tokens, _ = pair('like GPT-2', quantize='int8')
   export.save(lm, tmp_path, kind)

@@ -49,6 +49,7 @@ def test_a_step_is_gradient_descent_and_shows_in_the_sublayers():
   )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('mesh', [None, 'fsdp=8', 'data=2,fsdp=2,model=2'])
 def test_any_mesh_gives_what_one_device_gives(mesh):
   sharded = trainer(optimizers.Momentum(0.1), mesh=mesh)
@@ -77,6 +78,7 @@ def test_microbatches_are_weighted_by_their_tokens(mesh):
   assert_close(parts, train(trainer(), batch, 1), 1e-6)
 
 
+@pytest.mark.slow
 def test_microbatches_lower_compiled_memory():
   def scratch(t, batch=next(lm_batches(256, 32))):
     step = t.trace(batch).lower()
@@ -166,6 +168,7 @@ class Sign(optimizers.Optimizer):
     return weights - opt_params['learning_rate'] * jnp.sign(grads), slots + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   'optimizer',
   [

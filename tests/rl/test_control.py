@@ -94,6 +94,7 @@ def test_the_inner_model_runs_alone(n_layers, n_actions):
     assert_close(outputs.reshape(2, 4, 5, 5)[:, :, :4], logits)
 
 
+@pytest.mark.slow
 def test_a_time_series_is_learned():
   inner = functools.partial(models.TransformerLM, n_layers=0, **TINY)
   series = np.tile(np.float32([0.1, 0.9]), (8, 3))
@@ -104,6 +105,7 @@ def test_a_time_series_is_learned():
   assert_same(logits.argmax(-1), symbols)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('two_towers', [False, True])
 @pytest.mark.parametrize('vocab_size', [None, 4])
 def test_policies_are_causal_and_are_saved(vocab_size, two_towers, tmp_path):
@@ -203,6 +205,7 @@ def test_a_serialized_schedule_with_two_towers_samples(tmp_path):
   assert rates[0] == rates[1] and len(set(rates)) > 1
 
 
+@pytest.mark.slow
 def test_a_policy_steers_a_loop_across_a_restart(tmp_path):
   configs = [
     ('learning_rate', 0.01, (1e-9, 1.0), False),

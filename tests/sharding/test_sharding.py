@@ -17,6 +17,7 @@ from support.arrays import (
   lm_batches,
 )
 from support.commands import logged, refuse, succeed
+from support.sweeps import covering, sweep
 from support.training import KEY, LOSS, MIXED, three_steps, trainer_for
 from support.zoo import MODELS, decoder, tiny_lm
 
@@ -29,25 +30,17 @@ from jaxlm.supervised import trainer_lib, training
 MESHES = 'data=8', 'fsdp=8', 'model=8', 'fsdp=4,model=2', MIXED
 
 
-@functools.cache
-def on_one_device(name):
-  return three_steps(MODELS[name], 'data=1')
-
-
 FAMILIES = [n for n in MODELS if n not in ('TransformerDecoder', 'long')]
-ALWAYS = {('modern', 'model=8'), ('LSH', MIXED), ('like GPT-2', MIXED)}
-
-
-@pytest.mark.parametrize(
-  ('name', 'mesh'),
-  [
-    pytest.param(n, m, marks=[pytest.mark.slow] * ((n, m) not in ALWAYS))
-    for n in FAMILIES
-    for m in MESHES
-  ],
+PAIRS = covering(
+  FAMILIES, MESHES, ('modern', 'model=8'), ('LSH', MIXED), ('like GPT-2', MIXED)
 )
+
+
+@pytest.mark.parametrize(('name', 'mesh'), sweep(PAIRS, ('like GPT-2', MIXED)))
 def test_each_mesh_trains_as_one_device_does(name, mesh):
-  assert_close(three_steps(MODELS[name], mesh), on_one_device(name))
+  assert_close(
+    three_steps(MODELS[name], mesh), three_steps(MODELS[name], 'data=1')
+  )
 
 
 WIDE = functools.partial(
@@ -61,7 +54,8 @@ def bytes_on_a_device(arrays):
 
 
 @pytest.mark.parametrize(
-  ('mesh', 'n_parts'), [('data=8', 1), ('fsdp=8', 8), (MIXED, 4)]
+  ('mesh', 'n_parts'),
+  sweep([('data=8', 1), ('fsdp=8', 8), (MIXED, 4)], (MIXED, 4)),
 )
 def test_weights_and_slots_are_drawn_and_restored_in_parts(
   mesh, n_parts, tmp_path, monkeypatch
@@ -111,9 +105,18 @@ def whole_matrices(model):
   }
 
 
-@pytest.mark.parametrize('mesh', ['data=8', 'data=2,model=4', 'fsdp=4,model=2'])
 @pytest.mark.parametrize(
-  'name', ['wide', pytest.param('LSH', marks=pytest.mark.slow)]
+  ('name', 'mesh'),
+  sweep(
+    [
+      ('wide', 'data=8'),
+      ('wide', 'data=2,model=4'),
+      ('wide', 'fsdp=4,model=2'),
+      ('LSH', 'data=2,model=4'),
+      ('LSH', 'fsdp=4,model=2'),
+    ],
+    ('wide', 'fsdp=4,model=2'),
+  ),
 )
 def test_a_step_gathers_weights_only_over_fsdp(name, mesh):
   model_fn = (
@@ -130,9 +133,9 @@ def test_a_step_gathers_weights_only_over_fsdp(name, mesh):
   assert not [shape for shape in found if 14 in shape]  # Nor activations.
 
 
-@pytest.mark.parametrize('mesh', ['data=2,model=4', MIXED])
 @pytest.mark.parametrize(
-  'name', ['wide', pytest.param('LSH', marks=pytest.mark.slow)]
+  ('name', 'mesh'),
+  sweep([('wide', MIXED), ('LSH', 'data=2,model=4')], ('wide', MIXED)),
 )
 def test_decoding_splits_the_cache_and_gathers_none_of_it(name, mesh):
   model_fn = (
@@ -164,6 +167,7 @@ def test_an_axis_that_does_not_divide_is_replicated_and_logged(caplog):
   ]
 
 
+@pytest.mark.slow
 def test_rules_come_from_gin():
   gin.bind_parameter('weight_sharding.rules', {'mlp': ('data', 'model')})
   trainer, batch = trainer_for(WIDE, MIXED, optax.sgd(0.1))
@@ -178,6 +182,7 @@ def test_rules_come_from_gin():
     trainer_for(WIDE, MIXED)
 
 
+@pytest.mark.slow
 def test_a_callers_own_transforms_of_a_model_on_a_mesh():
   model, tokens = WIDE(mode='eval', zero_init=False), ids(8, 4)
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
@@ -124,6 +126,10 @@ def training(folder, run, *args, n_hosts=1, n_devices=1, env=None):
     for host in hosts:
       host.kill()
       host.wait()
+  for host in hosts:
+    log = host.log.replace(str(folder), '')
+    warns = re.search('leak|resource_tracker|ResourceWarning', log)
+    assert not warns or host.returncode not in (0, -signal.SIGTERM), log
   sessions = {host.pid for host in hosts}
   for process in psutil.process_iter():
     with contextlib.suppress(OSError):

@@ -3,7 +3,6 @@
 import functools
 
 import jax.numpy as jnp
-import pytest
 
 from jaxlm import layers as tl
 from jaxlm import models
@@ -171,9 +170,6 @@ MODELS = {
   ),
   'RNNLM': functools.partial(models.RNNLM, 12, 16),
   'GRULM': functools.partial(models.GRULM, 12, 16),
-}
-# Too slow for every run: other settings, and lengths at which bands are used.
-SLOW = {
   'ConfigurableTransformerLM': functools.partial(
     models.ConfigurableTransformerLM,
     attention_type=[tl.CausalAttention, lsh(n_chunks_before=0, n_hashes=3)],
@@ -203,7 +199,9 @@ SLOW = {
     double_after_layer=2,
   ),
 }
-every_model = pytest.mark.parametrize(
-  'name', [*MODELS, *(pytest.param(n, marks=pytest.mark.slow) for n in SLOW)]
+# One model for each kind of cache, for tests that are too long to run on all.
+CACHE_KINDS = (
+  *('like GPT-2', 'windowed', 'Transformer', 'convolutions', 'shared block'),
+  *('own layer', 'ReformerLM', 'LSH', 'mixed LSH', 'sparse Terraformer'),
+  'RNNLM',
 )
-MODELS |= SLOW

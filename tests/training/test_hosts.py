@@ -287,21 +287,3 @@ def test_a_run_in_a_bucket(folder):
 def test_incomplete_flags_are_refused(options, tmp_path):
   command = 'train', 'quickstart.gin', '--output-dir', tmp_path
   assert 'ADDRESS:PORT' in refuse(*command, *options.split())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize('interrupted', [False, True])
-def test_two_hosts_leave_nothing_and_warn_of_no_leak(interrupted, tmp_path):
-  prepared(tmp_path, DOCUMENTS * 20)
-  (tmp_path / 'pod.gin').write_text(CONFIG)
-  (tmp_path / 'witness.py').write_text(WITNESS)
-  steps = 10**5 if interrupted else 2
-  # It looks for processes and shared memory itself.
-  with training(tmp_path, 'run', '--steps', steps, n_hosts=2) as hosts:
-    if interrupted:
-      hosts[0].wait_for('eval odd')
-      hosts[0].terminate()
-  for host in hosts:
-    assert host.returncode == -signal.SIGTERM * interrupted, host.log
-    log = host.log.replace(str(tmp_path), '')
-    assert not re.search('leak|resource_tracker|ResourceWarning', log)

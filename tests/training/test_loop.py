@@ -85,6 +85,7 @@ def test_branching_and_the_users_own_files(run, tmp_path):
   )
 
 
+@pytest.mark.slow
 def test_resuming_on_another_mesh(run):
   one, eight = (
     make_loop(),
@@ -131,6 +132,7 @@ def test_best_and_permanent_checkpoints(tmp_path):
     tiny_lm().init_from_file(tmp_path / 'model_4.pkl.gz')
 
 
+@pytest.mark.slow
 def test_two_tasks_with_their_own_heads_and_optimizers(tmp_path):
   x = floats(8, 3)
 
@@ -186,6 +188,7 @@ def test_a_finite_evaluation_counts_each_token_once():
   )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('last', [tl.Negate, tl.Exp])
 def test_an_evaluation_in_microbatches(last):
   x, y, _ = next(lm_batches())

@@ -38,10 +38,8 @@ def pairs(tmp_path):
   return file
 
 
-@pytest.mark.parametrize(
-  'more',
-  [[], pytest.param(['translation_reformer.gin'], marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize('more', [[], ['translation_reformer.gin']])
 def test_translation_learns(more, pairs, tmp_path):
   run = tmp_path / 'run'
   command = [
@@ -185,6 +183,7 @@ def test_the_code_stays_first_when_the_window_slides():
   )
 
 
+@pytest.mark.slow
 def test_fine_tuning_from_records(coded, tmp_path):
   tokenizer, prepare = coded
   source, run = IMPORTS / 'hf_ctrl' / 'checkpoint', tmp_path / 'run'
