@@ -1,44 +1,23 @@
 """The programs in ported/ are written for Trax, and run here on jaxlm.
 
-testdata/trax/ported.json has what they print on Trax 1.4.1. With Trax in
-.peers/, a slow test runs them there too.
+testdata/trax/ported.json has what they print on Trax 1.4.1.
 """
 
 import json
-import os
 import runpy
-import subprocess
-import sys
 
 import gin
 import numpy as np
 import pytest
 from support.arrays import assert_same, ids, ready
 from support.decoding import language_model, slow
-from support.paths import GOLDEN, ROOT
+from support.ported import RECORDED, TRAINER, copy_programs, python
 from support.sweeps import sweep
 from support.zoo import tiny_lm
 
 import jaxlm
 from jaxlm import fastmath
 from jaxlm.supervised import decoding, trainer_lib
-
-TRAX = ROOT / '.peers' / 'trax' / 'bin' / 'python'
-RECORDED = json.loads((GOLDEN / 'ported.json').read_text())
-TRAINER = [
-  '--config_file=copy.gin',
-  '--config=train.steps=2',
-  *('--config', 'ReformerLM.dropout = 0.0'),
-  '--output_dir=run',
-]
-
-
-def copy_programs(folder, library):
-  for file in (ROOT / 'tests' / 'ported').glob('*.*'):
-    text = file.read_text().replace('trax', library)
-    if library == 'jaxlm':
-      text = text.replace('import gym', 'import gymnasium as gym')
-    (folder / file.name).write_text(text)
 
 
 def assert_as_recorded(name, printed):
@@ -58,29 +37,10 @@ def test_a_program_gives_traxs_results(name, tmp_path, monkeypatch, capsys):
   assert_as_recorded(name, capsys.readouterr().out)
 
 
-def run(folder, *command):
-  env = os.environ | {'XDG_CACHE_HOME': str(folder), 'XLA_FLAGS': ''}
-  result = subprocess.run(
-    command, cwd=folder, env=env, capture_output=True, text=True
-  )
-  assert result.returncode == 0, result.stderr
-  return result.stdout
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not TRAX.exists(), reason='Trax is not in .peers/.')
-def test_they_run_on_trax(tmp_path):
-  copy_programs(tmp_path, 'trax')
-  for name in RECORDED:
-    assert_as_recorded(name, run(tmp_path, TRAX, f'{name}.py'))
-  run(tmp_path, TRAX, '-m', 'trax.trainer', *TRAINER)
-  assert (tmp_path / 'run' / 'model.pkl.gz').exists()
-
-
 @pytest.mark.slow
 def test_the_trainer_takes_traxs_flags_and_gin(tmp_path):
   copy_programs(tmp_path, 'jaxlm')
-  run(tmp_path, sys.executable, '-m', 'jaxlm.trainer', *TRAINER)
+  python(tmp_path, '-m', 'jaxlm.trainer', *TRAINER)
   stored = jaxlm.config.settings((tmp_path / 'run' / 'config.gin').read_text())
   assert stored['near/SelfAttention.chunk_len'] == 8
   assert (stored['train.steps'], stored['ReformerLM.dropout']) == (2, 0)
