@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-SMALL_FILES = ('*.json', '*merges.txt', '*.model')  # Configs and tokenizers.
+# Configs, tokenizers and chat templates.
+SMALL_FILES = ('*.json', '*merges.txt', '*.model', '*.jinja')
 
 
 def is_id(source: str | os.PathLike[str], bare: bool = False) -> bool:
@@ -37,7 +38,7 @@ def download(
         name,
         revision=beside.name if beside else None,
         allow_patterns=list(patterns),
-        ignore_patterns='*/*',
+        ignore_patterns=[f'*/{p}' for p in patterns if p != '*.jinja'],
         tqdm_class=Progress,
       )
     )

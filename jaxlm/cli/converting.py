@@ -41,7 +41,9 @@ def export_model(
 ) -> None:
   """Write a model as a new folder, for programs that do not have jaxlm."""
   from jaxlm import export
+  from jaxlm.checkpoints import saved
 
+  saved.local(out)  # Before the model is read in vain.
   export.save(options.language_model(loading), out, kind, max_len)
   click.echo(out)
 
@@ -80,11 +82,10 @@ def train(
   special: tuple[str, ...],
 ) -> None:
   """Learn byte-level BPE from texts, or from any source of `jaxlm data`."""
-  import pathlib
-
   from jaxlm import data, tokenizers
+  from jaxlm.checkpoints import saved
 
-  path = pathlib.Path(output).expanduser()
+  path = saved.local(output)
   path = path / tokenizers.FILE if path.is_dir() else path
   if path.exists():  # A model may depend on it.
     raise FileExistsError(f'{path} exists already. Choose a new file.')
@@ -96,6 +97,6 @@ def train(
       f'No pair of tokens repeats, so there are only {learned.vocab_size}.',
       err=True,
     )
-  path.parent.mkdir(parents=True, exist_ok=True)
-  path.write_text(learned.to_json(), 'utf-8')
+  with saved.replacing(path) as draft:
+    draft.write_text(learned.to_json(), 'utf-8')
   click.echo(path)

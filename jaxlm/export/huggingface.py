@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxlm import config, importers
 from jaxlm import layers as tl
 from jaxlm.checkpoints import safetensors_file
-from jaxlm.decoding import checks
-from jaxlm.export import tokenizer
-from jaxlm.importers.decoder import Decoder
+from jaxlm.export import tokenizer, transformers_config
+from jaxlm.importers.decoder import Decoder, Layout, Place
 from jaxlm.importers.families import FAMILIES
 from jaxlm.language_model import LanguageModel
-from jaxlm.layers import tree
+from jaxlm.layers import settings, tree
+
+_COMPARED_LENGTH = 63
+_TOLERANCE = 1e-4  # As a share of the largest logit.
 
 
 def write(lm: LanguageModel, folder: pathlib.Path) -> None:
@@ -25,37 +28,64 @@ def write(lm: LanguageModel, folder: pathlib.Path) -> None:
       'quantize it.'
     )
   model = lm.model('eval')
-  decoder, weights = _describe(model), tl.named(model)
-  kind, config, theirs = _fit(decoder)
-  places = [place.name for place in decoder.places()]
+  # transformers is not to read positions that were never trained.
+  decoder = _describe(model)
+  decoder = dataclasses.replace(decoder, max_len=lm.max_len or decoder.max_len)
+  kind, theirs = _fit(decoder)
+  weights, places = tl.named(model), [place.name for place in decoder.places()]
   if extra := [name for name in weights if name not in places]:
     raise _refusal(f'they have no place for {tree.some(extra)}')
+  _write_weights(weights, FAMILIES[kind].layout, theirs, folder)
+  arguments = vars(model)['decoder_arguments']
+  files = transformers_config.files(lm, kind, theirs, arguments)
+  files |= tokenizer.write_for_transformers(lm, folder)
+  for name, fields in files.items():
+    (folder / name).write_text(json.dumps(fields, indent=2) + '\n', 'utf-8')
+  _require_same(lm, importers.find(folder), decoder.vocab_size)
 
-  layout, tensors = FAMILIES[kind].layout, {}
+
+def _write_weights(
+  weights: dict[str, Any], layout: Layout, theirs: Decoder, folder: pathlib.Path
+) -> None:
+  def array(place: Place) -> np.ndarray:
+    if place.name not in weights:  # A bias that only their model has.
+      return np.zeros(place.shape, np.float32)
+    rows = theirs.max_len if place.role == 'positions' else None
+    own = np.asarray(weights[place.name], np.float32)[:rows]
+    if own.shape != place.shape:
+      raise _refusal(f'{place.name} has shape {own.shape}, not {place.shape}')
+    return own
+
+  tensors = {}
   for name, parts in layout.table(theirs).items():
-    # A bias that only their model has is zero.
-    arrays = [
-      np.asarray(weights.get(part.name, np.zeros(part.shape)), np.float32)
-      for part in parts
-    ]
+    arrays = list(map(array, parts))
     whole = np.concatenate(arrays, axis=-1) if arrays[1:] else arrays[0]
     tensors[name] = whole.T if layout.flips(parts[0]) else whole
   safetensors_file.write_arrays(
     folder / 'model.safetensors', tensors, {'format': 'pt'}
   )
 
-  ends = lm.end_tokens
-  ids = {
-    'bos_token_id': 0 if lm.has_start_token else None,
-    'eos_token_id': ends[0] if len(ends) == 1 else ends or None,
-  }
-  _write_json(folder / 'config.json', config | ids | {'dtype': 'float32'})
-  padding = checks.unknown_ids(lm.tokenizer, decoder.vocab_size, ends)
-  _write_json(
-    folder / 'generation_config.json',
-    ids | {'suppress_tokens': padding or None},
-  )
-  _write_tokenizer(lm, folder)
+
+def _require_same(
+  lm: LanguageModel, written: importers.Source, vocab_size: int
+) -> None:
+  """Gin can give any layer a setting for which a config has no key."""
+  exported = LanguageModel(written.model_fn(), written.read())
+  ours, theirs = (settings.of(x.model('eval')) for x in (lm, exported))
+  for key, values in ours.items():
+    if theirs.get(key, values) != values:
+      raise _refusal(f'they cannot have {key}={values[0]!r}')
+  n_start = int(lm.has_start_token)
+  length = min(_COMPARED_LENGTH, (lm.max_len or 0) - n_start)
+  tokens = np.random.default_rng(0).integers(vocab_size, size=(1, length))
+  own = np.asarray(lm.logits(tokens))
+  opened = np.pad(tokens, [(0, 0), (n_start, 0)])
+  gap = np.abs(np.asarray(exported.logits(opened))[:, n_start:] - own).max()
+  if not gap <= _TOLERANCE * np.abs(own).max():
+    raise _refusal(
+      'a layer has a setting that they lack, so the logits of the export '
+      f'differ by {gap:.2g}'
+    )
 
 
 def _refusal(reason: str) -> ValueError:
@@ -77,6 +107,9 @@ def _describe(model: tl.Layer) -> Decoder:
   for key in ('window', 'qk_norm'):
     if given[key]:
       raise _refusal(f'it has {key}={given[key]}')
+  for shift in tree.find(model, tl.ShiftRight):
+    if shift.n_positions != 1:
+      raise _refusal(f'it has ShiftRight.n_positions={shift.n_positions}')
   if inspect.unwrap(given['attention']) is not inspect.unwrap(
     tl.CausalAttention
   ):
@@ -88,9 +121,9 @@ def _describe(model: tl.Layer) -> Decoder:
     for layer in tree.find(model, kind)
     if layer.weight_axes and type(layer.module).__name__ == layer.name
   }
-  if len(norms) != 1 or not isinstance(
-    given['norm'](), tl.LayerNorm | tl.RMSNorm
-  ):
+  with config.isolated():
+    is_plain = isinstance(given['norm'](), tl.LayerNorm | tl.RMSNorm)
+  if len(norms) != 1 or not is_plain:
     raise _refusal('its norms are not a plain LayerNorm or RMSNorm')
   [(norm, epsilon)] = norms
   activation = inspect.unwrap(given['ff_activation'])
@@ -114,12 +147,11 @@ def _describe(model: tl.Layer) -> Decoder:
   )
 
 
-def _fit(decoder: Decoder) -> tuple[str, dict[str, Any], Decoder]:
+def _fit(decoder: Decoder) -> tuple[str, Decoder]:
   """The family whose config, when it is read back, describes the same model."""
   reasons = []
   for kind, title in (('gpt2', 'GPT-2'), ('llama', 'Llama')):
-    config = {'model_type': kind, **FAMILIES[kind].write(decoder)}
-    theirs = FAMILIES[kind].read(config)
+    theirs = FAMILIES[kind].read(FAMILIES[kind].write(decoder))
     # A zero bias does for none, and `positions` speaks for the rotary fields.
     same = {key for key in ('use_bias', 'ff_bias') if not getattr(decoder, key)}
     if decoder.positions != theirs.positions:
@@ -132,22 +164,6 @@ def _fit(decoder: Decoder) -> tuple[str, dict[str, Any], Decoder]:
     if decoder.d_model % decoder.n_heads:
       differences.append('a width that n_heads does not divide')
     if not differences:
-      return kind, config, theirs
+      return kind, theirs
     reasons.append(f'{title} cannot have {", ".join(differences)}')
   raise _refusal('; '.join(reasons))
-
-
-def _write_json(path: pathlib.Path, fields: dict[str, Any]) -> None:
-  path.write_text(json.dumps(fields, indent=2) + '\n', 'utf-8')
-
-
-def _write_tokenizer(lm: LanguageModel, folder: pathlib.Path) -> None:
-  start = [0] if lm.has_start_token else []
-  if (written := tokenizer.write(lm.tokenizer, folder, start)) is None:
-    return
-  # The family's own class would rebuild the tokenizer in its own way.
-  config = {'tokenizer_class': 'PreTrainedTokenizerFast'}
-  added = written.get_added_tokens_decoder()
-  if lm.end_tokens and lm.end_tokens[0] in added:
-    config['eos_token'] = added[lm.end_tokens[0]].content
-  _write_json(folder / 'tokenizer_config.json', config)

@@ -51,7 +51,8 @@ class Sampler:
         'To take a source of any length, an export pads it, and this model '
         'does not set masks_source_padding.'
       )
-    self.max_len = max_len or min(window, _DEFAULT_MAX_LEN)
+    trained = (lm.max_len or checks.NO_LIMIT) + (not lm.has_start_token)
+    self.max_len = max_len or min(trained, _DEFAULT_MAX_LEN)
     self.weights = jax.device_get(tl.named(self._model))
     self._state = jax.device_get(self._model.state)
     longest = (self.max_len + 1) * (1 + lm.takes_source)

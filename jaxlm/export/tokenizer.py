@@ -1,14 +1,17 @@
 """A tokenizer in the form that Hugging Face's library reads."""
 
+import base64
 import pathlib
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import tokenizers as library
 from tokenizers import decoders, models, pre_tokenizers
 
 from jaxlm import tokenizers
-from jaxlm.tokenizers import huggingface
+from jaxlm.language_model import LanguageModel
+from jaxlm.tokenizers import huggingface, transformers_files
 
 OWN_FILE = 'jaxlm_tokenizer.json'
 
@@ -31,7 +34,7 @@ def write(
     case None:
       return None
     case tokenizers.HuggingFaceTokenizer():
-      tokenizer = library.Tokenizer.from_str(own.definition)
+      tokenizer = library.Tokenizer.from_str(own.pipeline.to_str())
       prefix += own.conventions.prefix
     case tokenizers.ByteTokenizer():
       tokenizer = library.Tokenizer(models.BPE(_byte_level_ids(), []))
@@ -55,3 +58,44 @@ def write(
   huggingface.set_template(tokenizer, prefix)
   tokenizer.save(str(folder / tokenizers.FILE))
   return tokenizer
+
+
+def write_for_transformers(
+  lm: LanguageModel, folder: pathlib.Path
+) -> dict[str, Any]:
+  """Writes the vocabulary. Returns any tokenizer_config.json, by that name."""
+  if (own := lm.tokenizer) is None:
+    return {}
+  config = dict(own.conventions.config)
+  if lm.hf_config and config and not lm.has_start_token and _copy(own, folder):
+    return {transformers_files.CONFIG: config}
+  if (written := write(own, folder, [0] if lm.has_start_token else [])) is None:
+    return {}
+  for key in ('bos_token', 'eos_token', 'unk_token'):
+    token = transformers_files.named_token(config, key)
+    if token and written.token_to_id(token) is not None:
+      config.setdefault(key, token)  # It may be a default of the class.
+  for key in ('add_bos_token', 'add_eos_token'):  # The template has the say.
+    config.pop(key, None)
+  config['model_max_length'] = lm.max_len
+  # Any other class would rebuild the tokenizer in its own way.
+  config['tokenizer_class'] = transformers_files.GENERIC
+  added = written.get_added_tokens_decoder()
+  if lm.end_tokens and lm.end_tokens[0] in added:
+    config['eos_token'] = added[lm.end_tokens[0]].content
+  return {transformers_files.CONFIG: config}
+
+
+def _copy(own: tokenizers.Tokenizer, folder: pathlib.Path) -> bool:
+  """Writes the files that a tokenizer came in, if it has kept them."""
+  match own:
+    case tokenizers.HuggingFaceTokenizer():
+      (folder / tokenizers.FILE).write_text(own.definition, 'utf-8')
+      model = own.conventions.sentencepiece
+    case tokenizers.SentencePieceTokenizer():
+      model = own.fields['model']
+    case _:
+      return False
+  if model:
+    (folder / 'tokenizer.model').write_bytes(base64.b64decode(model))
+  return True

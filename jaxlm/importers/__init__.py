@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from jaxlm import config, hub, tokenizers
-from jaxlm.checkpoints import location, runs
+from jaxlm.checkpoints import location, runs, saved
 from jaxlm.importers import ctrl, huggingface, megatron, run_folder, trax
 from jaxlm.importers.source import Source
 
@@ -55,4 +55,5 @@ def convert(
   bindings: Sequence[str] = (),
 ) -> None:
   """Writes anything that `jaxlm.load` reads as a new run folder, in float32."""
+  saved.local(run)  # Before a download in vain.
   run_folder.write(find(source, n_heads, tokenizer), run, imports, bindings)

@@ -25,12 +25,25 @@ _SCALINGS = {
   'yarn': tl.YarnScaling,
 }
 # Options, and the only value of each that jaxlm implements.
-_ANY_FAMILY = {
+_ANY_FAMILY: dict[str, Any] = {
   'add_cross_attention': False,
+  'attention_chunk_size': None,
   'is_causal': True,
+  'is_encoder_decoder': False,
+  'per_layer_config': {},
   'pruned_heads': {},
   'quantization_config': None,
+  'transformers_weights': None,
 }
+# GPT-2's and CTRL's configs take Llama's names too, and prefer them.
+_ALIASES = {
+  'hidden_size': 'n_embd',
+  'max_position_embeddings': 'n_positions',
+  'num_attention_heads': 'n_head',
+  'num_hidden_layers': 'n_layer',
+}
+_ORIGINAL = 'original_max_position_embeddings'
+_ROTARY_KEYS = ('rope_parameters', 'rope_scaling', 'rope_theta', _ORIGINAL)
 
 
 class Family(NamedTuple):
@@ -54,7 +67,11 @@ class Family(NamedTuple):
 
   def read(self, config: Mapping[str, Any]) -> Decoder:
     require_options(config, {**_ANY_FAMILY, **self.options})
-    values = dict(self.fixed)
+    kinds = config.get('layer_types') or []
+    if kinds != ['full_attention'] * len(kinds):
+      raise ValueError(f'jaxlm does not implement layer_types={kinds!r}.')
+    aliased = {key: config[x] for x, key in _ALIASES.items() if x in config}
+    config, values = {**config, **aliased}, dict(self.fixed)
     for field, (key, default) in self.keys.items():
       value = default if config.get(key) is None else config[key]
       values[field] = value if value is None else _checked(key, value, default)
@@ -81,7 +98,12 @@ class Family(NamedTuple):
       if type(scaling := decoder.rotary_scaling) is kind:
         given = {k: v for k, v in vars(scaling).items() if v is not None}
         config['rope_scaling'] = {'rope_type': name, **given}
-    return {'architectures': [self.architecture], **config}
+    return config
+
+  def others(self, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a config that `write` does not speak for."""
+    own = {*(key for key, _ in self.keys.values()), *_ALIASES, *_ROTARY_KEYS}
+    return {key: value for key, value in config.items() if key not in own}
 
 
 def require_options(config: Mapping[str, Any], only: Mapping[str, Any]) -> None:
@@ -113,6 +135,10 @@ def _read_rotary(config: Mapping[str, Any], max_len: int) -> dict[str, Any]:
   if not isinstance(given, dict):
     raise ValueError(f'rope_scaling must be an object, not {given!r}.')
   given = {key: value for key, value in given.items() if value is not None}
+  if nested := [k for k, value in given.items() if isinstance(value, dict)]:
+    raise ValueError(
+      f'jaxlm does not implement rope_parameters for {nested[0]!r} alone.'
+    )
   name = str(given.get('rope_type', given.get('type', 'default')))
   base = given.get('rope_theta', config.get('rope_theta', 10000.0))
   values = {'rotary_base': _checked('rope_theta', base, 1.0)}
@@ -122,10 +148,9 @@ def _read_rotary(config: Mapping[str, Any], max_len: int) -> dict[str, Any]:
     return values
   if name not in _SCALINGS:
     raise ValueError(f'jaxlm does not implement rope_type={name!r}.')
-  original = 'original_max_position_embeddings'
-  given[original] = config.get(original) or given.get(original, max_len)
+  given[_ORIGINAL] = config.get(_ORIGINAL) or given.get(_ORIGINAL, max_len)
   if name == 'dynamic':  # transformers heeds no other length for it.
-    given[original] = max_len
+    given[_ORIGINAL] = max_len
   arguments = {
     field.name: _checked(field.name, given.get(field.name), 1.0)
     for field in dataclasses.fields(_SCALINGS[name])

@@ -11,7 +11,7 @@ from jaxlm.checkpoints.saved import read_json
 from jaxlm.importers.decoder import Decoder
 from jaxlm.importers.families import FAMILIES, Family
 from jaxlm.importers.source import Source
-from jaxlm.tokenizers import Tokenizer
+from jaxlm.tokenizers import Tokenizer, transformers_files
 
 _WEIGHTS = ('model.safetensors', 'pytorch_model.bin')
 # Constants that older versions of transformers saved with the weights.
@@ -56,12 +56,17 @@ def find(
         f'lm_head.weight differs from {name} in {folder}, though the config '
         'ties them. To use both, set tie_word_embeddings to false there.'
       )
+  tokenizer = tokenizer or tokenizers.find(folder)
+  files = transformers_files.model_files(folder)
   return decoder.source(
     tensors,
     family.layout,
     folder,
-    tokenizer=_starting(tokenizer or tokenizers.find(folder), folder, family),
-    end_tokens=_end_tokens(folder, decoder.vocab_size),
+    tokenizer=tokenizer and tokenizers.for_model(tokenizer, folder),
+    end_tokens=transformers_files.token_ids(
+      files, 'eos_token_id', decoder.vocab_size
+    ),
+    hf_config=files,
   )
 
 
@@ -110,25 +115,3 @@ def _tensors(folder: pathlib.Path) -> dict[str, Stored]:
       raise ValueError(f'{min(twice)} is in more than one file of {folder}.')
     tensors |= found
   return {k: v for k, v in tensors.items() if not re.fullmatch(_BUFFERS, k)}
-
-
-def _starting(
-  tokenizer: Tokenizer | None, folder: pathlib.Path, family: Family
-) -> Tokenizer | None:
-  """Begins a text as transformers would, with Llama's <s> for instance."""
-  if isinstance(tokenizer, tokenizers.SentencePieceTokenizer):
-    config = read_json(folder / 'tokenizer_config.json')
-    starts = config.get('add_bos_token', family is FAMILIES['llama'])
-    return tokenizer.with_start() if starts else tokenizer
-  if isinstance(tokenizer, tokenizers.HuggingFaceTokenizer):
-    return tokenizer.with_start()
-  return tokenizer
-
-
-def _end_tokens(folder: pathlib.Path, vocab_size: int) -> list[int] | None:
-  for name in ('generation_config.json', 'config.json'):
-    if (ends := read_json(folder / name).get('eos_token_id')) is not None:
-      # A small model's config may keep its family's default, which it lacks.
-      ends = ends if isinstance(ends, list) else [ends]
-      return [i for i in ends if type(i) is int and 0 <= i < vocab_size]
-  return None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxlm import config, tokenizers
 from jaxlm.checkpoints import runs, saved
-from jaxlm.importers.source import Source
+from jaxlm.importers.source import Source, trained_length
 from jaxlm.layers import files
 
 
@@ -30,8 +30,15 @@ def find(
       )
     return run.read_text('config.gin') or ''
 
-  if tokenizer is None and (run.path / tokenizers.FILE).exists():
-    tokenizer = tokenizers.load(run.path)
+  if (run.path / tokenizers.FILE).exists():
+    given, tokenizer = tokenizer, tokenizers.load(run.path)
+    # A Llama's files give no <s> by themselves, and the run's tokenizer does.
+    prefix = tokenizer.conventions.prefix
+    if given and not given.with_conventions(prefix=prefix).same_as(tokenizer):
+      raise ValueError(
+        f'{run.path} has its own tokenizer, which gives its ids their meaning, '
+        'and the one that was given is another. Leave that out.'
+      )
   return Source(
     describe,
     lambda: run.read(label),
@@ -40,6 +47,8 @@ def find(
     manifest['vocab_size'],
     manifest.get('pretrained', False),
     manifest.get('control_codes', ()),
+    trained_length=trained_length(run),
+    hf_config=manifest.get('hf_config', {}),
   )
 
 
@@ -62,6 +71,8 @@ def write(
       end_tokens=source.end_tokens,
       control_codes=source.control_codes,
       pretrained=source.pretrained,
+      trained_length=source.length_limit(bindings),
+      hf_config=source.hf_config,
     )
     modules = ['jaxlm.models', 'jaxlm.supervised', *imports]
     run.write_text('config.gin', config.as_text(settings, modules))

@@ -8,9 +8,12 @@ from typing import Any
 
 from jaxlm import hub
 from jaxlm.checkpoints import location
+from jaxlm.checkpoints.saved import read_json
+from jaxlm.tokenizers import transformers_files
 from jaxlm.tokenizers.base import Detokenizer, Tokenizer
 from jaxlm.tokenizers.bytes import ByteTokenizer
 from jaxlm.tokenizers.characters import CharTokenizer
+from jaxlm.tokenizers.conventions import Conventions
 from jaxlm.tokenizers.cpm import CpmTokenizer
 from jaxlm.tokenizers.ctrl import CtrlTokenizer
 from jaxlm.tokenizers.huggingface import HuggingFaceTokenizer, train_bpe
@@ -21,6 +24,8 @@ from jaxlm.tokenizers.tiktoken import TiktokenTokenizer
 FILE = 'tokenizer.json'
 Source = Tokenizer | str | os.PathLike[str]
 _SUFFIXES = ('.json', '.model', '.subword', '.tiktoken')
+# The config files of a folder speak of the files that have these names.
+_USUAL_NAMES = (FILE, 'tokenizer.model', 'vocab.json')
 # The first that recognises a folder's files reads them.
 _KINDS: tuple[type[Tokenizer], ...] = (
   CpmTokenizer,
@@ -62,35 +67,73 @@ def load(source: Source, with_start: bool = False) -> Tokenizer:
       "tokenizer.json, SentencePiece's .model, .tiktoken and .subword files, "
       "and folders with CPM's, CTRL's or GPT-2's vocabulary."
     )
-  if with_start and (path / 'config.json').exists():
-    return getattr(tokenizer, 'with_start', lambda: tokenizer)()
+  folder = _folder(path)
+  if with_start and folder and transformers_files.model_files(folder):
+    return for_model(tokenizer, folder)
   return tokenizer
 
 
 def find(path: pathlib.Path) -> Tokenizer | None:
   """The tokenizer in a file or a folder, if there is one."""
+  folder = _folder(path)
   try:
     if path.is_dir() and (path / FILE).exists():
       path /= FILE
-    fields = _definition(path)
-    if fields is None:
-      return next(filter(None, (k.from_files(path) for k in _KINDS)), None)
-    if (name := fields.pop('kind', None)) is None:
-      return HuggingFaceTokenizer(json.dumps(fields))
-    conventions = fields.pop('conventions', {})
-    tokenizer = {kind.kind: kind for kind in _KINDS}[name](**fields)
-    return tokenizer.with_conventions(**conventions)
+    tokenizer, is_stored = _read(path)
+    if tokenizer and folder:
+      tokenizer = tokenizer if is_stored else tokenizer.configured(folder)
+      tokenizer = _with_ids(tokenizer, folder)
+    if tokenizer and not tokenizer.vocab_size:
+      raise ValueError('it has no tokens.')
+    return tokenizer
   except (ImportError, OSError):
     raise
   except Exception as error:  # The libraries raise bare Exceptions.
     raise ValueError(f'{path} is not a tokenizer: {error}') from None
 
 
-def _definition(path: pathlib.Path) -> dict[str, Any] | None:
-  """The fields of a tokenizer.json, whatever it is called."""
+def for_model(tokenizer: Tokenizer, folder: pathlib.Path) -> Tokenizer:
+  """One that opens and ends a text as a folder's Hugging Face model does."""
+  opening = tokenizer.opening(folder)
+  return _with_ids(tokenizer, folder).with_conventions(prefix=opening)
+
+
+def _folder(path: pathlib.Path) -> pathlib.Path | None:
+  """Where the files are that may say more of a tokenizer."""
+  if path.is_dir():
+    return path
+  return path.parent if path.name in _USUAL_NAMES else None
+
+
+def _read(path: pathlib.Path) -> tuple[Tokenizer | None, bool]:
+  """The tokenizer, and whether the file holds its conventions too."""
   contents = b'' if path.is_dir() else path.read_bytes()
-  if not contents.lstrip(codecs.BOM_UTF8 + b' \r\n').startswith(b'{'):
-    return None
-  fields = json.loads(contents)
-  # A vocab.json has ids for values.
-  return None if all(type(x) is int for x in fields.values()) else fields
+  fields: dict[str, Any] = {}
+  if contents.lstrip(codecs.BOM_UTF8 + b' \r\n').startswith(b'{'):
+    fields = json.loads(contents)
+  if all(type(x) is int for x in fields.values()):  # As in a vocab.json.
+    return next(filter(None, (k.from_files(path) for k in _KINDS)), None), False
+  if (name := fields.pop('kind', None)) is None:
+    return HuggingFaceTokenizer(contents.decode('utf-8-sig')), False
+  conventions = fields.pop('conventions', {})
+  tokenizer = {kind.kind: kind for kind in _KINDS}[name](**fields)
+  return tokenizer.with_conventions(**conventions), True
+
+
+def _with_ids(tokenizer: Tokenizer, folder: pathlib.Path) -> Tokenizer:
+  """Takes the start and end tokens of a model, a run or prepared data."""
+  files = transformers_files.model_files(folder)
+  starts, ends = (
+    transformers_files.token_ids(files, key, tokenizer.vocab_size) or []
+    for key in ('bos_token_id', 'eos_token_id')
+  )
+  ends += read_json(folder / 'run.json').get('end_tokens') or []
+  if (end := read_json(folder / 'prepared.json').get('end_token')) is not None:
+    ends.append(end)
+  ends = [i for i in ends if i < tokenizer.vocab_size]
+  # Of a chat model's several, the tokenizer names the one that ends a turn.
+  keeps_end = not ends or tokenizer.end_token in ends
+  return tokenizer.with_conventions(
+    start_token=starts[0] if starts else tokenizer.start_token,
+    end_token=tokenizer.end_token if keeps_end else ends[0],
+  )

@@ -1,6 +1,7 @@
 """The tokenizer interface, and decoding a few ids at a time."""
 
 import abc
+import base64
 import copy
 import dataclasses
 import json
@@ -64,17 +65,26 @@ class Tokenizer(abc.ABC):
     tokenizer.conventions = dataclasses.replace(self.conventions, **changes)
     return tokenizer
 
+  def configured(self, folder: pathlib.Path) -> 'Tokenizer':
+    """As transformers would load it from a folder with its config files."""
+    return self
+
+  def opening(self, folder: pathlib.Path) -> Sequence[int]:
+    """The ids that transformers puts first for the model in a folder."""
+    return self.conventions.prefix
+
   def same_as(self, other: 'Tokenizer') -> bool:
     """Whether ids from one suit a model that was trained with the other.
 
     They must have the same vocabulary and rules, and open a text alike. One may
     know more than the other, such as an end token or a chat template.
     """
-    own, theirs = (
-      (t.kind, json.dumps(t.fields), t.conventions.prefix)
-      for t in (self, other)
-    )
-    return own == theirs
+    own, theirs = ((t.vocab_size, t.conventions.prefix) for t in (self, other))
+    return own == theirs and not self._origins().isdisjoint(other._origins())
+
+  def _origins(self) -> set[str]:
+    """The vocabulary and rules as text, in each form that they came in."""
+    return {json.dumps([self.kind, self.fields])}
 
   def to_json(self) -> str:
     """The contents of a file that `tokenizers.load` reads back."""
@@ -99,6 +109,11 @@ def added_tokens(folder: pathlib.Path) -> dict[int, dict[str, Any]]:
   added = {i: {'content': text} for text, i in older.items()}
   newer = config.get('added_tokens_decoder', {})
   return dict(sorted((added | {int(i): t for i, t in newer.items()}).items()))
+
+
+def read_model(path: pathlib.Path) -> str:
+  """A SentencePiece model, in base64."""
+  return base64.b64encode(path.read_bytes()).decode()
 
 
 def first_file(folder: pathlib.Path, *names: str) -> pathlib.Path | None:

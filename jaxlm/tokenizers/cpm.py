@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxlm import extras
 from jaxlm.tokenizers import sentencepiece
-from jaxlm.tokenizers.base import Ids, Tokenizer, first_file
+from jaxlm.tokenizers.base import Ids, Tokenizer, first_file, read_model
 from jaxlm.tokenizers.conventions import Conventions
 
 # A space stands between words, so the text's own whitespace has these marks.
@@ -57,7 +57,7 @@ class CpmTokenizer(Tokenizer):
     ids = json.loads(model.with_name('vocab.json').read_bytes())
     if sorted(ids.values()) != list(range(len(ids))):
       raise ValueError('the ids of vocab.json do not count up from 0.')
-    return cls(sentencepiece.read_model(model), sorted(ids, key=ids.get))
+    return cls(read_model(model), sorted(ids, key=ids.get))
 
   def encode(self, text: str) -> np.ndarray:
     words = ' '.join(w.translate(_MARKED) for w in _segmenter().cut(text))

@@ -1,28 +1,30 @@
 """Hugging Face's tokenizer.json, and training byte-level BPE."""
 
+import functools
 import itertools
 import pathlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from jaxlm.checkpoints.saved import read_json
-from jaxlm.tokenizers import long_texts
-from jaxlm.tokenizers.base import Ids, Tokenizer, added_tokens, lines
+from jaxlm.tokenizers import long_texts, transformers_files
+from jaxlm.tokenizers.base import (
+  Ids,
+  Tokenizer,
+  added_tokens,
+  lines,
+  read_model,
+)
 from jaxlm.tokenizers.conventions import Conventions
+from jaxlm.tokenizers.transformers_files import END_OF_TEXT, named_token
 
-END_OF_TEXT = '<|endoftext|>'
-# 100,000 characters and on to a line that ends in a word, where tokens end too.
+# 100,000 characters and on to a line that ends in a word, where GPT-2's do too.
 _PIECE = re.compile(r'.{100000,}?(?<=\w)(?=\n)|.+', re.DOTALL)
-
-
-def _pieces(text: str) -> Iterator[str]:
-  """The library takes 200 bytes a character, so a corpus goes in pieces."""
-  return (match[0] for match in _PIECE.finditer(text))
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -31,13 +33,24 @@ class HuggingFaceTokenizer(Tokenizer):
   kind = 'huggingface'
 
   def __init__(self, definition: str, prefix: Sequence[int] = ()) -> None:
-    self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-    # A file made for a classifier would otherwise cut a corpus to one input.
-    self._tokenizer.no_truncation()
-    self._tokenizer.no_padding()
-    self.fields = {'definition': self._tokenizer.to_str()}
+    self.definition, self.fields = definition, {'definition': definition}
     self.conventions = Conventions(prefix)
-    self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+
+  @functools.cached_property
+  def pipeline(self) -> tokenizers.Tokenizer:
+    """The library's tokenizer, with the settings of `conventions.config`."""
+    return transformers_files.pipeline(self.definition, self.conventions.config)
+
+  @functools.cached_property
+  def vocab_size(self) -> int:  # type: ignore[override]
+    return max(self.pipeline.get_vocab().values()) + 1
+
+  def with_conventions(self, **changes: Any) -> Self:
+    tokenizer = super().with_conventions(**changes)
+    if 'config' in changes:
+      vars(tokenizer).pop('pipeline', None)
+      vars(tokenizer).pop('vocab_size', None)
+    return tokenizer
 
   @classmethod
   def from_files(cls, path: pathlib.Path) -> Tokenizer | None:
@@ -51,33 +64,44 @@ class HuggingFaceTokenizer(Tokenizer):
       for line in lines(path / 'merges.txt')
       if line and not line.startswith('#version')
     ]
-    config = read_json(path / 'tokenizer_config.json')
+    config = read_json(path / transformers_files.CONFIG)
     tokenizer = _byte_level(
       models.BPE(vocab, merges), bool(config.get('add_prefix_space'))
     )
     if END_OF_TEXT in vocab:
       tokenizer.add_special_tokens([END_OF_TEXT])
-    for i, token in added_tokens(path).items():
-      tokenizer.add_tokens([tokenizers.AddedToken(**token)])
-      if tokenizer.token_to_id(token['content']) != i:
-        raise ValueError(f'the added token {i} does not follow the others.')
-    if config.get('add_bos_token'):
-      start = config.get('bos_token') or END_OF_TEXT
-      start = start['content'] if isinstance(start, dict) else start
-      set_template(tokenizer, [tokenizer.get_vocab()[start]])
+    transformers_files.add_numbered(tokenizer, added_tokens(path))
+    start = transformers_files.text(config.get('bos_token')) or END_OF_TEXT
+    end = transformers_files.text(config.get('eos_token')) or END_OF_TEXT
+    if config.get('add_bos_token') or config.get('add_eos_token'):
+      ids = tokenizer.get_vocab()
+      set_template(
+        tokenizer,
+        [ids[start]] if config.get('add_bos_token') else [],
+        [ids[end]] if config.get('add_eos_token') else [],
+      )
     return cls(tokenizer.to_str())
 
-  def with_start(self) -> 'HuggingFaceTokenizer':
-    """One that puts before each text what its file asks for, such as <s>."""
-    encoding = self._tokenizer.encode('a')
-    marked = zip(encoding.ids, encoding.sequence_ids, strict=True)
-    added = itertools.takewhile(lambda pair: pair[1] is None, marked)
-    prefix = [i for i, _ in added] or self.conventions.prefix
-    return self.with_conventions(prefix=prefix)
+  def configured(self, folder: pathlib.Path) -> Tokenizer:
+    model = folder / 'tokenizer.model'
+    tokenizer = self.with_conventions(
+      config=transformers_files.read_config(folder),
+      sentencepiece=read_model(model) if model.exists() else None,
+    )
+    config = tokenizer.conventions.config
+    start, end = (
+      tokenizer.pipeline.token_to_id(token) if token else None
+      for token in (named_token(config, f'{x}_token') for x in ('bos', 'eos'))
+    )
+    return tokenizer.with_conventions(start_token=start, end_token=end)
 
-  @property
-  def definition(self) -> str:
-    return self.fields['definition']
+  def opening(self, folder: pathlib.Path) -> Sequence[int]:
+    return template_prefix(self.pipeline) or self.conventions.prefix
+
+  def _origins(self) -> set[str]:
+    # The library writes one form, whichever of its versions wrote the file.
+    plain = transformers_files.pipeline(self.definition, {}).to_str()
+    return {plain, self.conventions.sentencepiece or plain}
 
   def encode(self, text: str) -> np.ndarray:
     if len(text) > long_texts.WINDOW:  # It takes 200 bytes a character.
@@ -88,32 +112,58 @@ class HuggingFaceTokenizer(Tokenizer):
     return long_texts.encode(self._encode_at_once, pieces)
 
   def _encode_at_once(self, text: str) -> np.ndarray:
-    # Only the calls for batches release the interpreter's lock.
-    [encoding] = self._tokenizer.encode_batch_fast(
-      [text], add_special_tokens=False
-    )
+    try:
+      # Only the calls for batches release the interpreter's lock.
+      [encoding] = self.pipeline.encode_batch_fast(
+        [text], add_special_tokens=False
+      )
+    except Exception as error:  # The library raises bare Exceptions.
+      raise ValueError(f'The tokenizer cannot encode it: {error}') from None
     ids, prefix = encoding.ids, list(self.conventions.prefix)
-    # A text may spell out its own <s>, as a rendered chat does.
-    is_open = ids[: len(prefix)] == prefix
-    return np.array(ids if is_open else prefix + ids, np.int32)
+    # A text may spell out its own <s>, as a rendered chat does. An ordinary
+    # token that also serves as the start token is part of the text.
+    for n in range(len(prefix), 0, -1):
+      added = (
+        ids[:n] == prefix[-n:] and self.pipeline.get_added_tokens_decoder()
+      )
+      if added and ids[0] in added:
+        return np.array(prefix[:-n] + ids, np.int32)
+    return np.array(prefix + ids, np.int32)
 
   def decode(self, ids: Ids) -> str:
     ids, prefix = list(ids), list(self.conventions.prefix)
     if ids[: len(prefix)] == prefix:
       ids = ids[len(prefix) :]
-    return self._tokenizer.decode(ids, skip_special_tokens=False)
+    return self.pipeline.decode(ids, skip_special_tokens=False)
 
   def to_json(self) -> str:
     return super().to_json() if self.conventions.given() else self.definition
 
 
-def set_template(tokenizer: tokenizers.Tokenizer, prefix: list[int]) -> None:
-  """Has the library put some ids before each text, and none after it."""
+def template_prefix(tokenizer: tokenizers.Tokenizer) -> list[int]:
+  """The ids that the library puts before each text."""
+  probe = tokenizers.Tokenizer(models.WordLevel({'a': 0}, 'a'))
+  probe.post_processor = tokenizer.post_processor
+  encoding = probe.encode('a')
+  marked = zip(encoding.ids, encoding.sequence_ids, strict=True)
+  return [i for i, _ in itertools.takewhile(lambda x: x[1] is None, marked)]
+
+
+def set_template(
+  tokenizer: tokenizers.Tokenizer,
+  prefix: Sequence[int],
+  suffix: Sequence[int] = (),
+) -> None:
+  """Has the library put some ids before each text, and some after it."""
   tokenizer.post_processor = processors.TemplateProcessing(
-    single=[*(f'start_{i}' for i in prefix), '$A'],
+    single=[
+      *(f'start_{i}' for i in prefix),
+      '$A',
+      *(f'start_{i}' for i in suffix),
+    ],
     special_tokens=[
       {'id': f'start_{i}', 'ids': [i], 'tokens': [tokenizer.id_to_token(i)]}
-      for i in set(prefix)
+      for i in {*prefix, *suffix}
     ],
   )
 
@@ -146,5 +196,7 @@ def train_bpe(
   )
   tokenizer = _byte_level(models.BPE())
   texts = [texts] if isinstance(texts, str) else texts
-  tokenizer.train_from_iterator((p for t in texts for p in _pieces(t)), trainer)
+  # The library takes 200 bytes a character, so a corpus goes in pieces.
+  pieces = (match[0] for text in texts for match in _PIECE.finditer(text))
+  tokenizer.train_from_iterator(pieces, trainer)
   return HuggingFaceTokenizer(tokenizer.to_str())

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlm import extras
 from jaxlm.tokenizers.base import Ids, Tokenizer, lines
 from jaxlm.tokenizers.conventions import Conventions
-from jaxlm.tokenizers.huggingface import END_OF_TEXT
+from jaxlm.tokenizers.transformers_files import END_OF_TEXT
 
 
 class TiktokenTokenizer(Tokenizer):

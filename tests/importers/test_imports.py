@@ -192,11 +192,21 @@ def test_every_tensor_is_accounted_for(gpt2, change, message):
     ('llama_linear', {'partial_rotary_factor': 0.5}, 'partial_rotary_factor'),
     ('llama_linear', {'rope_scaling': {'type': 'longrope'}}, 'longrope'),
     ('llama_linear', {'rope_scaling': {'type': 'yarn'}}, 'factor must be'),
+    ('llama_linear', {'rope_parameters': {'full_attention': {}}}, 'full_att'),
+    ('llama_linear', {'layer_types': ['sliding_attention']}, 'layer_types'),
+    ('llama_linear', {'attention_chunk_size': 4}, 'attention_chunk_size'),
+    ('hf_gpt2', {'transformers_weights': 'b.safetensors'}, 'transformers_w'),
   ],
 )
 def test_a_config_that_we_cannot_follow_is_named(gpt2, case, config, message):
   with pytest.raises(ValueError, match=message):
     jaxlm.load(gpt2(source=IMPORTS / case / 'checkpoint', **config))
+
+
+def test_gpt2_takes_llamas_names_for_its_sizes(gpt2):
+  aliased = importers.find(gpt2(num_attention_heads=1)).describe()
+  assert aliased != importers.find(GPT2).describe()
+  assert 'DecoderLM.n_heads = 1\n' in aliased
 
 
 def test_the_older_form_of_rotary_scaling_means_the_same(gpt2):

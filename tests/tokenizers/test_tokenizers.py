@@ -213,7 +213,7 @@ def test_a_models_folder_begins_a_text_as_transformers_would(files, tmp_path):
   found = jaxlm.importers.find(tmp_path).tokenizer
   assert found.encode('ab').tolist() == [1, *bare]
   given = jaxlm.importers.find(tmp_path, tokenizer=files / 'llama').tokenizer
-  assert given.to_json() == found.to_json()
+  assert given.same_as(found)
   (tmp_path / 'added_tokens.json').write_text('{"<user>": 400}')
   with pytest.raises(ValueError, match="adds '<user>'"):
     jaxlm.load(tmp_path)
@@ -271,5 +271,6 @@ def test_training_bpe(tmp_path):
     'add_prefix_space': True,
   }
   (tmp_path / 'tokenizer_config.json').write_text(json.dumps(config))
-  tokens = tokenizers.load(tmp_path).with_start().encode('the<user>').tolist()
+  opening = tokenizers.for_model(tokenizers.load(tmp_path), tmp_path)
+  tokens = opening.encode('the<user>').tolist()
   assert tokens == [300, *bpe.encode(' the'), 300]
