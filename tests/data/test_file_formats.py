@@ -208,6 +208,8 @@ def test_a_text_may_be_compressed_or_come_from_a_pipe(tmp_path):
 
 def test_a_text_may_be_one_long_line(tmp_path, monkeypatch):
   monkeypatch.setattr('jaxlm.data.files.MAX_LINE', 16)
+  monkeypatch.setattr('jaxlm.data.formats.plain._PASSAGE', 8)
+  monkeypatch.setattr('jaxlm.data.preparing._GROUP', 20)
   (path := tmp_path / 'text8').write_text(text := 'word ' * 20)
   assert data.read_text(path) == text
   succeed('data', 'prepare', path, '-o', tmp_path / 'out')

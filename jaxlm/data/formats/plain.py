@@ -48,15 +48,20 @@ def pieces(path: pathlib.Path, size: int) -> Iterator[Record]:
     rest = text[end:]
 
 
+def _ends_passage(line: str, size: int) -> bool:
+  if line[-1] != '\n':
+    return len(line) == files.MAX_LINE
+  # After a word, unless no line has ended in one for long.
+  return line[-2:-1].isalnum() or size > 8 * _PASSAGE
+
+
 def passages(path: pathlib.Path) -> Iterator[Record]:
   """A whole text in pieces, which mostly end before the end of a line."""
   held: list[str] = []
   size = 0
   for number, line in _lines(path, cut_long=True):
     size += len(line)
-    # After a word, unless no line has ended in one for long.
-    is_due = size > _PASSAGE * (1 if line[-2:-1].isalnum() else 8)
-    if (is_due and line[-1] == '\n') or len(line) == files.MAX_LINE:
+    if size > _PASSAGE and _ends_passage(line, size):
       text, held, size = ''.join([*held, line[:-1]]), [line[-1]], 0
       yield Record({'text': text}, f'{path}, line {number}', goes_on=True)
     else:
