@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 from collections.abc import Iterator, Mapping
 
 from jaxlm import extras
@@ -10,13 +11,13 @@ from jaxlm.data import shards
 from jaxlm.data.records import Record
 from jaxlm.data.shards import Shard
 
-_INFO = 'dataset_info.json'
+_INFO, _SPLITS = 'dataset_info.json', 'dataset_dict.json'
 Splits = Mapping[str, list[Shard]]
 
 
 def of_folder(folder: pathlib.Path) -> Splits | None:
   """The splits of a folder that TFDS or `save_to_disk` wrote, if it is one."""
-  if names := read_json(folder / 'dataset_dict.json').get('splits'):
+  if names := read_json(folder / _SPLITS).get('splits'):
     return {name: _saved_to_disk(folder / name) for name in names}
   if not (folder / _INFO).exists():
     return None
@@ -115,6 +116,14 @@ def _download(name: str, root: pathlib.Path) -> pathlib.Path:
 def huggingface(name: str, data_dir: str | os.PathLike[str] | None) -> Splits:
   """Takes 'path[:subset]', as `datasets.load_dataset` does."""
   path, _, subset = name.partition(':')
+  folder = pathlib.Path(path)
+  if (folder / 'state.json').exists() or (folder / _SPLITS).exists():
+    raise ValueError(f'`save_to_disk` wrote {path}, so name it without "hf:".')
+  if folder.is_dir() and re.search(r'[*?]|\[.+\]', str(folder.resolve())):
+    raise ValueError(
+      f'The datasets library would take the path {folder.resolve()} for a '
+      'pattern. Rename the folder, or name its files without "hf:".'
+    )
   cache = None if data_dir is None else os.fspath(data_dir)
   tables = extras.require('datasets').load_dataset(
     path, subset or None, cache_dir=cache

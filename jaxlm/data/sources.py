@@ -106,6 +106,11 @@ def find_splits(
   path = saved.local(name)
   if found := catalogues.of_folder(path):
     return found
+  if (path / 'prepared.json').exists() and (path / 'tokens.bin').exists():
+    raise ValueError(
+      f'{name} holds prepared tokens, not text. Give the text, or train on '
+      'them with `jaxlm train documents.gin --data`.'
+    )
   if not (paths := files.matching(path)):
     hint = f" For the files in it, give '{name}/*'." if path.is_dir() else ''
     raise FileNotFoundError(f'There is no file {name}.{hint}')

@@ -154,6 +154,7 @@ def test_a_folder_from_save_to_disk(tmp_path):
   assert list(data.Source(tmp_path / 'one')) == TEXTS
   found = data.Source(tmp_path / 'two', 'test+train[:1]')
   assert list(found) == [TEXTS[4], TEXTS[1], TEXTS[0]]
+  assert 'without "hf:"' in refuse('data', 'stats', f'hf:{tmp_path}/two')
   (tmp_path / 'one/data-00001-of-00003.arrow').unlink()
   assert 'lacks data-00001' in refuse('data', 'stats', tmp_path / 'one')
 
@@ -166,6 +167,7 @@ def test_a_name_that_exists_is_not_a_pattern(tmp_path):
   assert list(data.Source(tmp_path / 'd [1]/*.jsonl')) == ['d [1]']
   every = data.Source(tmp_path / 'd [1]/**/*.jsonl')
   assert list(every) == ['d [1]', 'd [1]/deep']
+  assert 'for a pattern' in refuse('data', 'stats', f'hf:{tmp_path}/d [1]')
   shutil.rmtree(tmp_path / 'd [1]')
   assert list(data.Source(tmp_path / 'd [1]/*.jsonl')) == ['d 1']
 
