@@ -46,8 +46,8 @@ class Source:
     self.separator = separator
     names = [name] if isinstance(name, str | os.PathLike) else name
     self._found = [
-      (each, find_splits(each, lines, data_dir))
-      for each in map(os.fspath, names)
+      (str(each), find_splits(os.fspath(each), lines, data_dir))
+      for each in names
     ]
     self._select(split)
 
