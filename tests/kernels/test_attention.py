@@ -205,7 +205,7 @@ def test_masked_layer_with_a_window_on_both_sides():
 
 @pytest.fixture
 def cudnn_calls(monkeypatch, caplog):
-  """Without a GPU, cuDNN's front end checks a call, and XLA gives its values."""
+  """Without a GPU, cuDNN's front end checks a call and XLA computes it."""
   calls, attend, is_real = [], jax.nn.dot_product_attention, cudnn.has_gpu()
 
   def record(*qkv, implementation, **options):
