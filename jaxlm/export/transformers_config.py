@@ -40,6 +40,7 @@ def files(
     source, config = {}, {'model_type': kind}
   if not source or family.read(config) != decoder:
     config = family.others(config) | family.write(decoder)
+    config.pop('n_ctx', None)
   config = {k: v for k, v in config.items() if k not in _OF_THE_SOURCE}
   config |= {'architectures': [family.architecture], 'dtype': 'float32'}
   if kind == 'gpt2':  # llama.cpp's converter takes the context from it.

@@ -62,7 +62,7 @@ def write(
   with saved.new_folder(path) as folder:
     settings = source.model_settings(imports, bindings)
     model = source.model_fn(imports, bindings)(mode='eval')
-    files.load(model, source.read(), 'the source')
+    files.load(model, source.weights(imports), 'the source')
     run = runs.Run(folder)
     run.write_manifest(
       converted=True,

@@ -1,11 +1,12 @@
 """An export for transformers keeps what its source said, or is refused."""
 
+import functools
 import json
 import shutil
 
 import pytest
 from support import vocabularies
-from support.arrays import ids, ready
+from support.arrays import assert_close, ids, ready
 from support.commands import refuse, succeed
 from support.corpora import TEXT
 from support.exports import own_model
@@ -105,6 +106,34 @@ def test_our_own_model_states_its_dropout_and_context(tmp_path):
   rates = {'embd_pdrop': 0.2, 'resid_pdrop': 0.2, 'attn_pdrop': 0}
   assert read(tmp_path).items() >= (rates | {'n_ctx': lm.max_len}).items()
   assert tokenizers.load(tmp_path, True).encode('xy').tolist() == [0, 0, 1]
+
+
+def test_positions_that_were_never_trained_are_left_out(tmp_path):
+  model_fn = functools.partial(
+    models.DecoderLM, 50, n_layers=1, **TINY | AS_GPT2
+  )
+  model = ready(model_fn(mode='eval'), ids(1, 2))
+  lm = jaxlm.LanguageModel(model_fn, model, trained_length=8)
+  export.save(lm, tmp_path, 'hf')
+  assert read(tmp_path)['n_positions'] == read(tmp_path)['n_ctx'] == 8
+  tokens = ids(1, 7)
+  logits = jaxlm.load(tmp_path).logits([[0, *tokens[0]]])
+  assert_close(logits[:, 1:], lm.logits(tokens))
+
+
+def test_convert_refuses_another_head_count(tmp_path):
+  message = refuse(
+    'convert',
+    GPT2,
+    tmp_path,
+    '-p',
+    'DecoderLM.n_heads=1',
+    '-p',
+    'DecoderLM.d_head=32',
+    '-p',
+    'DecoderLM.n_kv_heads=1',
+  )
+  assert 'n_heads was' in message
 
 
 @pytest.mark.parametrize(
