@@ -150,7 +150,8 @@ def huge(args):
 def gpu_gpt2(args):
   contestants = [
     Contestant('PyTorch', args.torch, 'pytorch.py gpt2'),
-    ours('Trainer', 'large.py gpt2', PyTorch=1),
+    ours('Trainer', 'large.py gpt2', PyTorch=1.05),
+    ours('Trainer, packed rows', 'large.py gpt2 packed', PyTorch=1.05),
   ]
   race('Train GPT-2 124M, tokens/s', contestants, args.rounds)
 
@@ -169,7 +170,7 @@ def gpu_reformer(args):
   train = 'trax_api.py reformer jaxlm'
   contestants = [
     Contestant('transformers', args.torch, 'pytorch.py reformer float32 65536'),
-    ours('65,536 tokens', f'{train} float32 65536', transformers=2),
+    ours('65,536 tokens', f'{train} tensorfloat32 65536', transformers=2),
     ours('65,536 tokens, bfloat16', f'{train} bfloat16 65536'),
     ours('1,048,576 tokens, bfloat16', f'{train} bfloat16 1048576'),
   ]

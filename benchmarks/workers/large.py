@@ -10,8 +10,8 @@ import numpy as np
 import trax_api
 
 import jaxlm
+from jaxlm import config, models, optimizers, shapes
 from jaxlm import layers as tl
-from jaxlm import models, optimizers, shapes
 from jaxlm.supervised import decoding
 
 llama = functools.partial(
@@ -64,19 +64,14 @@ def compile_step(n_layers, scan):
   return [time.perf_counter() - start]
 
 
-def gpt2():
-  model = models.DecoderLM(
-    **measure.GPT2,
-    positions='learned',
-    norm=tl.LayerNorm,
-    ff_activation=tl.FastGelu,
-    gated=False,
-    use_bias=True,
-    tie_embeddings=True,
-    zero_init=False,
-  )
+def gpt2(rows='plain'):
+  """The model of gpt2_124m.gin; 'packed' rows have documents of 400 or so."""
+  config.parse(['gpt2_124m.gin'])
+  model = config.with_vocab_size(models.DecoderLM, 50257)(mode='train')
+  starts = np.random.default_rng(0).random(measure.GPT2_BATCH) < 1 / 400
+  segments = starts.cumsum(1, np.int32) if rows == 'packed' else None
   return trax_api.training_rates(
-    jaxlm, model, measure.GPT2_BATCH, 5, compute_dtype='bfloat16'
+    jaxlm, model, measure.GPT2_BATCH, 5, 5, segments, compute_dtype='bfloat16'
   )
 
 

@@ -104,7 +104,7 @@ def gpt2():
 def reformer(dtype, length, n_buckets=None):
   import transformers
 
-  torch.set_float32_matmul_precision('high')  # TF32 on a GPU, as in JAX.
+  torch.set_float32_matmul_precision('high')  # TensorFloat-32 on a GPU.
   size = measure.REFORMER
   config = transformers.ReformerConfig(
     vocab_size=size['vocab_size'],

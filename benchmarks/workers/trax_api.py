@@ -61,11 +61,15 @@ def stream(package):
   return _decode_rates(package, None, decode)
 
 
-def training_rates(lib, model, shape, n_steps, repeats=5, **options):
+def training_rates(
+  lib, model, shape, n_steps, repeats=5, segments=None, **options
+):
   model = lib.layers.Serial(model, lib.layers.WeightedCategoryCrossEntropy())
   tokens = np.random.default_rng(0).integers(256, size=shape, dtype=np.int32)
   batch = tokens, tokens, np.ones(shape, np.float32)
   model.init(lib.shapes.signature(batch))
+  if segments is not None:
+    batch = lib.data.Packed(*batch, segments)
   optimizer = lib.optimizers.Adam()
   if lib.__name__ == 'trax':
     optimizer.tree_init(model.weights)
