@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxlm import config, sharding, tokenizers
+from jaxlm import config, sharding, tokenizers, verification
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, Stored, location, runs
 from jaxlm.data.preparing import token_id
@@ -106,6 +106,7 @@ class LanguageModel(Sealed):
     decoder = self._model_fn(mode='predict')
     self._lengths = Lengths.of(decoder, max_len, trained_length)
     self.max_len = self._lengths.max_len
+    self._reads_whole = session.reads_whole(decoder)
     with config.using(self._config):
       self._load(weights, None if mesh is None else sharding.make_mesh(mesh))
     self._mesh = sharding.mesh_of(self._eval.weights)
@@ -368,7 +369,11 @@ class LanguageModel(Sealed):
   @functools.cached_property
   def _decoder(self) -> tl.Layer:
     model = self._model_fn(mode='predict')
-    return model if modes.mirror(model, self._eval) else self.model('predict')
+    if not modes.mirror(model, self._eval):
+      model = self.model('predict')
+    with config.using(self._config):
+      verification.require_decodes(self._eval, model)
+    return model
 
   @functools.cached_property
   def _generator(self) -> Generator:
@@ -385,10 +390,9 @@ class LanguageModel(Sealed):
 
   @functools.cached_property
   def _scorer(self) -> Scorer:
+    decoder = None if self._reads_whole else lambda: self._decoder
     window = self._lengths.window
-    return Scorer(
-      self._eval, lambda: self._decoder, window, self.dtype, self._leads
-    )
+    return Scorer(self._eval, decoder, window, self.dtype, self._leads)
 
   def _sources(self, source: Any, n_rows: int) -> list[np.ndarray]:
     rows = [] if source is None else checks.listed(source)

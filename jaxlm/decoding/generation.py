@@ -26,7 +26,8 @@ _AHEAD = 1024  # The most new tokens that a cache is made for at first.
 _ROWS = 32  # The default batch.
 _READ_AT_ONCE = 1024  # Tokens in a prefill, unless one prompt has more.
 _BATCHES_AT_ONCE = 32  # These are finished first, so that results keep coming.
-_BEAMS_AT_ONCE = 128  # Over all the prompts of a batch, unless one has more.
+# In a batch of beam search, unless one prompt has more:
+_BEAMS_AT_ONCE, _BEAM_PROMPT_TOKENS = 128, 2**14
 _ROWS_AT_ONCE = 1024  # At least; later rows are not made until these are done.
 MAX_GUESSES = 128  # Each has its logits.
 
@@ -172,7 +173,9 @@ class Generator:
     kept = max(self._window - n_tokens, self._window // 2)
     for row in rows:
       row.start = max(len(row.tokens) - kept, 0) if truncate else 0
-    size = self._batch_size(max(_BEAMS_AT_ONCE // n_beams, 1) * self._n_shards)
+    longest = max(map(len, encoded), default=0) + 1
+    size = min(_BEAMS_AT_ONCE // n_beams, _BEAM_PROMPT_TOKENS // longest)
+    size = self._batch_size(max(size, 1) * self._n_shards)
     results: dict[Row, list[beams.Beam]] = {}
     for alike in self._parts(rows, len(rows)):
       for first in range(0, len(alike), size):

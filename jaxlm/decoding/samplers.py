@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxlm import layers as tl
+from jaxlm import verification
 from jaxlm.decoding import beams, checks, session
 from jaxlm.decoding.batches import Batch
 from jaxlm.decoding.lengths import Lengths
@@ -177,6 +178,8 @@ def _start(
     source = session.pad_sources(model, list(inputs))
   elif inputs is not None:
     prompt = np.hstack([prompt, inputs])
+  if not eval_mode:
+    verification.require_consistent_steps(model)
   return prompt, source
 
 

@@ -1,5 +1,6 @@
 """Logits and log-probabilities of given texts, in bounded memory."""
 
+import collections
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jaxlm import layers as tl
 from jaxlm.decoding import checks, session, steps
 from jaxlm.decoding.rows import window_at
 from jaxlm.kernels import hardware
-from jaxlm.layers import frame
+from jaxlm.layers import frame, tree
 from jaxlm.layers.output_layer import is_serial, replace_head
 from jaxlm.shapes import Tree, power_of_two
 
@@ -59,8 +60,8 @@ class Scorer:
 
   Args:
     model: In eval mode, with its weights.
-    decoder: Gives the same model in predict mode, which reads the long rows of
-      a model that `session.reads_whole` does not accept, a chunk at a time.
+    decoder: Gives the same model in predict mode, to read long rows a chunk at
+      a time. It is None for a model that `session.reads_whole` accepts.
     window: The most tokens that are scored together.
     dtype: Of matrix products.
     leads: As for Generator.
@@ -69,7 +70,7 @@ class Scorer:
   def __init__(
     self,
     model: tl.Layer,
-    decoder: Callable[[], tl.Layer],
+    decoder: Callable[[], tl.Layer] | None,
     window: int,
     dtype: Any,
     leads: Collection[int],
@@ -80,6 +81,12 @@ class Scorer:
 
   def logits(self, tokens: np.ndarray, sources: Sequence[np.ndarray]) -> Array:
     """[batch, length] ids -> logits, in which row t predicts token t + 1."""
+    is_ragged = len({len(source) for source in sources}) > 1
+    if is_ragged and not tree.unwrap(self._model).masks_source_padding:
+      raise ValueError(
+        'This model does not set masks_source_padding, so padding would change '
+        'its logits. Give sources of one length in each call.'
+      )
     length = tokens.shape[1]
     # A causal model does not see padding at the right.
     ids, _ = session.pad(list(tokens), session.bucket(length + 1, self._window))
@@ -102,14 +109,17 @@ class Scorer:
         0, max(len(row) - kept, min(len(row), 1)), window - kept
       )
     ]
-    by_length: dict[int, list[tuple[int, int, int]]] = {}
+    # Sources share an array only if they have one length once it is padded.
+    widths = [session.pad_sources(self._model, [s]).shape[1] for s in sources]
+    by_shape = collections.defaultdict(list)
     for i, start, skip in jobs:
       length = session.bucket(min(len(rows[i]) - start, window), window)
-      by_length.setdefault(length, []).append((i, start, skip))
+      by_shape[length, widths[i] if sources else 0].append((i, start, skip))
 
     scores = [np.zeros(len(row), np.float32) for row in rows]
-    for length, group in by_length.items():
-      size = min(max(session.CHUNK // length, 1), power_of_two(len(group)))
+    for (length, width), group in by_shape.items():
+      size = max(session.CHUNK // (length + width), 1)
+      size = min(size, power_of_two(len(group)))
       for first in range(0, len(group), size):
         batch = group[first : first + size]
         batch += batch[-1:] * (size - len(batch))  # One shape for all.
@@ -131,7 +141,7 @@ class Scorer:
   ) -> np.ndarray:
     """[batch, at least the longest row], from rows that fit in `length`."""
     ids, _ = session.pad(rows, length)
-    if length <= session.CHUNK or session.reads_whole(self._decoder()):
+    if length <= session.CHUNK or self._decoder is None:
       model = self._model
       scores, _ = self._run(_log_probs, model, model.state, [ids, ids], sources)
       return hosts.fetch(scores)

@@ -1,6 +1,7 @@
 """Loaded models and the caller's gin config leave each other alone."""
 
 import concurrent.futures
+import itertools
 import shutil
 import subprocess
 import sys
@@ -73,6 +74,7 @@ def test_another_thread_uses_its_config_in_the_middle_of_a_load(
   assert gin.query_parameter('DecoderLM.n_heads') == 4
 
 
+@pytest.mark.slow
 def test_a_traced_layer_reads_the_bindings_of_its_run(tmp_path, logits):
   run = scaled_run(tmp_path / 'run', 3)
   lm = jaxlm.load(run, bindings='logit_scale.factor=2')
@@ -80,10 +82,12 @@ def test_a_traced_layer_reads_the_bindings_of_its_run(tmp_path, logits):
   assert 'factor = 3' in (tmp_path / 'converted' / 'config.gin').read_text()
 
   gin.parse_config('logit_scale.factor = 7')
-  before = gin.config_str(), gin.operative_config_str()
   outputs = tl.Accelerate(lm.model())(TOKENS)
   assert_close(outputs[:, 1:], 2 * logits[:, :-1])
-  seen = []
+
+  gin.clear_config()
+  gin.parse_config('logit_scale.factor = 7')
+  before, seen = (gin.config_str(), gin.operative_config_str()), []
   lm.generate([[1]], 1, on_result=lambda *_: seen.append(gin.config_str()))
   assert seen == [before[0]]
   assert (gin.config_str(), gin.operative_config_str()) == before
@@ -104,9 +108,9 @@ def test_many_threads_load_and_use_two_models(tmp_path, mesh):
   runs = [scaled_run(tmp_path / str(factor), factor) for factor in (1, 3)]
 
   def use(lm):
-    first, second = (lm.stream([i], 20, seed=i) for i in (1, 2))
-    pieces = [(next(first), next(second)), (sum(first, []), sum(second, []))]
-    streamed = [a + b for a, b in zip(*pieces, strict=True)]
+    streams = [lm.stream([i], 20, seed=i) for i in (1, 2)]
+    turns = itertools.zip_longest(*streams, fillvalue=[])
+    streamed = [[*itertools.chain(*each)] for each in zip(*turns, strict=True)]
     return streamed, lm.score(TOKENS)[0].tolist()
 
   expected = [use(jaxlm.load(run, mesh=mesh)) for run in runs]

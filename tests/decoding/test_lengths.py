@@ -109,7 +109,7 @@ def test_the_recorded_length_yields_to_a_binding_and_survives_convert(tmp_path):
 
 
 def test_what_a_trained_length_limits():
-  def limited(model_fn, inputs=ids(1, 2)):  # noqa: B008
+  def limited(model_fn, inputs=ids(1, 2)):
     weights = ready(model_fn(mode='eval'), inputs)
     return jaxlm.LanguageModel(model_fn, weights, trained_length=8)
 

@@ -4,13 +4,14 @@ import functools
 import json
 
 import pytest
-from support.arrays import ids, ready
+from support.arrays import assert_close, ids, ready
 from support.commands import refuse, succeed
 from support.decoding import language_model
 from support.paths import IMPORTS, ROOT
 from support.zoo import decoder
 
 import jaxlm
+from jaxlm import layers as tl
 from jaxlm import tokenizers
 
 RUN = ROOT / 'testdata' / 'format_1' / 'run'
@@ -58,10 +59,31 @@ def test_an_attribute_that_would_do_nothing_is_refused(name):
     setattr(language_model('TransformerLM'), name, 1)
 
 
-@pytest.mark.parametrize('source', [RUN, IMPORTS / 'hf_gpt2' / 'checkpoint'])
-def test_other_heads_are_refused_where_no_settings_are_recorded(source):
+@pytest.mark.parametrize(
+  ('source', 'd_head'), [(RUN, 8), (IMPORTS / 'hf_gpt2' / 'checkpoint', 32)]
+)
+def test_other_heads_are_refused_where_no_settings_are_recorded(source, d_head):
+  sizes = 'n_heads=1', 'n_kv_heads=1', f'd_head={d_head}'
   with pytest.raises(ValueError, match=r'n_heads was \d and is 1'):
-    jaxlm.load(source, bindings='DecoderLM.n_heads=1')
+    jaxlm.load(source, bindings=[f'DecoderLM.{size}' for size in sizes])
+
+
+def test_a_source_is_not_padded_for_a_model_that_would_read_the_padding():
+  def model_fn(mode):
+    return tl.Serial(
+      tl.Parallel(
+        tl.Embedding(9, 4), [tl.ShiftRight(mode=mode), tl.Embedding(9, 4)]
+      ),
+      tl.Fn('Mix', lambda source, x: x + source.mean(1, keepdims=True)),
+      tl.Dense(9),
+    )
+
+  weights = ready(model_fn('eval'), (ids(1, 2, vocab_size=9),) * 2)
+  lm, sources = jaxlm.LanguageModel(model_fn, weights), [[3], [4, 5, 6]]
+  [alone] = lm.score([[1, 2]], sources[:1])
+  assert_close(lm.score([[1, 2]] * 2, sources)[0], alone)
+  with pytest.raises(ValueError, match='sources of one length'):
+    lm.logits([[1, 2]] * 2, sources)
 
 
 def test_each_record_gets_a_line(tmp_path):
