@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Union
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlm import config, sharding, tokenizers, verification
+from jaxlm import checkpoints, config, sharding, tokenizers, verification
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, Stored, location, runs
 from jaxlm.data.preparing import token_id
@@ -97,7 +98,6 @@ class LanguageModel(Sealed):
       self._leads = {*self.control_codes, *own.encode('').tolist()}  # And <s>.
     self.dtype, self._config = hardware.compute_dtype(dtype), config.frozen()
     self._model_fn = config.under(self._config, model_fn)
-    self._held_as = None  # The dtype of the matrices, if it is not their own.
     self._eval = self._model_fn(mode='eval')
     checks.require_shift(self._eval)
     if isinstance(weights, str | os.PathLike) and trained_length is None:
@@ -117,16 +117,27 @@ class LanguageModel(Sealed):
     self._is_sealed = True
 
   def _load(self, weights: Any, mesh: jax.sharding.Mesh | None) -> None:
+    origin = 'the checkpoint'
     if isinstance(weights, tl.Layer):
-      modes.adopt(self._eval, weights)
+      saved = files.values_of(weights)
     elif isinstance(weights, Saved):
-      if any(isinstance(w, Stored) for w in jax.tree.leaves(weights.weights)):
-        self._held_as = self.dtype
-      files.load(
-        self._eval, weights, 'the checkpoint', mesh=mesh, dtype=self._held_as
-      )
+      saved = weights
     else:
-      self._eval.init_from_file(weights)
+      saved, origin = checkpoints.read(weights), weights
+    arrays = jax.tree.leaves(saved.weights)
+    is_imported = saved is weights and any(
+      isinstance(w, Stored) for w in arrays
+    )
+    # Widening these would only have each step narrow them again.
+    is_narrow = self.dtype == jnp.bfloat16 and all(
+      w.dtype == jnp.bfloat16 for w in arrays if len(w.shape) > 1
+    )
+    # The dtype of the matrices, if it is not their layers' own.
+    self._held_as = self.dtype if is_imported or is_narrow else None
+    if isinstance(weights, tl.Layer):
+      modes.adopt(self._eval, weights, dtype=self._held_as)
+    else:
+      files.load(self._eval, saved, origin, mesh=mesh, dtype=self._held_as)
     if self.quantize:
       quantising.quantise(self._eval)
     if mesh is not None:

@@ -175,7 +175,8 @@ def _read(path: pathlib.Path, samples: int) -> list[_Request]:
     if fields.keys() == {'text'}:
       fields = {'prompt': fields['text']}
     known = {key.lower(): value for key, value in fields.items()}
-    prompt, n = known.get('prompt', known.get('text')), known.get(_LIMIT)
+    prompt = known.get('prompt', known.get('text'))
+    n: Any = known.get(_LIMIT)
     if isinstance(n, str) and (n.isdecimal() or not n):  # A cell of CSV.
       n = int(n) if n else None
     is_ids = isinstance(prompt, list) and all(type(i) is int for i in prompt)
@@ -217,7 +218,8 @@ def _print_all(
     fields = requests[i // samples].fields
     _print_json(fields | dict(zip(_OUTPUTS, values, strict=False)))
 
-  prompts, limits = [], []
+  prompts: list[Any] = []
+  limits: list[int] = []
   try:
     for _, prompt, n, _ in requests:
       with checks.blaming(len(prompts), 1):

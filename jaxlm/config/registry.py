@@ -49,6 +49,11 @@ def with_vocab_size(
     token = _vocab_size.set(size)
     try:
       return model_fn(mode=mode)
+    except RecursionError:
+      raise ValueError(
+        'Building the model never ends. Look for a gin binding that has a '
+        'model or layer make itself, as in `DecoderLM.norm = @DecoderLM`.'
+      ) from None
     finally:
       _vocab_size.reset(token)
 

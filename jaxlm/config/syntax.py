@@ -106,8 +106,7 @@ def require_finite(values: Mapping[str, Any]) -> None:
           )
         yield from walk(values[step[0]], step[1], [*path, step], depth + 1)
     elif isinstance(value, dict | list | tuple):
-      is_dict = isinstance(value, dict)
-      for item in (*value, *value.values()) if is_dict else value:
+      for item in (*value, *value.values()) if type(value) is dict else value:
         yield from walk(item, scope, path, depth + 1)
 
   for key, value in values.items():

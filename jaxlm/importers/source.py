@@ -106,15 +106,17 @@ class Source:
 def trained_length(run: runs.Run) -> int | None:
   """The tokens in the longest row that a run's weights were trained on.
 
-  It is unknown for weights that came from elsewhere. A run that does not record
-  it tells it only if all its rows had one length.
+  It is unknown for weights that came from elsewhere. For a run that does not
+  record it, it is known if all rows had one length, and counts only if the run
+  left `max_len` at its default: a length that was chosen stands.
   """
   manifest = run.manifest()
   if 'trained_length' in manifest or manifest.get('pretrained'):
     return manifest.get('trained_length')
   settings = config.settings(run.read_text('config.gin') or '')
   others = 'train.init_checkpoint', 'train.additional_train_tasks'
-  if any(map(settings.get, others)):
+  is_chosen = any(key.endswith('.max_len') for key in manifest.get('bound', ()))
+  if is_chosen or any(map(settings.get, others)):
     return None
   data = manifest.get('data', {})
   return (

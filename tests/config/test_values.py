@@ -42,6 +42,13 @@ def test_a_configurable_may_call_itself_in_another_scope():
   assert gin.get_bindings('Dense')['n_units'].name == 'Dense_3'
 
 
+def test_a_model_that_makes_itself_is_refused():
+  with pytest.raises(ValueError, match='never ends'):
+    jaxlm.load(
+      ROOT / 'testdata/format_1/run', bindings='DecoderLM.norm=@DecoderLM'
+    )
+
+
 def test_a_stored_config_with_a_cycle_is_refused(tmp_path):
   run = shutil.copytree(ROOT / 'testdata/format_1/run', tmp_path / 'run')
   with (run / 'config.gin').open('a') as file:

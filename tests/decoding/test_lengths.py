@@ -78,9 +78,14 @@ def test_truncate_keeps_a_sources_beginning_and_leaves_room_for_beams():
   assert found == lm.beam_search([LONG[-27:]], 2, 5)
 
 
-def test_a_run_reads_the_length_that_it_trained_on():
-  lm = jaxlm.load(RUN)
-  whole = jaxlm.load(RUN, max_len=32)
+def test_a_run_reads_the_length_that_it_trained_on(tmp_path):
+  # It records no length, so this holds only if it did not choose its max_len.
+  assert jaxlm.load(RUN).max_len == 32
+  run = shutil.copytree(RUN, tmp_path / 'run')
+  manifest = json.loads((run / 'run.json').read_text())
+  manifest['bound'].remove('DecoderLM.max_len')
+  (run / 'run.json').write_text(json.dumps(manifest))
+  lm, whole = jaxlm.load(run), jaxlm.load(run, max_len=32)
   assert (lm.max_len, whole.max_len) == (16, 32)
   # The second window is tokens 8 to 23, of which the first half is context.
   first, second = whole.score([LONG[:16], LONG[8:24]])

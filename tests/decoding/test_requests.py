@@ -3,6 +3,7 @@
 import functools
 import json
 
+import jax
 import pytest
 from support.arrays import assert_close, ids, ready
 from support.commands import refuse, succeed
@@ -84,6 +85,16 @@ def test_a_source_is_not_padded_for_a_model_that_would_read_the_padding():
   assert_close(lm.score([[1, 2]] * 2, sources)[0], alone)
   with pytest.raises(ValueError, match='sources of one length'):
     lm.logits([[1, 2]] * 2, sources)
+
+
+def test_matrices_that_are_given_in_bfloat16_are_held_so(tmp_path):
+  layer = ready(decoder(mode='eval'), ids(1, 2))
+  layer.weights = jax.tree.map(lambda w: w.astype('bfloat16'), layer.weights)
+  layer.save_to_file(tmp_path / 'weights')
+  for weights in (layer, tmp_path / 'weights'):
+    for dtype in ('bfloat16', 'float32'):
+      model = jaxlm.LanguageModel(decoder, weights, dtype=dtype).model()
+      assert tl.named(model)['head.kernel'].dtype == dtype
 
 
 def test_each_record_gets_a_line(tmp_path):
