@@ -32,6 +32,7 @@ _FREE_ARGUMENTS = {
     'remat',
     'attention_kernel',
     'peak_flops',
+    'deterministic',
     'command_line',
     'init_tokenizer',  # The tokenizer itself is compared.
   },

@@ -67,6 +67,8 @@ class Loop:
     remat: None, 'full', 'matmuls' or a policy of JAX's.
     attention_kernel: In place of the platform's choice.
     peak_flops: Of one device, for the MFU; by default its data sheet's.
+    deterministic: Whether a GPU repeats a step bit for bit, as a resumed run
+      needs to. It is slower.
   """
 
   def __init__(
@@ -95,6 +97,7 @@ class Loop:
     remat: repeating.Policy = None,
     attention_kernel: str | None = None,
     peak_flops: float | None = None,
+    deterministic: bool = False,
   ) -> None:
     self.model, self.eval_model = model, eval_model or model
     self.tasks = list(tasks) if isinstance(tasks, Sequence) else [tasks]
@@ -148,6 +151,7 @@ class Loop:
       'attention_kernel': attention_kernel,
       'scan': scan,
       'remat': remat,
+      'deterministic': deterministic,
     }
     self._trainers = []
     for task in self.tasks:
@@ -219,8 +223,8 @@ class Loop:
   def run(self, n_steps: int = 1, conclude: bool = False) -> None:
     """Trains for `n_steps` more; if `conclude`, evaluates and saves the last.
 
-    A bad batch or a non-finite loss raises, and saves nothing. SIGINT, SIGTERM
-    and the end of the training data save a checkpoint first.
+    A bad batch or a non-finite loss raises, and saves nothing. SIGINT, SIGTERM,
+    SIGHUP, a closed output and the end of the data save a checkpoint first.
     """
     last = self.step + n_steps
     try:

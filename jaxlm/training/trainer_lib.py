@@ -88,6 +88,7 @@ def train(
   remat: repeating.Policy = None,
   attention_kernel: str | None = None,
   peak_flops: float | None = None,
+  deterministic: bool = False,
   command_line: Sequence[str] = (),
 ) -> Loop:
   """Trains up to step `steps`, resuming if it can, and returns the Loop.
@@ -253,6 +254,7 @@ def train(
     remat=remat,
     attention_kernel=attention_kernel,
     peak_flops=peak_flops,
+    deterministic=deterministic,
     experiment=Experiment(
       tokenizer=owner.tokenizer if (owner := text or source) else None,
       data=dict(getattr(inputs, 'identity', {})),
