@@ -123,20 +123,19 @@ class Reporter:
       shown.append(f'{use:.1%} MFU')
     say(f'step {step:>6}  {f"{mode} {task}":<6} {"  ".join(shown)}')
     if board := self._write(row):
-      for name, value in named.items():
-        board.add_scalar(_full_name(name), value, step)
+      board.scalars(step, {_full_name(k): v for k, v in named.items()})
 
   def sample(self, step: int, text: str) -> None:
     say(f'step {step:>6}  sample {text!r}')
     if board := self._write({'step': step, 'mode': 'eval', 'sample': text}):
       # TensorBoard reads Markdown, in which an indent keeps text as it is.
-      board.add_text('sample', textwrap.indent(text, '    '), step)
+      board.text(step, 'sample', textwrap.indent(text, '    '))
 
   def histograms(self, step: int, arrays: Mapping[str, Any]) -> None:
     for name, values in arrays.items() if self._run else ():
       values = hosts.fetch(values).astype(np.float32)
       if hosts.is_chief():
-        self._board('train', step).add_histogram(name, values, step, bins=64)
+        self._board('train', step).histogram(step, name, values)
 
   def _remember(self, row: dict[str, Any]) -> None:
     for name, value in row.items():
@@ -156,16 +155,12 @@ class Reporter:
     )
 
   def _board(self, name: str, step: int) -> Any:
-    import tensorboardX
+    from jaxlm.training.event_file import EventFile  # It is slow to import.
 
     assert self._run is not None
-    folder = str(self._run.path / name)
-    if folder not in self._boards:
-      # Events of later steps, from before a restart, are to be discarded.
-      self._boards[folder] = tensorboardX.SummaryWriter(
-        folder, purge_step=step, filename_suffix=f'.{step}'
-      )
-    return self._boards[folder]
+    if name not in self._boards:
+      self._boards[name] = EventFile(self._run.path / name, step)
+    return self._boards[name]
 
   def _close_boards(self) -> None:
     while self._boards:

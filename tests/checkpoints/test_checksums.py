@@ -9,6 +9,8 @@ import pytest
 import safetensors
 import safetensors.numpy
 from support.arrays import assert_same, floats
+from support.commands import refuse, succeed
+from support.paths import ROOT
 
 from jaxlm import checkpoints, sharding
 from jaxlm.checkpoints import runs, safetensors_file
@@ -113,6 +115,13 @@ def test_rows_are_verified_as_they_are_read(tmp_path):
   assert_same(stored.rows(3, 700), matrix[3:700])
   with pytest.raises(ValueError, match='w does not match its checksum'):
     stored.read()
+
+
+def test_a_flipped_bit_in_a_converted_model(tmp_path):
+  succeed('convert', ROOT / 'testdata' / 'format_1' / 'run', tmp_path / 'new')
+  flip(tmp_path / 'new' / 'weights.safetensors', -4)
+  message = refuse('sample', tmp_path / 'new', '--prompt', 'a')
+  assert 'does not match its checksum' in message
 
 
 def test_settings_are_kept_and_covered(tmp_path):

@@ -2,13 +2,14 @@
 
 import os
 import pathlib
+import resource
 import signal
 import subprocess
 import sys
 
 import pytest
 from support.arrays import floats, ready
-from support.commands import refuse
+from support.commands import contents, refuse
 from support.paths import ROOT
 
 from jaxlm import layers as tl
@@ -53,6 +54,19 @@ def test_the_working_folder_is_not_replaced():
     saved.new_folder('.'),
   ):
     pass
+
+
+def test_a_full_disk_keeps_the_old_weights_file():
+  ready(tl.Dense(2), floats(1, 2)).save_to_file('weights')
+  before, larger = contents(pathlib.Path()), ready(tl.Dense(99), floats(1, 99))
+  limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+  with pytest.raises(OSError, match=r'Could not write weights.*too large'):
+    try:
+      resource.setrlimit(resource.RLIMIT_FSIZE, (10000, limits[1]))
+      larger.save_to_file('weights')
+    finally:
+      resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+  assert contents(pathlib.Path()) == before
 
 
 WRITER = """

@@ -13,6 +13,7 @@ import pytest
 from support.arrays import assert_same, floats
 from support.commands import contents
 from support.training import at
+from tensorboardX import record_writer
 
 from jaxlm import layers as tl
 from jaxlm import optimizers
@@ -172,6 +173,18 @@ def test_an_output_that_closes_saves_first(run, monkeypatch, name, open_pair):
     patch.setattr(sys, name, stream)
     loop.run(9)
   assert names(run) == ['2', '5']
+
+
+def test_a_full_disk_under_the_event_files_stops_the_run(run, monkeypatch):
+  def write(self, record, write=record_writer.RecordWriter.write):
+    if b'L2Loss' in record:
+      raise OSError('No space left on device')
+    write(self, record)
+
+  monkeypatch.setattr(record_writer.RecordWriter, 'write', write)
+  with pytest.raises(OSError, match='No space left'):
+    make_loop(run).run(2)
+  assert make_loop(run).step == 4
 
 
 class Records:
