@@ -1,9 +1,11 @@
 """Trees of arrays in Orbax's format, with a checksum in every chunk."""
 
+import contextlib
 import os
 import pathlib
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,10 +13,9 @@ import numpy as np
 
 from jaxlm.shapes import Tree, abstract
 
-# TensorStore reads these as something else, or rejects them.
-_UNREADABLE = r'\\|gs:/(?!/)|\.__lock(?=/|$)|[\ud800-\udfff]'
-# Orbax finds the parts of a save by a glob, in which it does not escape these.
-_UNWRITABLE = r'\[[^/]+\]|\*\*'
+# Orbax globs a path without escaping it. TensorStore takes a backslash for a
+# slash, and rejects the rest.
+_MISREAD = r'[\[*?\\]|gs:/(?!/)|\.__lock|[\ud800-\udfff]'
 
 
 class _ZstdWithChecksum:
@@ -34,20 +35,35 @@ class _ZstdWithChecksum:
     return {'name': 'zstd', 'configuration': {'level': 1, 'checksum': True}}
 
 
-def require_usable(path: pathlib.Path, to_write: bool = False) -> None:
+def _misread(path: pathlib.Path) -> re.Match[str] | None:
+  return re.search(_MISREAD, os.fspath(path).replace(os.sep, '/'))
+
+
+def require_usable(path: pathlib.Path) -> None:
   """Refuses a path under which Orbax would misplace the arrays."""
-  name = os.fspath(path).replace(os.sep, '/')
-  pattern = f'{_UNREADABLE}|{_UNWRITABLE}' if to_write else _UNREADABLE
-  if found := re.search(pattern, name):
-    raise ValueError(
-      f'Orbax cannot keep checkpoints in {name!r}, because that path has '
-      f'{found[0]!r} in it. Rename the folder, or reach it by a symbolic link.'
-    )
-  if '://' in name and not name.startswith('gs://'):
+  if '://' in str(path) and not str(path).startswith('gs://'):
     raise ValueError(
       f'{path} is neither on a mounted file system nor in gs://. Mount it, or '
       'choose another folder.'
     )
+  if found := _misread(path):
+    raise ValueError(
+      f'Orbax cannot keep checkpoints in {path}, because that path has '
+      f'{found[0]!r} in it. Choose another folder.'
+    )
+
+
+@contextlib.contextmanager
+def plain_path(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+  """The folder, or a symbolic link to it if Orbax would misread its path."""
+  if '://' in str(folder) or not _misread(folder):
+    yield folder
+    return
+  with tempfile.TemporaryDirectory() as temporary:
+    require_usable(link := pathlib.Path(temporary, 'checkpoints'))
+    folder.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(folder)
+    yield link
 
 
 def writer() -> Any:

@@ -66,9 +66,12 @@ class Run:
     if self.is_local:
       # Orbax would cancel a '..' against a symbolic link before it.
       place = place.resolve() if '..' in place.parts else place.absolute()
+    else:
+      orbax_trees.require_usable(place)
     self.path = place
     self._checkpoints = self.path / 'checkpoints'
     self._saving: str | None = None
+    self._during_save = contextlib.ExitStack()
 
   def manifest(self) -> dict[str, Any]:
     """What the run says of itself; nothing, if it has not begun."""
@@ -231,15 +234,23 @@ class Run:
 
   def shapes(self, name: str, item: str) -> Tree:
     """Those of one of the trees given to `save`."""
-    orbax_trees.require_usable(self.path)
-    with _reading(folder := self._checkpoints / name):
+    with self._opened(name) as folder:
       return orbax_trees.shapes(folder / item)
 
   def restore(self, name: str, item: str, like: Tree = None) -> Tree:
     """Reads such a tree to the shardings in `like`, or else to the host."""
     like = like or self.shapes(name, item)
-    with _reading(folder := self._checkpoints / name):
+    with self._opened(name) as folder:
       return orbax_trees.restore(folder / item, like)
+
+  @contextlib.contextmanager
+  def _opened(self, name: str) -> Iterator[pathlib.Path]:
+    """The path by which Orbax is to read a checkpoint."""
+    with (
+      orbax_trees.plain_path(self._checkpoints) as parent,
+      _reading(self._checkpoints / name),
+    ):
+      yield parent / name
 
   @functools.cached_property
   def _writer(self) -> Any:
@@ -270,8 +281,11 @@ class Run:
     with self._writing():
       progress = checksums.added_to({**progress, 'labels': kept})
       args = orbax_trees.arguments(trees, progress)
+      parent = self._during_save.enter_context(
+        orbax_trees.plain_path(self._checkpoints)
+      )
       # A bucket, or a copy of one, may have a half-written one of this name.
-      self._writer.save(self._checkpoints / name, args=args, force=True)
+      self._writer.save(parent / name, args=args, force=True)
     return name
 
   def poll(self) -> None:
@@ -290,6 +304,7 @@ class Run:
           self._prune(self._saving)
       finally:
         self._saving = None
+        self._during_save.close()
 
   def _prune(self, latest: str) -> None:
     """Deletes the checkpoints that `latest` supersedes, and unfinished ones."""

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 
 from jaxlm import hosts
-from jaxlm.checkpoints import orbax_trees
 from jaxlm.checkpoints.runs import Run
 from jaxlm.training import reporter
 from jaxlm.training.experiment import Experiment
@@ -23,8 +22,6 @@ class Folder:
     self, path: str | os.PathLike[str] | None, experiment: Experiment
   ) -> None:
     self.run = None if path is None else Run(path)
-    if self.run:
-      orbax_trees.require_usable(self.run.path, to_write=True)
     self.latest: str | None = None  # The checkpoint that the Loop follows.
     self._experiment, self._has_written = experiment, False
 

@@ -5,6 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from support.commands import invoke
+
+from jaxlm import hosts
 
 # Python imports it at each start, and so again after an exec.
 WITNESS = (
@@ -78,3 +81,17 @@ def test_a_truncated_cache_entry_is_replaced(tmp_path):
   written = entry.stat().st_mtime_ns
   run()
   assert entry.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize('chosen', [None, '/shared/cache'])
+def test_several_hosts_get_no_cache_unless_it_is_chosen(monkeypatch, chosen):
+  def join(**options):
+    sys.exit(f'cache: {os.environ.get("JAX_COMPILATION_CACHE_DIR")}')
+
+  monkeypatch.setattr(hosts, 'join', join)
+  monkeypatch.delenv('JAX_COMPILATION_CACHE_DIR', raising=False)
+  if chosen:
+    monkeypatch.setenv('JAX_COMPILATION_CACHE_DIR', chosen)
+  cluster = '--coordinator', '127.0.0.1:1', '--n-hosts', 2, '--host-id', 0
+  result = invoke('train', 'quickstart.gin', '--output-dir', 'run', *cluster)
+  assert result.output == f'cache: {chosen}\n'

@@ -52,24 +52,30 @@ def names(run):
 
 
 @pytest.mark.parametrize(
-  'name', ['runs\\a', 'd [1]/a', 'a**b', 'gs:/a', 'a.__lock', 'a\udcff']
+  'name',
+  [
+    'runs\\a',
+    'd [1]/run',
+    pytest.param('a**b? #%20{é}/gs:/c.__lock/\udcff', marks=pytest.mark.slow),
+  ],
 )
-def test_a_name_that_orbax_would_misread_is_refused(tmp_path, name):
-  with pytest.raises(ValueError, match=r'Orbax cannot keep.*symbolic link'):
-    make_loop(tmp_path / name).run(1)
-  assert os.listdir(tmp_path) == []
+def test_a_run_with_an_odd_name_resumes(tmp_path, name):
+  loop = make_loop(tmp_path / name)
+  loop.run(2)
+  assert names(tmp_path / name) == ['2']
+  assert os.listdir(tmp_path) == [name.split('/')[0]]
+  assert_same(make_loop(tmp_path / name).model.weights, loop.model.weights)
 
 
-def test_other_odd_names_and_links_resume(tmp_path):
-  (tmp_path / 'a\\[1]' / 'b').mkdir(parents=True)
-  (tmp_path / 'link').symlink_to(tmp_path / 'a\\[1]')
-  (tmp_path / 'c' / 'd').mkdir(parents=True)
-  (tmp_path / 'deep').symlink_to(tmp_path / 'c' / 'd')
-  for name in ('link/é #%20?*{x}:[', 'deep/../run'):
-    loop = make_loop(tmp_path / name)
-    loop.run(1)
-    assert_same(make_loop(tmp_path / name).model.weights, loop.model.weights)
-  assert sorted(os.listdir(tmp_path)) == ['a\\[1]', 'c', 'deep', 'link']
+def test_the_parent_of_a_link_is_that_of_its_target(run, tmp_path):
+  (tmp_path / 'link').symlink_to(run / 'train')
+  assert make_loop(tmp_path / 'link' / '..').step == 4
+
+
+@pytest.mark.parametrize('url', ['s3://bucket/run', 'gs://bucket/d [1]'])
+def test_a_url_that_orbax_cannot_use_is_refused(url):
+  with pytest.raises(ValueError, match='hoose another folder'):
+    Run(url)
 
 
 def test_a_half_written_checkpoint_from_a_bucket_is_passed_over(run):
