@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 from jaxlm import sharding
-from jaxlm.layers import frame
+from jaxlm.layers import frame, tree
 from jaxlm.layers.base import Layer
 from jaxlm.layers.combinators import Layers, as_layer
 from jaxlm.layers.context import Context
@@ -42,6 +42,8 @@ class Cache(Wrapper):
       # The target's padding says nothing about this sequence.
       context = self.context.for_another_sequence()
       outputs = self.cache = self.sublayer(inputs, context=context)
+    else:  # Later layers must get the same paths, and so keys, as on that call.
+      list(tree.walk(self.sublayer, frame.running().scope))
     return outputs
 
 
