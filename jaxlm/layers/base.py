@@ -24,7 +24,14 @@ from jaxlm.layers.errors import (
 )
 from jaxlm.layers.initialiser import Initialiser
 from jaxlm.shapes import Tree
-from jaxlm.sharding import Axes, MeshLike, as_constants, make_mesh
+from jaxlm.sharding import (
+  Axes,
+  MeshLike,
+  as_constants,
+  gathered,
+  has_three_axes,
+  make_mesh,
+)
 
 EMPTY_WEIGHTS = EMPTY_STATE = ()
 GET_WEIGHTS_FROM_CACHE = GET_STATE_FROM_CACHE = tree.Shared()
@@ -197,11 +204,17 @@ class Layer:
   @property
   def weights(self) -> Tree:
     """A leaf's arrays; for others, a tuple with an entry for each sublayer."""
-    return tree.gather(self, 'weights', set())
+    return self._for_use(tree.gather(self, 'weights', set()))
 
   @weights.setter
   def weights(self, weights: Tree) -> None:
     tree.scatter(self, 'weights', weights, {})
+
+  def _for_use(self, weights: Tree) -> Tree:
+    if not self.weight_axes or not has_three_axes(weights):
+      return weights
+    arrays, layout = jax.tree.flatten(weights)
+    return layout.unflatten(map(gathered, arrays, tree.weight_axes(self)))
 
   @property
   def state(self) -> Tree:

@@ -59,6 +59,9 @@ class Scanned(Layer):
       ]
       setattr(self, kind, tuple(stacked))
 
+  def _for_use(self, weights: Tree) -> Tree:
+    return weights  # A block gathers its own when its turn comes.
+
   def collect(self) -> None:
     """Copies the blocks' values into this layer."""
     for kind in tree.KINDS:

@@ -21,6 +21,7 @@ from jaxlm.sharding.traced import (
   by_heads,
   constrain,
   gathered,
+  has_three_axes,
   head_shapes,
   head_sharding,
 )
