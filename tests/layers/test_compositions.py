@@ -93,3 +93,12 @@ def test_check_names_a_layer_whose_outputs_change_once_it_has_a_cache():
 
   with pytest.raises(AssertionError, match='differ is First'):
     testing.assert_eval_equals_predict(model_fn, floats(2, 3, 2))
+
+
+def test_layers_after_a_cache_keep_their_keys_on_later_calls():
+  class Noise(tl.Layer):
+    def forward(self, x):
+      return jax.random.normal(self.rng, x.shape)
+
+  model, x = tl.Serial(tl.Cache(Noise()), Noise()), floats(1, 2)
+  assert_close(model(x), model(x))
