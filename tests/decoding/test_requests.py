@@ -122,3 +122,12 @@ def test_a_bad_record_is_named_before_anything_runs(prompt, cause, tmp_path):
   message = refuse('sample', RUN, '--prompts', file, *options)
   assert f'{file}, line 41: ' in message
   assert cause in message
+
+
+def test_eval_scores_each_record_alone(tmp_path):
+  texts, file = ['the end', 'a line'], tmp_path / 'texts.jsonl'
+  file.write_text(''.join(json.dumps({'body': t}) + '\n' for t in texts))
+  result = succeed('eval', RUN, '--text', file, '--field', 'body')
+  nats = -sum(row.sum() for row in jaxlm.load(RUN).score(texts))
+  report = json.loads(result.stdout)
+  assert (report['tokens'], report['loss']) == (13, pytest.approx(nats / 13))
