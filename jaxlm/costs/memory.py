@@ -84,6 +84,12 @@ def _axes(spec: Any) -> frozenset[str]:
   return frozenset(jax.tree.leaves(tuple(spec)))
 
 
+def _constrained(place: Any) -> frozenset[str] | None:
+  """None where a mesh of three axes gathers a weight, which `_peak` counts."""
+  axes, has_three = _axes(place.spec), min(place.mesh.shape.values()) > 1
+  return None if has_three and axes.isdisjoint(BATCH_AXES) else axes
+
+
 def _origin(array: _Array) -> tuple[_Array, Any]:
   dtype = array.aval.dtype
   while array.operation in ('reshape', 'convert_element_type'):
@@ -157,7 +163,7 @@ def _inline(
     else:
       if name == 'dot_general' and 0 in params['dimension_numbers'][0][0]:
         xs[0] = new('transpose', xs[0], xs[0])
-      axes = _axes(params['sharding'].spec) if 'constraint' in name else None
+      axes = _constrained(params['sharding']) if 'constraint' in name else None
       ys = [new(name, var, *xs, axes=axes) for var in eqn.outvars]
     known.update(zip(eqn.outvars, ys, strict=True))
   return [*map(read, jaxpr.outvars)]

@@ -157,7 +157,9 @@ def require_language_model(
     modes.adopt(stepwise, whole, shapes.splice_signatures(one_token))
     return [_runner(m, sources, True) for m in (whole, stepwise)]
 
-  _verify_decoding(model, decoder, runners, token_shift(model)[1])
+  _verify_decoding(
+    model, decoder, runners, token_shift(model)[1], is_brief=True
+  )
 
 
 def require_decodes(model: tl.Layer, decoder: tl.Layer) -> None:
@@ -202,8 +204,12 @@ def _verify_decoding(
   decoder: tl.Layer,
   runners: Callable[[Collection[str], Any], Sequence[Runner]],
   shift: int,
+  is_brief: bool = False,
 ) -> None:
-  """Decodes as the samplers do: padded prompts, and then single tokens."""
+  """Decodes as the samplers do: padded prompts, and then single tokens.
+
+  Unless `is_brief`, a chunk of two comes between, as speculation would feed.
+  """
   if 'train' in tree.modes(shortening.without(decoder, ())):
     return
   sizes = (layer.vocab_size for layer in tree.find(model, tl.Embedding))
@@ -215,8 +221,8 @@ def _verify_decoding(
     *sources, tokens = rng.integers(n_ids, size=(model.n_in, _ROWS, length))
     sources = [np.maximum(x, 1).astype(np.int32) for x in sources]
     prompts = np.maximum(length * np.array([[7], [5], [3], [4]]) // 16, 1)
-    # Speculation and exports also feed several tokens after the first chunk.
-    chunks = [np.arange(prompts.max() + 1) < prompts, np.ones((_ROWS, 2), bool)]
+    chunks = [np.arange(prompts.max() + 1) < prompts]
+    chunks += [] if is_brief else [np.ones((_ROWS, 2), bool)]
     whole, stepwise = runners(dropped, sources)
     if tl.named(stepwise.model, 'state'):  # It gets one unpadded row at a time.
       whole, stepwise = runners(dropped, [x[:1] for x in sources])

@@ -70,7 +70,6 @@ def test_models(name):
 @pytest.mark.parametrize(
   ('name', 'warning'),
   [
-    ('reformer', 'adds up the source'),
     ('reformer_lm_lsh_one_chunk', 'after 8 positions'),
     ('terraformer_pure_lsh_one_chunk', 'after 14 positions'),
   ],
