@@ -213,8 +213,8 @@ class Layer:
   def _for_use(self, weights: Tree) -> Tree:
     if not self.weight_axes or not has_three_axes(weights):
       return weights
-    arrays, layout = jax.tree.flatten(weights)
-    return layout.unflatten(map(gathered, arrays, tree.weight_axes(self)))
+    (arrays, layout), axes = jax.tree.flatten(weights), tree.weight_axes(self)
+    return jax.tree.unflatten(layout, map(gathered, arrays, axes))
 
   @property
   def state(self) -> Tree:

@@ -70,7 +70,7 @@ def _is_affine(layers: Sequence[Layer]) -> bool:
     ]
     if operands:
       allowed = _AFFINE.get(equation.primitive.name, ())
-      is_float = equation.outvars[0].aval.dtype == 'float32'
+      is_float = equation.params.get('new_dtype', 'float32') == 'float32'
       if len(operands) > 1 or operands[0] not in allowed or not is_float:
         return False
       varying.update(equation.outvars)

@@ -21,6 +21,16 @@ from jaxlm.optimizers.steps import BaseTrainer, Outcome, loss_of, unpack
 from jaxlm.shapes import Tree
 
 
+def _require_same_in_parts(model_with_loss: tl.Layer) -> None:
+  if not means.is_mean(model_with_loss):
+    raise ValueError(f'With n_microbatches, {means.REQUIREMENT}')
+  if any(x.mode == 'train' for x in tree.find(model_with_loss, tl.BatchNorm)):
+    raise ValueError(
+      "With n_microbatches, BatchNorm would take each part's statistics for "
+      "the batch's. Use LayerNorm, or one microbatch."
+    )
+
+
 class Trainer(BaseTrainer):
   """Trains a layer that maps a batch to a scalar loss.
 
@@ -67,8 +77,8 @@ class Trainer(BaseTrainer):
     super().__init__(model_with_loss, optimizer, *options)
     if n_microbatches < 1:
       raise ValueError(f'n_microbatches must be positive: {n_microbatches}.')
-    if n_microbatches > 1 and not means.is_mean(model_with_loss):
-      raise ValueError(f'With n_microbatches, {means.REQUIREMENT}')
+    if n_microbatches > 1:
+      _require_same_in_parts(model_with_loss)
     self._n_microbatches = n_microbatches
     self._is_rewritten = scan or remat
     self.stepped = model = repeating.rewrite(model_with_loss, scan, remat)

@@ -68,9 +68,9 @@ def gathered(weight: Array, axes: Axes) -> Array:
 def has_three_axes(weights: Tree) -> bool:
   """Whether traced weights lie on a mesh that splits by data, fsdp and model.
 
-  There they must be `gathered` before any product. JAX 0.10's partitioner
-  returns the rows of x @ w in the wrong order if x and the result are split as
-  ((data, fsdp), model) and w as (model, fsdp).
+  There they must be `gathered` before any product. The partitioner of JAX 0.10
+  and 0.11 returns the rows of x @ w in the wrong order if x and the result are
+  split as ((data, fsdp), model) and w as (model, fsdp).
   """
   mesh = traced_mesh(weights)
   return mesh is not None and min(mesh.shape.values()) > 1

@@ -336,5 +336,5 @@ def _arrays(batch: Tree, model: tl.Layer) -> list[np.ndarray] | None:
 def _has_own_targets(model: tl.Layer, arrays: Sequence[np.ndarray]) -> bool:
   """Whether the loss gets the model's last input as its targets."""
   if model.n_in == 1:
-    return len(arrays) > 1 and np.array_equal(*arrays[:2])
+    return len(arrays) > 1 and np.array_equal(arrays[0], arrays[1])
   return model.n_in == model.n_out == 2  # (source, target) -> (logits, target)

@@ -47,6 +47,12 @@ def test_a_loss_that_is_no_mean_is_refused_in_parts(loss):
     tl.Chunk(model, 2)(BATCH)
 
 
+def test_statistics_of_the_batch_are_refused_in_parts():
+  model = model_with(LOSS(), tl.BatchNorm((0, 1)))
+  with pytest.raises(ValueError, match=r'n_microbatches, BatchNorm'):
+    optimizers.Trainer(model, optimizers.SGD(), 1, n_microbatches=2)
+
+
 def test_which_losses_are_means():
   def then(f):
     return tl.Serial(LOSS(), tl.Fn('f', f))
