@@ -19,10 +19,12 @@ class _InPieces(Wrapper):
   def _in_pieces(self, inputs: Tree, axis: int, size: int) -> Tree:
     layer, call = self.sublayer, frame.running()
     length = jax.tree.leaves(inputs)[0].shape[axis]
-    if size >= length or frame.initialising() or 'predict' in tree.modes(layer):
+    taps, decodes = call.run.outputs, 'predict' in tree.modes(layer)
+    only_whole = taps is not None and not call.run.keeps_chunks
+    if size >= length or frame.initialising() or decodes or only_whole:
       return layer(inputs)
     run, weights = detached.Detached(layer, call.scope), layer.weights
-    if (taps := call.run.outputs) is not None:  # A loop would hide them.
+    if taps is not None:
       run(inputs, weights, layer.state, call.key, self.context, None, taps)
 
     @jax.checkpoint

@@ -34,7 +34,7 @@ class Detached:
     """As `Layer.apply`. It repeats `choices`, and returns all that it made."""
     made = dict(choices or {})
     run = frame.Pass(frame.current_pass(), outputs=outputs, choices=made)
-    run.inputs = x
+    run.inputs, run.keeps_chunks = x, True
     with frame.inside(frame.Call(run, key, context, self.scope.copy())):
       self.layer.weights, self.layer.state = weights, state
       y = self.layer(x)

@@ -81,6 +81,9 @@ class Pass:
   )
   notes: Notes = dataclasses.field(default_factory=Notes)
   outputs: dict[str, Tree] | None = None  # Every layer's, if asked for.
+  # A loop hides its layers' outputs, so with `outputs` a chunked layer runs
+  # whole. If this is set it then runs in chunks too, and gives that result.
+  keeps_chunks: bool = False
   # If given, `choose` repeats the choices that it has, and adds the others.
   choices: dict[tuple[str, int], Tree] | None = None
   inputs: Tree = ()  # Those of its outermost layer.
