@@ -81,9 +81,8 @@ class Layer:
   masks_source_padding = False
   # Whether it treats each position alone, so that a loss may run in chunks.
   pointwise = False
-  # Whether it is a model that the test suite covers, and so needs no checking
-  # before it trains or decodes.
-  is_stock = False
+  # For a model that the test suite covers, its layers' slots as it was built.
+  stock_slots: Sequence[frame.Slot] = ()
 
   def __init__(
     self,
@@ -166,6 +165,11 @@ class Layer:
   @property
   def sublayers(self) -> Sequence['Layer']:
     return self._sublayers
+
+  @property
+  def is_stock(self) -> bool:
+    """Whether it is an unchanged stock model, which needs no checking."""
+    return self.stock_slots == [each.slot for _, each in tree.walk(self)]
 
   @property
   def path_name(self) -> str:

@@ -23,9 +23,10 @@ _PARTS: Any = (
 
 
 def stock(model: L, *arguments: Any) -> L:
-  """Sets `model.is_stock`, unless one of its arguments makes other layers."""
+  """Marks a model as stock, unless one of its arguments makes other layers."""
   # A user's subclass of a part shows only in the layers that it made.
-  model.is_stock = _is_stock(arguments) and tree.is_built_in(model)
+  if _is_stock(arguments) and tree.is_built_in(model):
+    model.stock_slots = [layer.slot for _, layer in tree.walk(model)]
   return model
 
 

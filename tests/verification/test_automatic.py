@@ -169,6 +169,9 @@ def test_a_stock_model_is_not_run_unless_it_is_given_other_layers(runs):
   assert not decoder(norm=lambda: tl.Softmax(axis=1)).is_stock
   assert not decoder(norm=functools.partial(tl.Softmax, axis=1)).is_stock
   assert not tl.Serial(decoder(), tl.Softmax(axis=1)).is_stock
+  changed = decoder()
+  changed.sublayers[3].sublayers[0] = Peeks('train')
+  assert not changed.is_stock
 
 
 def test_a_deep_model_is_tested_on_one_block_of_each_kind():
