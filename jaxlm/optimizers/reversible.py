@@ -1,8 +1,8 @@
 """Training with the weights on the host, and one layer on the device."""
 
 import concurrent.futures
-import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxlm import hosts, sharding
+from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
 from jaxlm.data import Packed
 from jaxlm.kernels import hardware
@@ -33,9 +33,10 @@ from jaxlm.optimizers.steps import (
 from jaxlm.shapes import Tree
 
 Named = dict[str, Array]
-Gradients = dict[int, Named]  # By stage.
 # With the inputs, if they must be kept.
 Past = tuple[Stack | None, list[Record]]
+# What a forward pass leaves: its outputs, each stage's past, and its key.
+Trace = tuple[Stack, list[Past], Array]
 
 
 def _is_reversible(step: detached.Detached) -> bool:
@@ -86,7 +87,7 @@ class _Stage:
   ) -> tuple[tuple[Stack, Stack, Named], Named, Array]:
     """`flow` is the stack, its gradient, and those of shared weights so far.
 
-    Returns the next `flow`, the gradients of `owned`, and their squared norm.
+    Returns the next `flow`, the gradients of `owned`, and their norm.
     """
     stack, grads, pending = flow
     (inputs, records), nested = past, self._nested(weights)
@@ -108,8 +109,8 @@ class _Stage:
     for name, grad in zip(*leaves, strict=True):
       pending[name] = pending.get(name, 0) + grad
     own = {name: pending.pop(name) for name in self.owned}
-    square = optax.tree.norm(optax.tree.cast(own, 'float32'), squared=True)
-    return (stack, grads, pending), own, square
+    norm = optax.tree.norm(optax.tree.cast(own, 'float32'))
+    return (stack, grads, pending), own, norm
 
   def _update(
     self,
@@ -128,13 +129,14 @@ class _Stage:
 class ReversibleSerialTrainer(BaseTrainer):
   """Trains a model that is larger than the device's memory.
 
-  Weights, gradients and slots stay on the host. The forward pass keeps only the
-  inputs of ordinary layers, and the backward pass undoes and differentiates a
-  layer at a time. Once the whole gradient is known, a third pass updates each.
-  Threads fetch the next layer and store the last.
+  Weights and slots stay on the host. The forward pass keeps only the inputs of
+  ordinary layers; the backward pass undoes, differentiates and updates a layer
+  at a time, while threads fetch the next one and store the last. The whole
+  gradient never exists.
 
-  The result is Trainer's, `clip_grad_norm` included. An optimizer that couples
-  layers in another way, as `optax.clip_by_global_norm` does, is refused.
+  The result is Trainer's. With `clip_grad_norm` the backward pass runs twice,
+  first for the norm. An optimizer that couples layers in another way, as
+  `optax.clip_by_global_norm` does, is refused.
 
   Args:
     blocks: From `extract_reversible_blocks`, and initialised.
@@ -184,6 +186,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     self._stages = list(self._plan(optimizer_fn, deterministic))
     groups = [stage.owned for stage in self._stages if stage.owned]
     require_separable(self.optimizer, tree.signatures(model), groups)
+    self._is_half_updated = False
     weights = tl.on_cpu(tl.named(model))
     tree.assign(model, 'weights', weights)
     with placing.drawing_on_cpu():
@@ -197,11 +200,29 @@ class ReversibleSerialTrainer(BaseTrainer):
   @property
   def slots(self) -> Named:
     """The optimizers' state, under the names that Trainer's would have."""
-    return {k: x for slots in self._slots for k, x in flatten(slots).items()}
+    self._require_whole_steps()
+    return self._named_slots()
 
   @slots.setter
   def slots(self, slots: Named) -> None:
     self._slots = [unflatten(own, slots) for own in self._slots]
+    self._is_half_updated = False
+
+  def slot_shapes(self) -> Tree:
+    return shapes.abstract(self._named_slots())
+
+  def _named_slots(self) -> Named:
+    return {k: x for slots in self._slots for k, x in flatten(slots).items()}
+
+  def _require_whole_steps(self) -> None:
+    """Keeps a step that stopped half way from being saved or trained on."""
+    if self._is_half_updated:
+      raise FloatingPointError(
+        'A step stopped at a gradient that is not finite, or at an error, when '
+        'some layers had already been updated. Resume from the last '
+        'checkpoint, with other data or a lower learning rate. With '
+        'clip_grad_norm, such a gradient changes nothing.'
+      )
 
   def _plan(
     self, optimizer_fn: Callable[[], Any], deterministic: bool
@@ -230,15 +251,13 @@ class ReversibleSerialTrainer(BaseTrainer):
         deterministic,
       )
 
-  def _fetch(self, index: int, grads: Gradients | None) -> tuple[Named, Tree]:
-    """A stage's weights, and with `grads` also its gradients and its slots."""
-    stage = self._stages[index]
-    more = () if grads is None else (grads.pop(index), self._slots[index])
+  def _fetch(self, index: int, with_slots: bool) -> tuple[Named, Tree]:
+    stage, slots = self._stages[index], self._slots[index] if with_slots else ()
     held = jax.tree.leaves([step.layer.weights for step in stage.steps])
     weights = dict(zip(jax.tree.leaves(stage.names), held, strict=True))
     places = {name: self._places[name] for name in weights}
-    both = places, self._slot_places(more, weights, places)
-    return jax.block_until_ready(jax.device_put((weights, more), both))
+    both = places, self._slot_places(slots, weights, places)
+    return jax.block_until_ready(jax.device_put((weights, slots), both))
 
   def _store(self, index: int, weights: Named, slots: Tree) -> None:
     weights, self._slots[index] = jax.block_until_ready(
@@ -249,17 +268,14 @@ class ReversibleSerialTrainer(BaseTrainer):
       step.layer.weights = jax.tree.map(weights.get, names, step.layer.weights)
 
   def _visits(
-    self,
-    pool: concurrent.futures.Executor,
-    order: Sequence[int],
-    grads: Gradients | None = None,
+    self, pool: concurrent.futures.Executor, order: range, with_slots: bool
   ) -> Iterator[tuple[int, Named, Tree]]:
     """Each stage's arrays on the device, fetched while the one before runs."""
-    coming = pool.submit(self._fetch, order[0], grads)
-    for index, following in itertools.zip_longest(order, order[1:]):
+    coming = pool.submit(self._fetch, order[0], with_slots)
+    for index in order:
       arrays = coming.result()
-      if following is not None:
-        coming = pool.submit(self._fetch, following, grads)
+      if index != order[-1]:
+        coming = pool.submit(self._fetch, index + order.step, with_slots)
       yield index, *arrays
 
   def start_step(
@@ -270,7 +286,12 @@ class ReversibleSerialTrainer(BaseTrainer):
     controls: Params,
     after: Outcome | None = None,
   ) -> Outcome:
-    """As Trainer's, but it returns only when the step is done."""
+    """As Trainer's, but it returns only when the step is done.
+
+    A bad batch or loss changes nothing. If a gradient is found not to be finite
+    after other layers' updates, it raises, and must be restored to go on.
+    """
+    self._require_whole_steps()
     if isinstance(batch, Packed):
       raise ValueError(
         'The memory-efficient trainer does not take packed rows. Set '
@@ -286,10 +307,8 @@ class ReversibleSerialTrainer(BaseTrainer):
         loss = loss_of(stack)
         is_good = notes.hold() & jnp.isfinite(loss)
         if (after is None or after.is_sound) and is_good:
-          grads, norm = self._run_backward(pool, stack, history, key)
-          norms['gradients_l2'] = norm
-          if is_sound := math.isfinite(norm):
-            norms['weights_l2'] = self._update(pool, grads, norm, step, params)
+          norms = self._descend(pool, (stack, history, key), step, params)
+          is_sound = math.isfinite(norms['gradients_l2'])
     finally:
       if not is_sound:
         model.state = state
@@ -300,7 +319,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     self, pool: concurrent.futures.Executor, stack: Stack, key: Array
   ) -> tuple[Stack, Notes, list[Past]]:
     notes, history, order = Notes(), [], range(len(self._stages))
-    for index, weights, _ in self._visits(pool, order):
+    for index, weights, _ in self._visits(pool, order, with_slots=False):
       stage = self._stages[index]
       states = [step.layer.state for step in stage.steps]
       kept = None if stage.is_reversible else stack
@@ -315,53 +334,50 @@ class ReversibleSerialTrainer(BaseTrainer):
       history.append((kept, records))
     return stack, notes, history
 
-  def _run_backward(
-    self,
-    pool: concurrent.futures.Executor,
-    stack: Stack,
-    history: list[Past],
-    key: Array,
-  ) -> tuple[Gradients, float]:
-    """Returns the gradients, on the host, and their global norm."""
+  def _gradients(
+    self, pool: concurrent.futures.Executor, trace: Trace, with_slots: bool
+  ) -> Iterator[tuple[int, Named, Named, Tree, float]]:
+    """From the last stage: its index, gradients, weights, slots and norm."""
+    stack, history, key = trace
     grads = jnp.ones_like(stack[0]), *map(reversal.zero_gradient, stack[1:])
     flow: Tree = stack, grads, {}
-    found: Gradients = {}
-    total, stored = np.float32(0), pool.submit(lambda: None)
-
-    def store(index: int, grads: Named) -> None:
-      found[index] = jax.block_until_ready(tl.on_cpu(grads))
-
-    for index, weights, _ in self._visits(pool, range(len(self._stages))[::-1]):
-      flow, own, square = self._stages[index].backward(
-        flow, weights, history.pop(), key
+    order = range(len(self._stages))[::-1]
+    for index, weights, slots in self._visits(pool, order, with_slots):
+      flow, own, norm = self._stages[index].backward(
+        flow, weights, history[index], key
       )
-      total += np.float32(square)
-      stored.result()
-      stored = pool.submit(store, index, own)
-    stored.result()
-    return found, math.sqrt(total)
+      yield index, own, weights, slots, float(norm)
+      del own  # Before the next stage makes its own.
 
-  def _update(
+  def _descend(
     self,
     pool: concurrent.futures.Executor,
-    grads: Gradients,
-    norm: float,
+    trace: Trace,
     step: int,
     params: Params,
-  ) -> float:
-    """Applies gradients of that global norm; returns the old weights' norm."""
-    limit = self.optimizer.clip_grad_norm
-    # No stage is then over the limit, so its optimizer clips no further.
-    scale = limit / norm if limit is not None and norm > limit else 1
+  ) -> dict[str, float]:
+    """Updates each stage; returns the norms of the gradient and the weights."""
+    scale, norms = 1.0, {'gradients_l2': 0.0, 'weights_l2': 0.0}
+    if (limit := self.optimizer.clip_grad_norm) is not None:
+      parts = map(operator.itemgetter(-1), self._gradients(pool, trace, False))
+      if not math.isfinite(norm := math.hypot(*parts)):
+        return norms | {'gradients_l2': norm}
+      # No stage is then over the limit, so its optimizer clips no further.
+      scale = limit / norm if norm > limit else 1.0
     settings = np.int32(step), params, np.float32(scale)
-    size, stored = 0.0, pool.submit(lambda: None)
-    order = [i for i, stage in enumerate(self._stages) if stage.owned]
-    for index, weights, (own, slots) in self._visits(pool, order, grads):
-      weights, slots, stats = self._stages[index].update(
-        own, weights, slots, *settings
-      )
-      size = math.hypot(size, stats['weights_l2'])
+    stored = pool.submit(lambda: None)
+    for index, *arrays, norm in self._gradients(pool, trace, True):
+      norms['gradients_l2'] = math.hypot(norms['gradients_l2'], norm)
       stored.result()
-      stored = pool.submit(self._store, index, weights, slots)
+      if not math.isfinite(norm):
+        self._require_whole_steps()
+        break
+      if (stage := self._stages[index]).owned:
+        *arrays, stats = stage.update(*arrays, *settings)
+        size = math.hypot(norms['weights_l2'], stats['weights_l2'])
+        norms['weights_l2'], self._is_half_updated = size, True
+        stored = pool.submit(self._store, index, *arrays)
+      del arrays
     stored.result()
-    return size
+    self._is_half_updated = False
+    return norms

@@ -108,13 +108,53 @@ def test_a_layer_at_a_time_clips_by_the_global_norm():
   assert_close(*results)
 
 
-def test_a_layer_at_a_time_changes_nothing_for_a_nan_gradient():
-  model = model_with(LOSS(), tl.Fn('Kink', lambda x: x + jnp.sqrt(0 * x)))
-  trainer = layered(model, optimizers.Momentum(1.0))
+def with_nan_gradient():
+  return model_with(LOSS(), tl.Fn('Kink', lambda x: x + jnp.sqrt(0 * x)))
+
+
+def test_a_layer_at_a_time_with_clipping_changes_nothing_for_a_nan_gradient():
+  model = with_nan_gradient()
+  trainer = layered(model, optimizers.Momentum(1.0, clip_grad_norm=1.0))
   before = jax.device_get((model.weights, trainer.slots))
   with pytest.raises(FloatingPointError, match='skipped'):
     trainer.one_step(BATCH, KEY)
   assert_same((model.weights, trainer.slots), before)
+
+
+def test_a_step_that_stopped_half_way_is_neither_saved_nor_continued(tmp_path):
+  task = training.TrainTask([BATCH] * 4, LOSS(), optimizers.Momentum(1.0))
+  model = tl.Serial(with_nan_gradient().sublayers[:-1])
+  options = dict(n_devices=1, use_memory_efficient_trainer=True)
+  loop = training.Loop(model, task, output_dir=tmp_path, **options)
+  loop.save_checkpoint()
+  before = jax.device_get(model.weights)
+  for action in (loop.run, loop.save_checkpoint, loop.run):
+    with pytest.raises(FloatingPointError, match='Resume from the last'):
+      action()
+  loop.load_checkpoint()
+  assert_same(model.weights, before)
+  loop.save_checkpoint()
+
+
+@pytest.mark.parametrize('clip', [None, 1.0])
+def test_a_layer_at_a_time_never_holds_the_whole_gradient(clip, monkeypatch):
+  n_layers, counts = 12, []
+  model = model_with(LOSS(), [tl.Dense(7) for _ in range(n_layers + 1)])
+  trainer = layered(model, optimizers.SGD(clip_grad_norm=clip))
+  store = trainer._store
+
+  def n_kernels():
+    live = (x for x in jax.live_arrays() if x.shape == (7, 7))
+    return len({x.unsafe_buffer_pointer() for x in live})
+
+  def count(*args):
+    counts.append(n_kernels())
+    store(*args)
+
+  monkeypatch.setattr(trainer, '_store', count)
+  at_rest = n_kernels()
+  trainer.one_step(BATCH, KEY)
+  assert max(counts) < at_rest + n_layers // 2
 
 
 def test_a_layer_at_a_time_refuses_an_optimizer_that_couples_layers():
