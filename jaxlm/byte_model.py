@@ -18,7 +18,7 @@ from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.rows import until_stop
 from jaxlm.decoding.sealed import Sealed
 from jaxlm.kernels import hardware
-from jaxlm.layers import files, modes, quantising
+from jaxlm.layers import files, modes, quantising, tree
 
 
 class ByteModel(Sealed):
@@ -46,6 +46,8 @@ class ByteModel(Sealed):
     self._model_fn = config.under(self._config, model_fn)
     self._eval = self._model_fn(mode='eval')
     decoder = self._model_fn(mode='predict')
+    if isinstance(weights, tl.Layer) and trained_length is None:
+      trained_length = tree.trained_length(weights)
     self._lengths = Lengths.of(decoder, max_len, trained_length)
     self.max_len = self._lengths.max_len
     saved = weights if isinstance(weights, Saved) else files.values_of(weights)

@@ -1,5 +1,6 @@
 """A trained model with its tokenizer: logits, scores and generation."""
 
+import contextlib
 import functools
 import operator
 import os
@@ -62,8 +63,8 @@ class LanguageModel(Sealed):
     quantize: 'int8' holds the large matrices in 8 bits.
     max_len: How many positions it reads. By default, as many as it was trained
       on, or else all that its layers can.
-    trained_length: The tokens in the longest row of training. A run folder
-      gives its own.
+    trained_length: The tokens in the longest row of training. Weights that a
+      Loop trained give their own.
     hf_config: An imported model's config files by name, for `export` to repeat.
   """
 
@@ -103,12 +104,14 @@ class LanguageModel(Sealed):
     if isinstance(weights, str | os.PathLike) and trained_length is None:
       found = runs.find(location(weights))
       trained_length = stored.trained_length(found[0]) if found else None
-    decoder = self._model_fn(mode='predict')
-    self._lengths = Lengths.of(decoder, max_len, trained_length)
-    self.max_len = self._lengths.max_len
-    self._reads_whole = session.reads_whole(decoder)
     with config.using(self._config):
       self._load(weights, None if mesh is None else sharding.make_mesh(mesh))
+    if trained_length is None and not isinstance(weights, Saved):
+      trained_length = tree.trained_length(self._eval)
+    limited = modes.decoder(self._model_fn) or self._eval
+    self._lengths = Lengths.of(limited, max_len, trained_length)
+    self.max_len = self._lengths.max_len
+    self._reads_whole = session.reads_whole(limited)
     self._mesh = sharding.mesh_of(self._eval.weights)
     self._n_outputs = jax.tree.leaves(self._eval.traced_outputs)[0].shape[-1]
     self.takes_text = self.tokenizer is not None
@@ -401,7 +404,12 @@ class LanguageModel(Sealed):
 
   @functools.cached_property
   def _scorer(self) -> Scorer:
-    decoder = None if self._reads_whole else lambda: self._decoder
+    @functools.cache
+    def decoder() -> tl.Layer | None:
+      with contextlib.suppress(*modes.REFUSALS):
+        return None if self._reads_whole else self._decoder
+      return None
+
     window = self._lengths.window
     return Scorer(self._eval, decoder, window, self.dtype, self._leads)
 

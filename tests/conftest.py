@@ -9,11 +9,13 @@ os.environ['NO_GCE_CHECK'] = 'true'
 # Test processes share one GPU.
 os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] = 'false'
 # The suite's time goes into compiling small programs, not into running them.
-# The second flag halves it on JAX 0.10, and later versions ignore it.
+# The second flag halves it on JAX 0.10, and later versions ignore it. The
+# third spares a GPU from timing kernels.
 os.environ.setdefault(
   'XLA_FLAGS',
   '--xla_backend_optimization_level=0 '
-  '--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true',
+  '--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true '
+  '--xla_gpu_autotune_level=0',
 )
 # Workers and their subprocesses share one cache. JAX checks an entry when it
 # reads it, and compiles again if another process has written only a part.

@@ -225,6 +225,7 @@ class Run:
       signature,
       fetch,
       progress.get('settings'),
+      self.manifest().get('trained_length'),
     )
 
   def _fetch_model(self, name: str, like: Tree) -> tuple[Tree, Tree]:

@@ -46,6 +46,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     'format': common.FORMAT,
     'signature': common.signature_to_json(saved.signature),
     'settings': saved.settings,
+    'trained_length': saved.trained_length,
   }
   write_arrays(
     common.local(path),
@@ -138,7 +139,8 @@ def read(path: pathlib.Path, lazily: bool = False) -> Saved:
     if name.startswith(_STATE)
   }
   signature = common.signature_from_json(header['signature'])
-  return Saved(arrays, state, signature, settings=header.get('settings'))
+  settings, length = header.get('settings'), header.get('trained_length')
+  return Saved(arrays, state, signature, None, settings, length)
 
 
 def _header(path: pathlib.Path, file: Any) -> dict[str, Any]:

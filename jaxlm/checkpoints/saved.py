@@ -21,7 +21,8 @@ class Saved(NamedTuple):
   With a `fetch`, they are only shapes so far. That takes the weights' shapes
   with their shardings, and reads the weights and the state. `settings` is JSON
   with each layer's settings that give its weights their meaning, or None if the
-  checkpoint records none.
+  checkpoint records none. `trained_length` is the tokens in the longest row of
+  training, if that is known.
   """
 
   weights: dict[str, Any] | list[Any]
@@ -29,6 +30,7 @@ class Saved(NamedTuple):
   signature: Tree
   fetch: Callable[[Tree], tuple[Tree, Tree]] | None = None
   settings: dict[str, Any] | None = None
+  trained_length: int | None = None
 
 
 def local(path: str | os.PathLike[str]) -> pathlib.Path:

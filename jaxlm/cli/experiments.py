@@ -28,13 +28,22 @@ def _bind(values: dict[str, Any]) -> None:
   import gin
 
   from jaxlm import config
+  from jaxlm.training import unused
 
   bound = config.settings(gin.config_str()).get('train.inputs')
   inputs = getattr(bound, 'name', 'jaxlm.data.text_inputs')
-  for key, value in values.items():
+  given = click.get_current_context().params['bindings']
+  for template, value in values.items():
+    if value is None:
+      continue
+    key = template.format(inputs)
+    if unused.is_among(key, given) and gin.query_parameter(key) != value:
+      raise ValueError(
+        f'-p {".".join(key.split(".")[-2:])} has no effect: an option sets it '
+        f'to {value!r}. Give one of the two.'
+      )
     try:
-      if value is not None:
-        gin.bind_parameter(key.format(inputs), value)
+      gin.bind_parameter(key, value)
     except ValueError:
       option = key.rpartition('.')[2]
       raise ValueError(

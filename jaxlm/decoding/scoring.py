@@ -61,7 +61,7 @@ class Scorer:
   Args:
     model: In eval mode, with its weights.
     decoder: Gives the same model in predict mode, to read long rows a chunk at
-      a time. It is None for a model that `session.reads_whole` accepts.
+      a time. If it gives None, they are read whole.
     window: The most tokens that are scored together.
     dtype: Of matrix products.
     leads: As for Generator.
@@ -70,7 +70,7 @@ class Scorer:
   def __init__(
     self,
     model: tl.Layer,
-    decoder: Callable[[], tl.Layer] | None,
+    decoder: Callable[[], tl.Layer | None],
     window: int,
     dtype: Any,
     leads: Collection[int],
@@ -141,12 +141,12 @@ class Scorer:
   ) -> np.ndarray:
     """[batch, at least the longest row], from rows that fit in `length`."""
     ids, _ = session.pad(rows, length)
-    if length <= session.CHUNK or self._decoder is None:
+    if length <= session.CHUNK or (model := self._decoder()) is None:
       model = self._model
       scores, _ = self._run(_log_probs, model, model.state, [ids, ids], sources)
       return hosts.fetch(scores)
 
-    model, chunks = self._decoder(), []
+    chunks = []
     fed = np.pad(ids, [(0, 0), (1, 0)])[:, :-1]  # After the start token.
     n_source = max(map(len, sources), default=0)
     capacity = session.capacity(model, length + session.bucket(n_source))

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+import psutil
 
 from jaxlm.kernels.precision import tensorfloat32
 
@@ -63,6 +64,16 @@ def compute_dtype(name: Any) -> Any:
     "The compute dtype is 'float32', 'tensorfloat32', 'bfloat16' or 'auto', "
     f'not {name!r}.'
   )
+
+
+def require_host_memory(n_bytes: int, what: str) -> None:
+  """Raises if so many more bytes would have the system kill the process."""
+  there = psutil.virtual_memory().total - psutil.Process().memory_info().rss
+  if n_bytes > there:
+    raise ValueError(
+      f'{what} needs {n_bytes / 2**30:,.1f} GiB, and this machine has '
+      f'{there / 2**30:,.1f} left. Make the model smaller, or use a mesh.'
+    )
 
 
 def jit(

@@ -186,10 +186,13 @@ class Layer:
     is_known = name in vars(self) or hasattr(type(self), name)
     if name == 'mode' or not (is_known or name.startswith('_')):
       caller = sys._getframe(1)
-      if caller.f_locals.get('self') is not self:
+      owners = tuple(f'{x.__qualname__}.' for x in type(self).__mro__)
+      if caller.f_locals.get('self') is not self and (
+        not caller.f_code.co_qualname.startswith(owners)
+      ):
         raise ValueError(
-          f'Setting {name} on {self.name} would have no effect. A layer takes '
-          'its settings when it is built, and then weights, state and rng.'
+          f'{name} cannot be set on {self.name}. A layer takes its settings '
+          'when it is built, and afterwards only weights, state and rng.'
         )
     super().__setattr__(name, value)
 

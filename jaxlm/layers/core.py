@@ -216,12 +216,15 @@ def Flatten(n_axes_to_keep: int = 1) -> Layer:
 def LogSoftmax(axis: int = -1) -> Layer:
   layer = Fn('LogSoftmax', lambda x: jax.nn.log_softmax(x.astype(float), axis))
   layer.pointwise = axis == -1
+  layer.weight_settings = {'activation': ['LogSoftmax', axis]}
   return layer
 
 
 @configurable
 def Softmax(axis: int = -1) -> Layer:
-  return Fn('Softmax', lambda x: jax.nn.softmax(x.astype(float), axis))
+  layer = Fn('Softmax', lambda x: jax.nn.softmax(x.astype(float), axis))
+  layer.weight_settings = {'activation': ['Softmax', axis]}
+  return layer
 
 
 def Mean(axis: Any = -1, keepdims: bool = False) -> Layer:

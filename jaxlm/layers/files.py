@@ -22,14 +22,14 @@ Path = str | os.PathLike[str]
 def save(
   layer: 'Layer', path: Path, weights_only: bool, input_signature: Tree
 ) -> None:
-  weights, state, signature, _, declared = values_of(layer)
-  signature = input_signature or signature
+  saved = values_of(layer)
+  weights, signature = saved.weights, input_signature or saved.signature
   if tree.is_quantised(layer):
     raise ValueError('Weights in 8 bits are not saved; load without quantize.')
   if signature is None and not weights:
     raise ValueError(f'{layer.name} has nothing to save; call init first.')
-  state = {} if weights_only else state
-  saved = checkpoints.Saved(weights, state, signature, settings=declared)
+  state = {} if weights_only else saved.state
+  saved = saved._replace(state=state, signature=signature)
   is_shared = not all(
     getattr(w, 'is_fully_addressable', True) for w in jax.tree.leaves(weights)
   )
@@ -76,7 +76,8 @@ def load(
 def values_of(layer: 'Layer') -> checkpoints.Saved:
   weights, state = tree.named(layer), tree.named(layer, 'state')
   signature = layer.input_signature or tree.unwrap(layer).input_signature
-  return checkpoints.Saved(weights, state, signature, None, settings.of(layer))
+  declared, length = settings.of(layer), tree.trained_length(layer)
+  return checkpoints.Saved(weights, state, signature, None, declared, length)
 
 
 def fill(
@@ -117,6 +118,7 @@ def fill(
     state = _by_position(state, names, path, 'state (try weights_only=True)')
   tree.assign(layer, 'state', placed(checked(state, fresh, path), fresh))
   tree.assign(layer, 'weights', weights)
+  tree.set_trained_length(layer, saved.trained_length)
 
 
 def _from_trax(layer: 'Layer', weights: dict[str, Any]) -> dict[str, Any]:

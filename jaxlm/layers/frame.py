@@ -31,6 +31,8 @@ class Slot:
   initialised: bool = False
   # Whether a caller may hold these arrays, so that they must not be donated.
   exposed: bool = True
+  # The tokens in the longest row that the weights have trained on, if known.
+  trained_length: int | None = None
 
 
 class Scope:

@@ -106,7 +106,7 @@ class Initialiser:
     keep = self._keep or layer.slot not in self._layers
     if keep and slot.initialised:
       return False
-    adopted = slot.weights if keep else ()
+    adopted, length = slot.weights if keep else (), slot.trained_length
     slot.weights, slot.state, slot.cache = (), (), {}
 
     def draw(key: Array | None = None) -> Tree:
@@ -130,7 +130,9 @@ class Initialiser:
         weights, slot.state = self._in_parts(layer, draw, call.rng)
       else:
         weights, _ = draw()
-    slot.weights = adopted if jax.tree.leaves(adopted) else weights
+    slot.weights, slot.trained_length = (
+      (adopted, length) if jax.tree.leaves(adopted) else (weights, 0)
+    )
     slot.initialised = True
     return True
 

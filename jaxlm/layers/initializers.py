@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
+from jaxlm.kernels import hardware
 
 Initializer = Callable[[Sequence[int], Array], Array]
 
@@ -16,6 +17,10 @@ Initializer = Callable[[Sequence[int], Array], Array]
 def draw(
   initializer: Initializer, shape: Sequence[int], rng: Array, dtype: Any
 ) -> Array:
+  if jax.default_backend() == 'cpu' and not isinstance(rng, jax.core.Tracer):
+    # The random bits, and then the floats.
+    what = f'Drawing weights of shape {tuple(shape)}'
+    hardware.require_host_memory(8 * math.prod(shape), what)
   return jnp.asarray(initializer(tuple(shape), rng), dtype)
 
 

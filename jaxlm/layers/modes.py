@@ -1,5 +1,6 @@
 """One set of weights for a model's several modes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,17 @@ from jaxlm import shapes
 from jaxlm.layers import files, tree
 from jaxlm.layers.base import Layer
 from jaxlm.shapes import Tree
+
+# What a model that is not for decoding raises for mode='predict'.
+REFUSALS = ValueError, NotImplementedError, AssertionError
+
+
+def decoder(model_fn: Callable[..., Layer]) -> Layer | None:
+  """The model in predict mode, or None if it is not for decoding."""
+  try:
+    return model_fn(mode='predict')
+  except REFUSALS:
+    return None
 
 
 def adopt(

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlm.config import configurable
+from jaxlm.kernels import hardware
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.core import Dropout, drop, dropout_rate, weight_dtype
@@ -60,6 +61,8 @@ class PositionalEncoding(Layer):
   def init_weights_and_state(self, input_signature: Tree) -> None:
     d_input = input_signature.shape[-1]
     width = self._d_feature or d_input
+    what = f'A table for max_len={self.max_len}'
+    hardware.require_host_memory(20 * self.max_len * width, what)  # In float64.
     angles = np.arange(self.max_len)[:, None] * rates(width)
     table = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
     table = table.reshape(self.max_len, -1)[:, :width].astype(self._dtype)

@@ -116,7 +116,9 @@ def SplitIntoHeads(n_heads: int, merged_batch_and_head: bool = True) -> Layer:
     x = x.reshape(*x.shape[:2], n_heads, -1).swapaxes(1, 2)
     return x.reshape(-1, *x.shape[2:]) if merged_batch_and_head else x
 
-  return Fn('SplitIntoHeads', split)
+  layer = Fn('SplitIntoHeads', split)
+  layer.weight_settings = {'n_heads': n_heads}
+  return layer
 
 
 def MergeHeads(n_heads: int, merged_batch_and_head: bool = True) -> Layer:

@@ -28,7 +28,8 @@ class ShiftRight(Layer):
   def __init__(self, n_positions: int = 1, mode: str = 'train') -> None:
     super().__init__(name=f'ShiftRight({n_positions})', mode=mode)
     self.n_positions = n_positions
-    self.weight_settings = {'shift': n_positions}
+    # A model may leave the usual shift out of predict mode.
+    self.weight_settings = {} if n_positions == 1 else {'shift': n_positions}
 
   def forward(self, x: Array) -> Array:
     if self.mode == 'predict' and not _is_past_the_shift(x):

@@ -121,6 +121,8 @@ def scatter(
   slot.exposed = True
   if kind == 'state':
     values, slot.cache = values if type(values) is WithCache else (values, {})
+  else:
+    slot.trained_length = None
   if not layer.sublayers:
     setattr(slot, kind, () if values is None else values)
     return
@@ -196,6 +198,23 @@ def assign(layer: 'Layer', kind: Kind, values: Mapping[str, Any]) -> None:
   for own in unique(layer):
     slot = frame.resolve(own)
     setattr(slot, kind, jax.tree.map(lambda _: next(arrays), held(slot, kind)))
+
+
+def trained_length(layer: 'Layer') -> int | None:
+  """The tokens in the longest row that a tree's weights have trained on.
+
+  It is 0 for new weights, and None if some were assigned with no such record.
+  """
+  slots = map(frame.resolve, unique(layer))
+  lengths: list[Any] = [
+    x.trained_length for x in slots if jax.tree.leaves(held(x, 'weights'))
+  ]
+  return None if None in lengths else max(lengths, default=0)
+
+
+def set_trained_length(layer: 'Layer', length: int | None) -> None:
+  for own in unique(layer):
+    frame.resolve(own).trained_length = length
 
 
 def some(names: list[str]) -> str:

@@ -40,7 +40,10 @@ def block(
     for body in (*bodies, parts.feed_forward())
   ]
   layers = [layer for half in halves for layer in half]
-  return tl.ReversibleSerial(layers if last_swap else layers[:-1], name=name)
+  whole = tl.ReversibleSerial(layers if last_swap else layers[:-1], name=name)
+  if not last_swap:
+    whole.weight_settings = {'use_two_swaps_per_encoder_block': False}
+  return whole
 
 
 @configurable

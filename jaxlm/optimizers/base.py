@@ -7,6 +7,7 @@ import jax
 import optax
 from jax import Array
 
+from jaxlm.kernels import precision
 from jaxlm.shapes import Tree
 
 Params = dict[str, Any]
@@ -91,7 +92,8 @@ class Optimizer:
     if self.clip_grad_norm is not None:
       excess = jax.numpy.maximum(stats['gradients_l2'] / self.clip_grad_norm, 1)
       grads = optax.tree.scale(1 / excess, grads)
-    weights, new_slots = self.move(step, grads, weights, slots, opt_params)
+    with precision.of_products('float32'):
+      weights, new_slots = self.move(step, grads, weights, slots, opt_params)
     if store_slots:
       self.slots = new_slots
     return optax.tree.cast_like(weights, weight_tree), new_slots, stats

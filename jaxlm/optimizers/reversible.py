@@ -15,7 +15,7 @@ from jax import Array
 from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
 from jaxlm.data import Packed
-from jaxlm.kernels import hardware
+from jaxlm.kernels import hardware, precision
 from jaxlm.layers import detached, frame, placing, reversal, tree
 from jaxlm.layers.combinators import Layers, as_stack
 from jaxlm.layers.errors import Notes
@@ -98,13 +98,14 @@ class _Stage:
         self.steps, stack, weights, states, key, self._context, choices
       )[0]
 
-    if inputs is None:
-      stack, grads, weight_grads = reversal.undo_steps(
-        self.steps, stack, grads, nested, records, key, self._context
-      )
-    else:
-      stack = inputs
-      grads, weight_grads = jax.vjp(again, inputs, nested)[1](grads)
+    with precision.of_products(self._context.dtype):  # For custom gradients.
+      if inputs is None:
+        stack, grads, weight_grads = reversal.undo_steps(
+          self.steps, stack, grads, nested, records, key, self._context
+        )
+      else:
+        stack = inputs
+        grads, weight_grads = jax.vjp(again, inputs, nested)[1](grads)
     leaves = jax.tree.leaves(self.names), jax.tree.leaves(weight_grads)
     for name, grad in zip(*leaves, strict=True):
       pending[name] = pending.get(name, 0) + grad

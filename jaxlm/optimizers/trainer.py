@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
-from jaxlm.kernels import hardware
+from jaxlm.kernels import hardware, precision
 from jaxlm.layers import files, frame, means, placing, repeating, tree
 from jaxlm.layers.errors import Notes
 from jaxlm.layers.scanned import Scanned
@@ -255,7 +255,8 @@ class Trainer(BaseTrainer):
       )
       return loss_of(outputs), tuple(rest)
 
-    results, grads = gradient(weights)
+    with precision.of_products(context.dtype):  # For custom gradients.
+      results, grads = gradient(weights)
     return results, jax.lax.with_sharding_constraint(grads, self._weight_places)
 
   def _accumulate(

@@ -123,8 +123,8 @@ class Loop:
     self._best: dict[str, float] = {}
 
     self._experiment = experiment or Experiment()
-    if not tree.signatures(model):  # It trains from scratch.
-      self._experiment.trained_length = 0
+    if self._experiment.trained_length is None:
+      self._experiment.trained_length = tree.trained_length(model)
     self._folder = Folder(output_dir, self._experiment)
     self._run = self._folder.run
     self.output_dir = self._run and str(self._run.path)
@@ -189,6 +189,8 @@ class Loop:
       )
     for task in self.tasks:
       verification.require_trainable(model, self.eval_model, task.sample_batch)
+      if task.n_microbatches > 1:
+        verification.require_additive(model, task.loss_layer, task.sample_batch)
     self.load_checkpoint()
     if follow := getattr(first.lr_schedule, 'follow', None):
       follow(self.history)
@@ -386,6 +388,7 @@ class Loop:
     self._share_weights()
 
   def _share_weights(self) -> None:
+    tree.set_trained_length(self.model, self._experiment.trained_length)
     if self.eval_model is not self.model:
       modes.share(self.eval_model, self.model)
 

@@ -42,7 +42,7 @@ def capture(
     {'slots': t.peek_slots(), **_loss_values(model, t)} for t in trainers
   ]
   with frame.scratch():
-    weights, state, signature, _, declared = files.values_of(model)
+    weights, state, signature, _, declared, _ = files.values_of(model)
   trees = {'model': {'weights': weights, 'state': state}}
   if own := flatten(every):
     trees['trainers'] = own

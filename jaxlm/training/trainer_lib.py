@@ -214,6 +214,8 @@ def train(
     EvalTask(stream, layers, list(metrics), eval_steps, export_prefix=name)
     for name, stream in streams
   ]
+  # A callback may read a binding at any step, and a run keeps those it had.
+  excused = command_line if callbacks else unused.stored(resumes and output_dir)
   callbacks = list(callbacks or ())
   if histogram_frequency:
     callbacks.append(lambda loop: Histograms(loop, histogram_frequency))
@@ -269,7 +271,8 @@ def train(
       overridden=overridden,
     ),
   )
-  unused.require_effect(task, overridden, command_line)
+  task.controls(loop.step + 1)  # A schedule may read bindings as it runs.
+  unused.require_effect(task, overridden, command_line, excused)
   say(loop.describe())
   if steps > loop.step:
     verification.require_language_model(
@@ -312,7 +315,10 @@ def scored(model: tl.Layer, metric: Any) -> tl.Layer:
   metric = metric if isinstance(metric, tl.Layer) else metric()
   if has_start_token(model):
     return metric
-  return tl.Serial(tl.Parallel(None, None, _SkipFirst()), metric)
+  layer = tl.Serial(tl.Parallel(None, None, _SkipFirst()), metric)
+  if metric.pointwise:
+    layer.stock_slots = [each.slot for _, each in tree.walk(layer)]
+  return layer
 
 
 def _among(steps: Collection[int] | None) -> Callable[[int], bool] | None:

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import gin
 
 from jaxlm import config
+from jaxlm.checkpoints.runs import Run
 from jaxlm.training.reporter import say
 from jaxlm.training.tasks import TrainTask
 
@@ -24,13 +26,23 @@ def set_by_schedule(task: TrainTask) -> list[str]:
   return [f'{type(task.optimizer).__name__}.{name}' for name in names]
 
 
+def stored(folder: Any) -> list[str]:
+  """The bindings that a run folder, if there is one, was begun with."""
+  keys = Run(folder).manifest().get('bound', ()) if folder else ()
+  return [f'{key} = None' for key in keys]
+
+
 def require_effect(
-  task: TrainTask, overridden: Collection[str], command_line: Sequence[str]
+  task: TrainTask,
+  overridden: Collection[str],
+  command_line: Sequence[str],
+  excused: Sequence[str],
 ) -> None:
   """Raises for a binding that the schedule replaces, or that nothing reads.
 
   A file may bind what only another experiment uses, so an unread binding there
-  gets a warning. It may also repeat a default, as a stored config does.
+  gets a warning, as one of `excused` does. A file may also repeat a default, as
+  a stored config does.
   """
   defaults = inspect.signature(type(task.optimizer)).parameters
   for key, value in config.settings(gin.config_str()).items():
@@ -44,6 +56,10 @@ def require_effect(
         'arguments, such as cosine.max_value, or train.lr_schedule_fn = None.'
       )
   unread = config.unused_bindings()
-  config.require_used(command_line)
+  config.require_used(
+    binding
+    for binding in command_line
+    if not all(is_among(key, excused) for key in config.bindings(binding))
+  )
   if unread:
     say(f'Warning: nothing uses these gin bindings: {", ".join(unread)}.')

@@ -5,6 +5,7 @@ them thoroughly.
 """
 
 from jaxlm.verification.automatic import (
+  require_additive,
   require_consistent_steps,
   require_decodes,
   require_language_model,

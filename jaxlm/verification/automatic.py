@@ -5,16 +5,17 @@ not grow with depth. Only a fault that shows again in the whole model, on other
 tokens, is refused. Stock models, which the test suite covers, are not tested.
 """
 
-import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
-from jaxlm import shapes, sharding
 from jaxlm.data import Packed
 from jaxlm.layers import modes, printing, tree
 from jaxlm.shapes import Tree
@@ -62,7 +63,8 @@ def require_trainable(
   """Refuses a model that leaks between documents, or that sees its targets.
 
   The first matters if the batch is packed. The second does if the targets are
-  also an input, and the model has a shift or the batch `is_text`.
+  also an input, and the model begins by shifting them or the batch `is_text`.
+  An autoencoder, which encodes them before it shifts them, is let through.
 
   Args:
     model: Initialised, as it trains.
@@ -75,7 +77,7 @@ def require_trainable(
     return
   is_packed = isinstance(batch, Packed) and model.n_in == 1
   is_causal = _has_own_targets(model, arrays) and (
-    token_shift(model)[1] > 0 or (is_text and model.n_out == 1)
+    _begins_with_shift(model) or (is_text and model.n_out == 1)
   )
   if not (is_packed or is_causal):
     return
@@ -140,15 +142,13 @@ def require_language_model(
   """
   if _is_stock(model) or (arrays := _arrays(batch, model)) is None:
     return
+  if (decoder := modes.decoder(model_fn)) is None:
+    return
   if not token_shift(model)[1]:
     if is_text:
       require_trainable(model, model, batch, is_text)
     return
   if not _has_own_targets(model, arrays) or arrays[0].dtype.kind not in 'iu':
-    return
-  try:
-    decoder = model_fn(mode='predict')
-  except (ValueError, NotImplementedError, AssertionError):
     return
   one_token = [shapes.ShapeDtype((1, 1), 'int32')] * model.n_in
 
@@ -160,6 +160,45 @@ def require_language_model(
   _verify_decoding(
     model, decoder, runners, token_shift(model)[1], is_brief=True
   )
+
+
+def require_additive(model: tl.Layer, loss: tl.Layer, batch: Tree) -> None:
+  """Refuses microbatches if the loss of one row depends on the other rows.
+
+  If it does not, exchanging a row between two batches leaves the sum of their
+  losses as it was, also under dropout.
+  """
+  if _is_stock(model) and (loss.pointwise or loss.is_stock):
+    return
+  batch = jax.tree.map(
+    np.asarray, batch[:-1] if type(batch) is Packed else batch
+  )
+  first = jax.tree.leaves(batch)[0]
+  if first.ndim == 2 and first.dtype.kind in 'iu':
+    batch = jax.tree.map(lambda x: x[:, :_LENGTH] if x.ndim > 1 else x, batch)
+  whole = tl.Serial(shortening.without(model, shortening.repeats(model)), loss)
+  weights = jax.tree.map(_not_zero, whole.weights)
+
+  @_jit
+  def summed(rows: Tree, weights: Tree, state: Tree) -> jax.Array:
+    outputs, _, notes = whole.apply(rows, weights, state)
+    return jax.tree.leaves(outputs)[0] * notes.totals[0]
+
+  try:
+    a, b, c, d = hosts.fetch(
+      [
+        summed(jax.tree.map(itemgetter(rows), batch), weights, whole.state)
+        for rows in ([0, -1], [-1, 0], [0, 0], [-1, -1])
+      ]
+    )
+  except ValueError:  # It takes no batch of this shape.
+    return
+  if abs(a + b - c - d) > 1e-5 * max(abs(a), abs(b), abs(c), abs(d)):
+    raise ValueError(
+      'With n_microbatches, each row needs a loss of its own, but a layer of '
+      'this model or loss mixes rows, so the parts would not add up to the '
+      'batch. Use one microbatch.'
+    )
 
 
 def require_decodes(model: tl.Layer, decoder: tl.Layer) -> None:
@@ -286,11 +325,14 @@ def _runner(
   model: tl.Layer, sources: Sequence[np.ndarray], is_untrained: bool = False
 ) -> Runner:
   weights = jax.tree.map(_not_zero, model.weights) if is_untrained else None
+  return Runner(model, sources, weights, _jit, capacity=_CAPACITY)
+
+
+def _jit(f: Callable[..., Any], **options: Any) -> Any:
   # The program runs a few times on a few tokens, so optimising does not pay.
-  options = {'xla_backend_optimization_level': 0}
-  is_cpu = jax.default_backend() == 'cpu'
-  jit = functools.partial(jax.jit, compiler_options=options if is_cpu else None)
-  return Runner(model, sources, weights, jit, capacity=_CAPACITY)
+  if jax.default_backend() == 'cpu':
+    options['compiler_options'] = {'xla_backend_optimization_level': 0}
+  return jax.jit(f, **options)
 
 
 def _not_zero(weight: Any) -> Any:
@@ -338,3 +380,11 @@ def _has_own_targets(model: tl.Layer, arrays: Sequence[np.ndarray]) -> bool:
   if model.n_in == 1:
     return len(arrays) > 1 and np.array_equal(arrays[0], arrays[1])
   return model.n_in == model.n_out == 2  # (source, target) -> (logits, target)
+
+
+def _begins_with_shift(model: tl.Layer) -> bool:
+  """Whether it shifts its tokens, before any layer forks a lone input."""
+  shift, _ = token_shift(model)
+  before = itertools.takewhile(lambda use: use[0] != shift, tree.walk(model))
+  forks = any(x.n_out > 1 and not x.sublayers for _, x in before)
+  return bool(shift) and (model.n_in > 1 or not forks)

@@ -48,7 +48,7 @@ def test_a_shipped_config_traces_for_an_h100(file, tmp_path, monkeypatch):
   if inputs in ('pair_inputs', 'byte_group_inputs'):
     lines = TEXT.splitlines() * 9
     rows = (
-      {k: x[:9] + '.' for k in ('source', 'target', 'text')} for x in lines
+      dict.fromkeys(('source', 'target', 'text'), x[:9] + '.') for x in lines
     )
     (tmp_path / 'rows.jsonl').write_text('\n'.join(map(json.dumps, rows)))
     gin.bind_parameter(f'{inputs}.data', str(tmp_path / 'rows.jsonl'))

@@ -5,6 +5,7 @@ import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 from support.arrays import assert_same, floats, lm_batches, ready
 from support.skips import need_gpu
@@ -59,6 +60,17 @@ def test_the_products_of_a_training_step(name, length, dtype, expected):
     attention_kernel='blockwise',
   )
   assert precisions(trainer.trace(batch)) == expected
+
+
+def test_products_in_ones_own_gradient_and_optimizer_are_in_float32():
+  own = jax.custom_vjp(lambda x: x)
+  own.defvjp(lambda x: (x, x), lambda x, grad: (grad @ x.mT @ x,))
+  square = optax.stateless_with_tree_map(lambda g, _: g @ g.T @ g)
+  layers = tl.Embedding(11, 11), tl.Fn('Own', lambda x: own(x)), LOSS()
+  model, batch = tl.Serial(layers), next(lm_batches(1, 8))
+  model.init(batch)
+  trainer = optimizers.Trainer(model, square, 1)
+  assert precisions(trainer.trace(batch)) == {'HIGHEST'}
 
 
 def test_a_gradient_that_the_caller_takes_is_in_float32():

@@ -7,6 +7,7 @@ from support.arrays import assert_same
 
 from jaxlm import layers as tl
 from jaxlm import models, shapes
+from jaxlm.layers import modes
 
 ONE_TOKEN = shapes.ShapeDtype((1, 1), 'int32')
 lm = functools.partial(models.DecoderLM, 11, 16, n_layers=1, n_heads=2)
@@ -33,7 +34,7 @@ def other_base(*args, **options):
     (dict(attention=other_base), r'rotary_base was 10000.0 and is 500.0'),
     (dict(scale_embeddings=True), 'scale_embeddings was absent'),
     (dict(ff_activation=tl.Relu), "activation was 'Swish' and is 'Relu'"),
-    (dict(start_token=False), 'shift was 1 and is absent'),
+    (dict(start_token=False), 'start_token was absent and is False'),
     (dict(norm=lambda: tl.RMSNorm(1e-5)), 'epsilon was 1e-06.* and is 1e-05'),
   ],
 )
@@ -66,9 +67,43 @@ def test_a_layer_of_ones_own_declares_settings(tmp_path):
 
 
 @pytest.mark.parametrize('name', ['weighs', 'mode', 'n_units'])
-def test_an_attribute_that_nothing_would_read_is_refused(name):
-  with pytest.raises(ValueError, match=f'Setting {name} on Dense_2'):
+def test_a_new_attribute_is_refused(name):
+  with pytest.raises(ValueError, match=f'{name} cannot be set on Dense_2'):
     setattr(tl.Dense(2), name, 1)
+
+
+def test_a_method_may_add_an_attribute_whatever_it_calls_the_layer():
+  class Own(tl.Layer):
+    def __init__(this):
+      super().__init__()
+      this.size = 3
+
+  assert Own().size == 3
+
+
+def test_predict_mode_may_leave_out_the_shift():
+  model = tl.Serial(tl.ShiftRight(), tl.Embedding(5, 4))
+  model.init(ONE_TOKEN)
+  bare = tl.Serial(tl.Embedding(5, 4))
+  modes.adopt(bare, model)
+  assert_same(bare.weights, model.weights)
+
+
+def test_a_model_of_ones_own_keeps_the_heads_that_it_splits():
+  def own(n):
+    heads = tl.SplitIntoHeads(n), tl.Softmax(), tl.MergeHeads(n)
+    return tl.Serial(tl.Embedding(5, 4), heads, tl.Dense(5))
+
+  model = own(2)
+  model.init(ONE_TOKEN)
+  with pytest.raises(ValueError, match='n_heads was 2 and is 4'):
+    modes.adopt(own(4), model)
+
+
+@pytest.mark.parametrize('size', [dict(d_model=10**12), dict(max_len=10**12)])
+def test_weights_that_cannot_fit_are_refused_before_they_are_drawn(size):
+  with pytest.raises(ValueError, match='GiB, and this machine has'):
+    models.TransformerLM(11, **size).init(ONE_TOKEN)
 
 
 @pytest.mark.parametrize('n_layers', [10**9, -1])

@@ -1,8 +1,10 @@
 """An experiment does what its settings say, or is refused."""
 
+import functools
 import json
 import shutil
 
+import gin
 import pytest
 from support.arrays import lm_batches
 from support.commands import contents, refuse, succeed
@@ -74,6 +76,21 @@ def test_a_run_records_its_longest_row(home, tmp_path):
   assert jaxlm.load(home / 'a' / 'base').max_len == 8
 
 
+def test_weights_carry_their_longest_row(tmp_path):
+  build = functools.partial(models.DecoderLM, 11, 16, n_layers=1, n_heads=2)
+  model, file = build(), tmp_path / 'weights'
+  model.init(next(lm_batches(8, 8))[0])
+  assert jaxlm.LanguageModel(build, model).max_len == 2048
+  loss = tl.WeightedCategoryCrossEntropy()
+  task = TrainTask(lm_batches(8, 8), loss, optimizers.SGD())
+  Loop(model, task, n_devices=1).run(1)
+  model.save_to_file(file)
+  assert jaxlm.LanguageModel(build, model).max_len == 8
+  assert jaxlm.LanguageModel(build, file).max_len == 8
+  model.weights = model.weights  # They might be anyone's now.
+  assert jaxlm.LanguageModel(build, model).max_len == 2048
+
+
 def test_a_run_resumes_only_from_its_own_first_weights(home, tmp_path):
   first, other = (tmp_path / name / 'base' for name in ('first', 'other'))
   shutil.copytree(home / 'a' / 'base', first)
@@ -93,11 +110,34 @@ def test_a_run_resumes_only_from_its_own_first_weights(home, tmp_path):
     ('Adam.b1=0.5', 'no effect'),
     ('CausalAttention.n_heads=4', 'no effect'),
     ('train.init_n_heads=4', 'no effect without init_checkpoint'),
+    ("text_inputs.path='other.txt'", 'an option sets it'),
   ],
 )
 def test_a_binding_with_no_effect_is_refused(home, tmp_path, binding, message):
   assert message in refuse(*train(home, tmp_path / 'run', '-p', binding))
   assert not (tmp_path / 'run').exists()
+
+
+@gin.configurable
+def late_rate(value=0.1):
+  return value
+
+
+@gin.configurable
+def late_schedule():
+  return lambda step: late_rate()
+
+
+def test_a_schedule_may_read_a_binding_as_it_runs(home, tmp_path):
+  bound = '-p', 'train.lr_schedule_fn=@late_schedule'
+  succeed(*train(home, tmp_path, *bound, '-p', 'late_rate.value=0.25'))
+  assert '0.25' in (tmp_path / 'metrics.jsonl').read_text()
+
+
+def test_a_run_resumes_with_an_unread_binding_that_it_had(home, tmp_path):
+  (tmp_path / 'unread.gin').write_text('Adam.b1 = 0.5')
+  succeed(*train(home, tmp_path / 'run', tmp_path / 'unread.gin'))
+  succeed(*train(home, tmp_path / 'run', '-p', 'Adam.b1=0.5', '--steps', 2))
 
 
 def test_a_file_may_repeat_a_default_rate_but_not_set_one(home, tmp_path):

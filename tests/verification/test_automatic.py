@@ -1,9 +1,11 @@
 """Training and decoding test a model of the user's own before they use it."""
 
+import contextlib
 import functools
 import itertools
 
 import gin
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,8 +17,10 @@ from support.zoo import between_embedding_and_head, decoder
 import jaxlm
 from jaxlm import data, optimizers, verification
 from jaxlm import layers as tl
+from jaxlm.decoding import session
 from jaxlm.layers import modes, tree
 from jaxlm.supervised import decoding, trainer_lib
+from jaxlm.training import Loop, TrainTask
 from jaxlm.verification import running, shortening
 
 TOKENS = ids(4, 16)
@@ -98,9 +102,47 @@ def test_a_model_that_sees_its_targets_is_refused():
 
 def test_a_text_model_with_no_shift_is_refused():
   model = ready(tl.Serial(tl.Embedding(11, 4), tl.Dense(11)), TOKENS)
-  verification.require_language_model(None, model, PLAIN)
+  model_fn = lambda mode: model  # noqa: E731
+  verification.require_language_model(model_fn, model, PLAIN)
   with pytest.raises(ValueError, match=r'sees the tokens.*ShiftRight'):
-    verification.require_language_model(None, model, PLAIN, is_text=True)
+    verification.require_language_model(model_fn, model, PLAIN, is_text=True)
+
+
+def test_an_autoencoder_may_see_its_targets():
+  def autoencoder(mode):
+    code = [tl.Embedding(12, 4), tl.Mean(axis=1, keepdims=True)]
+    shifted = [tl.ShiftRight(mode=mode), tl.Embedding(12, 4)]
+    return tl.Serial(tl.Branch(code, shifted), tl.Add(), tl.Dense(12))
+
+  make_loop(model=autoencoder)
+
+
+@pytest.mark.parametrize('axis', [0, 2])
+def test_microbatches_refuse_a_loss_that_mixes_rows(axis):
+  centre = tl.Fn('Centre', lambda x: x - x.mean(axis, keepdims=True))
+  loss = tl.Serial(centre, tl.WeightedCategoryCrossEntropy())
+  task = TrainTask([PLAIN], loss, optimizers.SGD(), n_microbatches=2)
+  refusal = pytest.raises(ValueError, match='mixes rows')
+  with contextlib.nullcontext() if axis else refusal:
+    Loop(zoo.tiny_lm(mode='train'), task, n_devices=1)
+
+
+def not_for_decoding(mode):
+  if mode == 'predict':
+    raise ValueError('It only scores.')
+  return Forgets(mode)
+
+
+@pytest.mark.parametrize('layer', [Forgets, not_for_decoding])
+def test_a_model_that_does_not_decode_still_scores(layer, monkeypatch):
+  monkeypatch.setattr(session, 'CHUNK', 8)
+  model_fn = between_embedding_and_head(layer)
+  model = ready(model_fn('eval'), TOKENS)
+  lm, row = jaxlm.LanguageModel(model_fn, model), TOKENS[0]
+  expected = jax.nn.log_softmax(model(TOKENS))[0, np.arange(16), row]
+  np.testing.assert_allclose(lm.score([row])[0], expected, atol=1e-5)
+  with pytest.raises(ValueError, match=r'Decoding does not|only scores'):
+    lm.generate([[1]], 1)
 
 
 def test_train_refuses_a_model_that_would_decode_otherwise(tmp_path):
