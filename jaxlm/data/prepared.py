@@ -190,7 +190,16 @@ def prepared_inputs(
   corpora = [Corpus(name, held_out) for name in names]
   for name, corpus in zip(names, corpora, strict=True):
     if not corpus.tokenizer.same_as(corpora[0].tokenizer):
-      raise ValueError(f'{name} and {names[0]} have different tokenizers.')
+      how = ''
+      if corpus.tokenizer.shares_origin(corpora[0].tokenizer):
+        how = (
+          ': the vocabulary is the same, but not the start token or settings, '
+          'as when an earlier jaxlm prepared one of them'
+        )
+      raise ValueError(
+        f'{name} and {names[0]} have different tokenizers{how}. Prepare one '
+        "again, with the other's folder as --tokenizer."
+      )
     if (corpus.code is None) != (corpora[0].code is None):
       raise ValueError(f'Only one of {name} and {names[0]} has a control code.')
     if corpus.cut < length:

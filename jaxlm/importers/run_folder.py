@@ -32,9 +32,8 @@ def find(
 
   if (run.path / tokenizers.FILE).exists():
     given, tokenizer = tokenizer, tokenizers.load(run.path)
-    # A Llama's files give no <s> by themselves, and the run's tokenizer does.
-    prefix = tokenizer.conventions.prefix
-    if given and not given.with_conventions(prefix=prefix).same_as(tokenizer):
+    # The run's own settings stand, such as the <s> that opens a text.
+    if given and not given.shares_origin(tokenizer):
       raise ValueError(
         f'{run.path} has its own tokenizer, which gives its ids their meaning, '
         'and the one that was given is another. Leave that out.'

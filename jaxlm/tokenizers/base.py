@@ -76,11 +76,30 @@ class Tokenizer(abc.ABC):
   def same_as(self, other: 'Tokenizer') -> bool:
     """Whether ids from one suit a model that was trained with the other.
 
-    They must have the same vocabulary and rules, and open a text alike. One may
+    They must have the same vocabulary and rules, and open a text alike, and
+    their settings, such as `add_prefix_space`, must give the same ids. One may
     know more than the other, such as an end token or a chat template.
     """
     own, theirs = ((t.vocab_size, t.conventions.prefix) for t in (self, other))
-    return own == theirs and not self._origins().isdisjoint(other._origins())
+    if own != theirs or not self.shares_origin(other):
+      return False
+    # Settings are compared by their effect, since many spell out a default.
+    texts = {*self._telling_texts(), *other._telling_texts()}
+    return all(self._ids_of(text) == other._ids_of(text) for text in texts)
+
+  def shares_origin(self, other: 'Tokenizer') -> bool:
+    """Whether both were read from one vocabulary, under whatever settings."""
+    return not self._origins().isdisjoint(other._origins())
+
+  def _telling_texts(self) -> list[str]:
+    """Texts whose ids show each setting that this kind of tokenizer has."""
+    return []
+
+  def _ids_of(self, text: str) -> list[int] | None:
+    try:
+      return self.encode(text).tolist()
+    except ValueError:
+      return None
 
   def _origins(self) -> set[str]:
     """The vocabulary and rules as text, in each form that they came in."""
@@ -94,6 +113,13 @@ class Tokenizer(abc.ABC):
 
   def check_prompt(self, ids: Ids) -> None:  # noqa: B027
     """Warns of a prompt that the vocabulary's models do not expect."""
+
+
+def telling_texts(special_tokens: Iterable[str]) -> list[str]:
+  """Words and special tokens, with and without spaces, and text to normalize."""
+  words = "the The  it's 2024,\tx_1\r\n\n ﬁ é e\u0301 日本 😀 "
+  around = ''.join(f'a{t}a {t} a {t.upper()}' for t in special_tokens)
+  return [words, f' {words}', around]
 
 
 def lines(path: pathlib.Path) -> list[str]:

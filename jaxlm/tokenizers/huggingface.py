@@ -19,6 +19,7 @@ from jaxlm.tokenizers.base import (
   added_tokens,
   lines,
   read_model,
+  telling_texts,
 )
 from jaxlm.tokenizers.conventions import Conventions
 from jaxlm.tokenizers.transformers_files import END_OF_TEXT, named_token
@@ -102,6 +103,10 @@ class HuggingFaceTokenizer(Tokenizer):
     # The library writes one form, whichever of its versions wrote the file.
     plain = transformers_files.pipeline(self.definition, {}).to_str()
     return {plain, self.conventions.sentencepiece or plain}
+
+  def _telling_texts(self) -> list[str]:
+    added = self.pipeline.get_added_tokens_decoder().values()
+    return telling_texts(token.content for token in added)
 
   def encode(self, text: str) -> np.ndarray:
     if len(text) > long_texts.WINDOW:  # It takes 200 bytes a character.

@@ -12,7 +12,13 @@ import tokenizers
 
 from jaxlm import extras
 from jaxlm.tokenizers import huggingface, transformers_files
-from jaxlm.tokenizers.base import Ids, Tokenizer, added_tokens, read_model
+from jaxlm.tokenizers.base import (
+  Ids,
+  Tokenizer,
+  added_tokens,
+  read_model,
+  telling_texts,
+)
 from jaxlm.tokenizers.conventions import Conventions
 
 
@@ -84,6 +90,9 @@ class SentencePieceTokenizer(Tokenizer):
 
   def _origins(self) -> set[str]:
     return {self.fields['model']}
+
+  def _telling_texts(self) -> list[str]:
+    return telling_texts(self._special)
 
   def encode(self, text: str) -> np.ndarray:
     ids: list[int] = []

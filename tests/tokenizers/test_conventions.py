@@ -76,10 +76,48 @@ def test_a_run_that_stored_no_conventions_still_gives_its_end(llama, tmp_path):
     *plain('the'),
     END,
   ]
-  # It keeps the ids that it was trained on, and suits the model all the same.
+  # It keeps the ids that it was trained on, which are not the source's.
   old = tokenizers.load(run)
   assert old.encode(' the').tolist() == [START, *plain(' the')]
-  assert old.same_as(importers.find(llama).tokenizer)
+  assert not old.same_as(importers.find(llama).tokenizer)
+  assert jaxlm.load(run, tokenizer=llama).tokenizer.same_as(old)
+
+
+@pytest.mark.parametrize(
+  ('config', 'is_same'),
+  [
+    ({'chat_template': '{{ x }}', 'add_prefix_space': True}, True),
+    ({'add_prefix_space': False}, False),
+    ({'legacy': True}, False),
+    ({'split_special_tokens': True}, False),
+    ({'added_tokens_decoder': {2: {'content': '</s>', 'lstrip': True}}}, False),
+  ],
+)
+def test_settings_that_change_ids_make_another_tokenizer(
+  config, is_same, tmp_path
+):
+  usual = tokenizers.load(llama_folder(tmp_path / 'usual'))
+  other = tokenizers.load(llama_folder(tmp_path / 'other', **config))
+  assert (usual.same_as(other), other.same_as(usual)) == (is_same, is_same)
+
+
+@pytest.mark.parametrize('space', [False, True])
+def test_gpt2s_class_alone_makes_no_other_tokenizer(space):
+  bare = tokenizers.train_bpe([TEXT], 300, ['<|endoftext|>'])
+  config = {'tokenizer_class': 'GPT2Tokenizer', 'add_prefix_space': space}
+  assert bare.same_as(bare.with_conventions(config=config)) != space
+
+
+def test_data_with_other_settings_is_not_mixed(llama, tmp_path):
+  (bare := tmp_path / 'bare.json').write_text(
+    vocabularies.llama_definition().to_str()
+  )
+  folders = [tmp_path / 'old', tmp_path / 'new', tmp_path / 'again']
+  for folder, source in zip(folders, (bare, llama, folders[1]), strict=True):
+    prepared(folder, source, ['the work'] * 9)
+  with pytest.raises(ValueError, match=r'vocabulary is the same.*Prepare one'):
+    jaxlm.data.prepared_inputs(folders[:2], length=4)
+  assert jaxlm.data.prepared_inputs(folders[1:], length=4).end_token == END
 
 
 @pytest.mark.parametrize(
