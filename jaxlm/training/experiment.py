@@ -116,7 +116,8 @@ class Experiment:
     # The manifest goes first: it is what marks the other files as ours.
     run.write_manifest(**self._manifest())
     run.write_text('config.gin', config.snapshot(self.overlay))
-    if self.tokenizer is not None:
+    is_kept = run.latest() and (run.path / tokenizers.FILE).exists()
+    if self.tokenizer is not None and not is_kept:
       run.write_text(tokenizers.FILE, self.tokenizer.to_json())
 
   def note_length(self, length: int, run: Run | None) -> None:

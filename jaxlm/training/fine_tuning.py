@@ -10,7 +10,7 @@ import gin
 import jax
 import jax.numpy as jnp
 
-from jaxlm import config, data, hosts, importers
+from jaxlm import config, data, hosts, importers, tokenizers
 from jaxlm import layers as tl
 from jaxlm.checkpoints.runs import Run
 from jaxlm.training import unused
@@ -122,6 +122,25 @@ def build_inputs(
         'The tokenizer is that of the first weights, not text_inputs.tokenizer.'
       )
   return inputs
+
+
+def resumed_inputs(
+  inputs: data.Inputs | Callable[..., data.Inputs], run: Run
+) -> data.Inputs:
+  """Builds the inputs of a run that resumes, with the tokenizer that it stored.
+
+  The files that the config names may give other ids by now, under other
+  settings. Another vocabulary is left for `Experiment.require_same` to refuse.
+  """
+  if not callable(inputs):
+    return inputs
+  built = inputs()
+  takes = 'tokenizer' in inspect.signature(inputs).parameters
+  if takes and isinstance(built, data.TokenInputs):
+    own, stored = built.tokenizer, tokenizers.find(run.path)
+    if stored and own.shares_origin(stored) and not own.same_as(stored):
+      return inputs(tokenizer=stored)
+  return built
 
 
 def _reads_bytes_unasked(inputs: Any) -> bool:

@@ -151,9 +151,11 @@ def train(
   mesh = sharding.make_mesh(mesh)
   n_shards = sharding.n_batch_shards(mesh)
   resuming.seed_generators(random_seed)  # A task reads a batch when it is made.
-  inputs = fine_tuning.build_inputs(
-    inputs or default_inputs(), source, origin, bool(overlay)
-  )
+  inputs = inputs or default_inputs()
+  if resumes and origin and not source:
+    inputs = fine_tuning.resumed_inputs(inputs, runs.Run(origin))
+  else:
+    inputs = fine_tuning.build_inputs(inputs, source, origin, bool(overlay))
   text = inputs if isinstance(inputs, data.TokenInputs) else None
   has_text = config.is_bound('jaxlm.data.text_inputs.path')
   if has_text and not isinstance(inputs, data.TextInputs):

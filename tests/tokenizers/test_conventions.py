@@ -7,6 +7,7 @@ import tokenizers as library
 from support import vocabularies
 from support.commands import refuse, succeed
 from support.corpora import TEXT
+from support.paths import ROOT
 from support.vocabularies import llama_folder, llama_with_weights, write_json
 
 import jaxlm
@@ -178,6 +179,25 @@ def test_a_run_refuses_another_tokenizer(llama, tmp_path):
   assert 'has its own tokenizer' in refuse('sample', run, '--tokenizer', other)
   own = jaxlm.load(run, tokenizer=llama).tokenizer
   assert own.encode('the').tolist() == [START, *plain('the')]
+
+
+def test_a_run_resumes_with_the_tokenizer_that_it_stored(tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  (tmp_path / 'text.txt').write_text(TEXT)
+  (tmp_path / 'llama').mkdir()
+  vocabularies.llama_definition().save('llama/tokenizer.json')
+  train = 'train', ROOT / 'testdata/format_1/tiny.gin', '--output-dir', 'run'
+  train += '-p', 'text_inputs.tokenizer="llama"', '--steps', 1
+  succeed(*train)
+  stored = (tmp_path / 'run/tokenizer.json').read_bytes()
+  llama_folder(tmp_path / 'llama', add_prefix_space=False)
+  assert not tokenizers.load('llama').same_as(tokenizers.load('run'))
+  assert 'resumed at step 1' in succeed(*train[:-1], 2).stderr
+  assert (tmp_path / 'run/tokenizer.json').read_bytes() == stored
+  other = tokenizers.train_bpe([TEXT], 400).to_json()
+  (tmp_path / 'llama/tokenizer.json').write_text(other)
+  (tmp_path / 'llama/tokenizer_config.json').unlink()
+  assert 'the tokenizer is another' in refuse(*train[:-1], 3)
 
 
 def test_a_learned_tokenizer_is_not_written_to_a_url(tmp_path, monkeypatch):
