@@ -16,8 +16,12 @@ from jaxlm.checkpoints.stored import rows_per_block
 KEY = 'xxh3'
 
 
+def of_bytes(contents: bytes) -> str:
+  return xxh3_64_hexdigest(contents)
+
+
 def _of_json(fields: Mapping[str, Any]) -> str:
-  return xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
+  return of_bytes(json.dumps(fields, sort_keys=True).encode())
 
 
 def added_to(fields: Mapping[str, Any]) -> dict[str, Any]:

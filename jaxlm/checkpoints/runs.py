@@ -25,6 +25,8 @@ from jaxlm.checkpoints.saved import Saved
 from jaxlm.shapes import Tree
 
 MANIFEST = 'run.json'
+TOKENIZER = 'tokenizer.json'
+_TOKENIZER_CHECKSUM = 'tokenizer_xxh3'  # A field of the manifest.
 CONVERTED = 'weights.safetensors'  # What `convert` writes, for checkpoints.
 _NAME = r'\d+(_\d+)?'  # A step, and a count if it was saved more than once.
 _DISPOSABLE = rf'{_NAME}(\.orbax-checkpoint-tmp[-\d]*)?(\.deleted)*'
@@ -37,7 +39,7 @@ _OURS = (
   'config.gin',
   'metrics.jsonl',
   'model.pkl.gz',
-  'tokenizer.json',
+  TOKENIZER,
 )
 
 
@@ -88,7 +90,8 @@ class Run:
       manifest = json.loads(file.read_bytes())
       version = manifest['format']
     common.require_known_format(version, self.path)
-    return manifest
+    with _reading(file, 'Restore it from a copy.'):
+      return checksums.verified(manifest)
 
   def read_text(self, name: str) -> str | None:
     file = self.path / name
@@ -111,8 +114,27 @@ class Run:
       self.write_text(name, (self.read_text(name) or '') + text)
 
   def write_manifest(self, **facts: Any) -> None:
-    manifest = {'format': common.FORMAT, **facts}
+    """Replaces all that it says, but for the checksum of the tokenizer."""
+    old = common.read_json(self.path / MANIFEST)
+    kept = {key: old[key] for key in old.keys() & {_TOKENIZER_CHECKSUM}}
+    manifest = checksums.added_to({'format': common.FORMAT, **kept, **facts})
     self.write_text(MANIFEST, json.dumps(manifest, indent=2) + '\n')
+
+  def write_tokenizer(self, text: str) -> None:
+    """Stores it, and adds its checksum to the manifest."""
+    self.write_text(TOKENIZER, text)
+    checksum = {_TOKENIZER_CHECKSUM: self._tokenizer_checksum()}
+    self.write_manifest(**self.manifest() | checksum)
+
+  def verify_tokenizer(self) -> None:
+    """Raises if it is not what was stored. One without a checksum passes."""
+    if stored := self.manifest().get(_TOKENIZER_CHECKSUM):
+      with _reading(self.path / TOKENIZER, 'Restore it from a copy.'):
+        if stored != self._tokenizer_checksum():
+          raise ValueError(f'it does not match its checksum in {MANIFEST}')
+
+  def _tokenizer_checksum(self) -> str:
+    return checksums.of_bytes((self.path / TOKENIZER).read_bytes())
 
   @contextlib.contextmanager
   def locked(self) -> Iterator[None]:

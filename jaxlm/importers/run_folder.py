@@ -76,6 +76,6 @@ def write(
     modules = ['jaxlm.models', 'jaxlm.supervised', *imports]
     run.write_text('config.gin', config.as_text(settings, modules))
     if source.tokenizer is not None:
-      run.write_text(tokenizers.FILE, source.tokenizer.to_json())
+      run.write_tokenizer(source.tokenizer.to_json())
     # Orbax would hold two more copies, both in writing and in reading.
     model.save_to_file(folder / runs.CONVERTED)

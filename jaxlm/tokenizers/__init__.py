@@ -7,7 +7,7 @@ import pathlib
 from typing import Any
 
 from jaxlm import hub
-from jaxlm.checkpoints import location
+from jaxlm.checkpoints import checksums, location, runs
 from jaxlm.checkpoints.saved import read_json
 from jaxlm.tokenizers import transformers_files
 from jaxlm.tokenizers.base import Detokenizer, Tokenizer
@@ -21,7 +21,7 @@ from jaxlm.tokenizers.sentencepiece import SentencePieceTokenizer
 from jaxlm.tokenizers.subword import SubwordTokenizer
 from jaxlm.tokenizers.tiktoken import TiktokenTokenizer
 
-FILE = 'tokenizer.json'
+FILE = runs.TOKENIZER
 Source = Tokenizer | str | os.PathLike[str]
 _SUFFIXES = ('.json', '.model', '.subword', '.tiktoken')
 # The config files of a folder speak of the files that have these names.
@@ -76,6 +76,8 @@ def load(source: Source, with_start: bool = False) -> Tokenizer:
 def find(path: pathlib.Path) -> Tokenizer | None:
   """The tokenizer in a file or a folder, if there is one."""
   folder = _folder(path)
+  if folder and checksums.KEY in read_json(folder / runs.MANIFEST):
+    runs.Run(folder).verify_tokenizer()
   try:
     if path.is_dir() and (path / FILE).exists():
       path /= FILE

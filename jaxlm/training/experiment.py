@@ -118,7 +118,7 @@ class Experiment:
     run.write_text('config.gin', config.snapshot(self.overlay))
     is_kept = run.latest() and (run.path / tokenizers.FILE).exists()
     if self.tokenizer is not None and not is_kept:
-      run.write_text(tokenizers.FILE, self.tokenizer.to_json())
+      run.write_tokenizer(self.tokenizer.to_json())
 
   def note_length(self, length: int, run: Run | None) -> None:
     """Records that the weights are training on rows of `length` tokens."""

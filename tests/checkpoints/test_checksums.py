@@ -12,7 +12,7 @@ from support.arrays import assert_same, floats
 from support.commands import refuse, succeed
 from support.paths import ROOT
 
-from jaxlm import checkpoints, sharding
+from jaxlm import checkpoints, sharding, tokenizers
 from jaxlm.checkpoints import runs, safetensors_file
 from jaxlm.shapes import ShapeDtype
 
@@ -122,6 +122,22 @@ def test_a_flipped_bit_in_a_converted_model(tmp_path):
   flip(tmp_path / 'new' / 'weights.safetensors', -4)
   message = refuse('sample', tmp_path / 'new', '--prompt', 'a')
   assert 'does not match its checksum' in message
+
+
+@pytest.mark.parametrize(
+  ('name', 'piece'),
+  [('tokenizer.json', b'abc'), ('run.json', b'"trained_length": 1')],
+)
+def test_damage_that_parses_in_a_runs_json(name, piece, tmp_path):
+  run = runs.Run(tmp_path)
+  run.write_manifest()
+  run.write_tokenizer(tokenizers.CharTokenizer('abc').to_json())
+  run.write_manifest(trained_length=1)
+  assert tokenizers.load(tmp_path).decode([2]) == 'c'
+  flip_in(tmp_path, piece)
+  for source in (tmp_path, tmp_path / 'tokenizer.json'):
+    with pytest.raises(ValueError, match=rf'{name} is .*damaged.*checksum'):
+      tokenizers.load(source)
 
 
 def test_settings_are_kept_and_covered(tmp_path):

@@ -1,5 +1,7 @@
 """A model's start and end tokens and its settings stay with its tokenizer."""
 
+import json
+
 import numpy as np
 import pytest
 import sentencepiece
@@ -12,6 +14,7 @@ from support.vocabularies import llama_folder, llama_with_weights, write_json
 
 import jaxlm
 from jaxlm import hub, importers, tokenizers
+from jaxlm.checkpoints.runs import Run
 
 START, END = 1, 2
 FORMS = [('tokenizer.json',), ('tokenizer.model',)]
@@ -71,7 +74,7 @@ def test_a_run_that_stored_no_conventions_still_gives_its_end(llama, tmp_path):
   importers.convert(llama, run := tmp_path / 'run')
   definition = vocabularies.llama_definition().to_str()
   stored = {'kind': 'huggingface', 'definition': definition, 'prefix': [START]}
-  write_json(run / 'tokenizer.json', stored)
+  Run(run).write_tokenizer(json.dumps(stored))
   assert prepared(tmp_path / 'data', run, ['the']) == [
     START,
     *plain('the'),
