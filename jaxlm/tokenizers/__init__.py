@@ -26,6 +26,8 @@ Source = Tokenizer | str | os.PathLike[str]
 _SUFFIXES = ('.json', '.model', '.subword', '.tiktoken')
 # The config files of a folder speak of the files that have these names.
 _USUAL_NAMES = (FILE, 'tokenizer.model', 'vocab.json')
+# Without one of these, nothing ties a config.json to the file beside it.
+_DESCRIPTIONS = (transformers_files.CONFIG, runs.MANIFEST, 'prepared.json')
 # The first that recognises a folder's files reads them.
 _KINDS: tuple[type[Tokenizer], ...] = (
   CpmTokenizer,
@@ -104,7 +106,8 @@ def _folder(path: pathlib.Path) -> pathlib.Path | None:
   """Where the files are that may say more of a tokenizer."""
   if path.is_dir():
     return path
-  return path.parent if path.name in _USUAL_NAMES else None
+  is_described = any((path.parent / name).exists() for name in _DESCRIPTIONS)
+  return path.parent if path.name in _USUAL_NAMES and is_described else None
 
 
 def _read(path: pathlib.Path) -> tuple[Tokenizer | None, bool]:

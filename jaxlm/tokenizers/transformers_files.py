@@ -29,6 +29,10 @@ _DEFAULT_TOKENS = {
 
 def model_files(folder: pathlib.Path) -> dict[str, dict[str, Any]]:
   """A model's config.json and generation_config.json, where it has them."""
+  config = folder / 'config.json'
+  # Other programs use the name too, and not always for a JSON object.
+  if not config.is_file() or b'"model_type"' not in config.read_bytes():
+    return {}
   names = 'config.json', 'generation_config.json'
   files = {n: read_json(folder / n) for n in names if (folder / n).is_file()}
   return files if 'model_type' in files.get('config.json', {}) else {}

@@ -175,6 +175,16 @@ def test_an_added_token_must_have_the_id_that_it_is_listed_with(tmp_path):
     tokenizers.load(tmp_path)
 
 
+@pytest.mark.parametrize('other', ['[1]', '// x\n{}', '{"model_type": "gpt2"}'])
+def test_an_unrelated_config_leaves_a_named_file_alone(other, tmp_path):
+  vocabularies.llama_definition().save(str(path := tmp_path / 'tokenizer.json'))
+  (tmp_path / 'config.json').write_text(other)
+  found = tokenizers.load(path, with_start=True)
+  assert found.encode('the work').tolist() == plain('the work')
+  write_json(tmp_path / 'tokenizer_config.json', vocabularies.LLAMA_CONFIG)
+  assert tokenizers.load(path).end_token == END
+
+
 def test_a_run_refuses_another_tokenizer(llama, tmp_path):
   importers.convert(llama, run := tmp_path / 'run')
   other = tmp_path / 'other.json'
