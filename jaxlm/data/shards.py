@@ -61,6 +61,8 @@ def _format(path: pathlib.Path) -> Callable[[pathlib.Path], Read] | None:
       f'{path}: jaxlm does not read this format. Unpack it, or save it as '
       'text, JSON Lines, CSV or Parquet.'
     )
+  if name.endswith(plain.ENDINGS):
+    return None
   for ending in reversed(name.split('.')[1:]):
     for pattern, reader in _FORMATS.items():
       if re.match(rf'({pattern})\b', ending):

@@ -117,6 +117,13 @@ def test_a_corpus_in_tsv_keeps_its_quotation_marks(texts, tmp_path):
   assert list(data.Source(path)) == texts
 
 
+@pytest.mark.parametrize('name', ['a.csv.txt', 'a.json.MD', 'a.tab.txt.gz'])
+def test_a_last_ending_of_text_makes_plain_text(name, tmp_path):
+  pack = gzip.compress if name.endswith('.gz') else bytes
+  (tmp_path / name).write_bytes(pack(JSON_LINES))
+  assert list(data.Source(tmp_path / name)) == [JSON_LINES.decode()]
+
+
 def test_a_cell_may_hold_a_book(tmp_path):
   (tmp_path / 'a.csv').write_bytes(table([{'text': 'a, b\n' * 30_000}]))
   assert list(data.Source(tmp_path / 'a.csv')) == ['a, b\n' * 30_000]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from jaxlm.data import files
 from jaxlm.data.records import Record
 
+ENDINGS = ('.txt', '.md')  # Plain text, whatever else the name or file holds.
 _PASSAGE = 2**14  # Characters.
 
 
@@ -21,7 +22,7 @@ def _lines(
   path: pathlib.Path, cut_long: bool = False
 ) -> Iterator[tuple[int, str]]:
   """`files.lines`, unless they are records under a name that does not say."""
-  is_named = files.unpacked_name(path).endswith('.txt')
+  is_named = files.unpacked_name(path).endswith(ENDINGS)
   for number, line in files.lines(path, cut_long):
     if number == 1 and not is_named and _is_json_object(line):
       raise ValueError(
