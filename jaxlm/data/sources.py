@@ -111,6 +111,11 @@ def find_splits(
       f'{name} holds prepared tokens, not text. Give the text, or train on '
       'them with `jaxlm train documents.gin --data`.'
     )
+  if path.is_fifo():
+    raise ValueError(
+      f'{name} is a pipe, and this data may be read more than once. Save it to '
+      "a file with its format's ending, and give that."
+    )
   if not (paths := files.matching(path)):
     hint = f" For the files in it, give '{name}/*'." if path.is_dir() else ''
     raise FileNotFoundError(f'There is no file {name}.{hint}')

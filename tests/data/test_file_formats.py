@@ -143,6 +143,9 @@ def test_a_cell_may_hold_a_book(tmp_path):
     ('a.tar.gz', b'', 'a.tar.gz: jaxlm does not read'),
     ('a.array_record', b'damaged', 'a.array_record, record 1, is truncated'),
     ('part-00000', JSON_LINES, 'Name the file *.jsonl'),
+    ('blank', b'\n \n ' + JSON_LINES, 'Name the file *.jsonl'),
+    ('array', json.dumps(ROWS).encode(), 'Name the file *.jsonl'),
+    ('indented', json.dumps(ROWS, indent=2).encode(), 'Name the file *.jsonl'),
   ],
   ids=lambda value: value if isinstance(value, str) else '',
 )
@@ -213,6 +216,21 @@ def test_a_text_may_be_compressed_or_come_from_a_pipe(tmp_path):
     pipe.write('one\ntwo')
   with open(reading):
     assert data.read_text(f'/dev/fd/{reading}') == 'one\ntwo'
+
+
+@pytest.mark.parametrize('text', ['\n[1] A note\n', '[{{name}}]\n', '{a}\n\nb'])
+def test_prose_may_open_with_a_bracket(text, tmp_path):
+  (tmp_path / 'prose').write_text(text)
+  assert data.read_text(tmp_path / 'prose') == text
+
+
+@pytest.mark.parametrize('read', [data.read_text, data.Source])
+def test_records_in_a_pipe_are_to_be_saved(read):
+  reading, writing = os.pipe()
+  with open(writing, 'wb') as pipe:
+    pipe.write(JSON_LINES)
+  with open(reading), pytest.raises(ValueError, match='Save it to a file'):
+    read(f'/dev/fd/{reading}')
 
 
 def test_a_text_may_be_one_long_line(tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 """Plain text: whole, by lines, or in pieces."""
 
+import itertools
 import json
 import pathlib
+import re
 from collections.abc import Iterator
 
 from jaxlm.data import files
@@ -9,11 +11,15 @@ from jaxlm.data.records import Record
 
 ENDINGS = ('.txt', '.md')  # Plain text, whatever else the name or file holds.
 _PASSAGE = 2**14  # Characters.
+_ARRAY = re.compile(r'\[\s*\{\s*"')
 
 
-def _is_json_object(line: str) -> bool:
+def _are_records(head: list[str]) -> bool:
+  """Whether a file's first lines open JSON Lines or an array of objects."""
+  if _ARRAY.match(''.join(head)):
+    return True
   try:
-    return line.startswith('{') and bool(json.loads(line))
+    return bool(head and head[0].startswith('{') and json.loads(head[0]))
   except (ValueError, RecursionError):
     return False
 
@@ -22,14 +28,18 @@ def _lines(
   path: pathlib.Path, cut_long: bool = False
 ) -> Iterator[tuple[int, str]]:
   """`files.lines`, unless they are records under a name that does not say."""
-  is_named = files.unpacked_name(path).endswith(ENDINGS)
-  for number, line in files.lines(path, cut_long):
-    if number == 1 and not is_named and _is_json_object(line):
+  numbered = files.lines(path, cut_long)
+  if not files.unpacked_name(path).endswith(ENDINGS):
+    numbered, ahead = itertools.tee(numbered)  # A pipe can be read only once.
+    filled = filter(None, (line.strip() for _, line in ahead))
+    if _are_records(list(itertools.islice(filled, 3))):
+      remedy = 'Name the file' if path.is_file() else 'Save it to a file named'
       raise ValueError(
-        f'{path}, line 1, is a JSON object. Name the file *.jsonl to read its '
-        'records, or *.txt to read it as plain text.'
+        f'{path} begins with JSON records. {remedy} *.jsonl to read them, or '
+        '*.txt to read it as plain text.'
       )
-    yield number, line
+    del ahead, filled  # Or `tee` would keep every line for them.
+  yield from numbered
 
 
 def lines(path: pathlib.Path) -> Iterator[Record]:
