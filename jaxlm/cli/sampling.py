@@ -171,7 +171,8 @@ def _read(path: pathlib.Path, samples: int) -> list[_Request]:
   from jaxlm.data import shards
 
   requests = []
-  for fields, place, _ in shards.of_file(path, lines=True).read(0):
+  shard = shards.of_file(path, lines=True, keep_empty=True)
+  for fields, place, _ in shard.read(0):
     if fields.keys() == {'text'}:
       fields = {'prompt': fields['text']}
     known = {key.lower(): value for key, value in fields.items()}

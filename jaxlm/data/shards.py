@@ -38,11 +38,11 @@ class Shard(NamedTuple):
 
 
 def _reader(read: Callable[..., Iterator[Record]]) -> Callable[..., Read]:
-  return lambda path: functools.partial(read, path)
+  return lambda path, keep_empty: functools.partial(read, path)
 
 
 # Patterns of endings, and for each a function from a path to its `read`.
-_FORMATS: dict[str, Callable[[pathlib.Path], Read]] = {
+_FORMATS: dict[str, Callable[..., Read]] = {
   'jsonl?|jsonlines|jl|ndjson|ldjson': _reader(json_records.read),
   'csv': functools.partial(delimited.reader, separator=','),
   'tsv|tab': functools.partial(delimited.reader, separator='\t'),
@@ -54,7 +54,7 @@ _FORMATS: dict[str, Callable[[pathlib.Path], Read]] = {
 _UNSUPPORTED = re.compile(r'\.(tar|tgz|7z|rar|xlsx?|ods|docx|pdf|avro|orc)$')
 
 
-def _format(path: pathlib.Path) -> Callable[[pathlib.Path], Read] | None:
+def _format(path: pathlib.Path) -> Callable[..., Read] | None:
   """Goes by the last known ending, as in `a.jsonl-00000-of-00002.gz`."""
   if _UNSUPPORTED.search(name := files.unpacked_name(path)):
     raise ValueError(
@@ -75,10 +75,13 @@ def is_plain_text(path: pathlib.Path) -> bool:
   return _format(path) is None
 
 
-def of_file(path: pathlib.Path, lines: bool | int = False) -> Shard:
+def of_file(
+  path: pathlib.Path, lines: bool | int = False, keep_empty: bool = False
+) -> Shard:
   """Reads a file in the format that its name gives, and else as plain text.
 
-  `lines` is as in `Source`, and concerns only plain text.
+  `lines` is as in `Source`, and concerns only plain text. `keep_empty` makes
+  records of the empty rows of CSV and TSV.
   """
 
   def read_text(start: int) -> Iterator[Record]:
@@ -93,7 +96,7 @@ def of_file(path: pathlib.Path, lines: bool | int = False) -> Shard:
       return hashlib.file_digest(file, 'sha256').digest()
 
   reader = _format(path)
-  read = reader(path) if reader else read_text
+  read = reader(path, keep_empty=keep_empty) if reader else read_text
   size = functools.cache(lambda: sum(1 for _ in read(0)))
   return Shard(read, size, path, functools.cache(digest))
 

@@ -77,6 +77,16 @@ FILES = COMPRESSED | {
   'excel.CSV': b'\xef\xbb\xbf' + table(delimiter=';') + b';\r\n\r\n',
   'capitals.csv': table().replace(b'id,text', b'ID,Text'),
   'joined.csv': table(ROWS[:3]) + table(ROWS[3:]),
+  'marked.csv': b''.join(
+    b'\xef\xbb\xbf' + table(rows, quoting=csv.QUOTE_ALL)
+    for rows in (ROWS[:3], ROWS[3:])
+  ),
+  'one_column_marked.csv': b''.join(
+    b'\xef\xbb\xbf' + table([{'text': text} for text in texts])
+    for texts in (TEXTS[:3], TEXTS[3:])
+  ),
+  'quoted_names.csv': table().replace(b'id,', b'"a; b; c, d",', 1),
+  'commas_in_names.tsv': table(delimiter='\t').replace(b'id', b'a, b, c', 1),
   'one_column.csv': table([{'text': text} for text in TEXTS]),
   'a.tsv': table(delimiter='\t'),
   'all_quoted.tsv': table(delimiter='\t', quoting=csv.QUOTE_ALL),
@@ -108,6 +118,7 @@ def test_a_truncated_file_is_named(name, tmp_path):
     ['"Hello," she said.', 'Fine'],
     ['"It opens', 'and never closes'],
     ['"Whole"', 'He said "no"'],
+    ['"It opens', 'goes on', 'and closes"', 'Fine'],
   ],
 )
 def test_a_corpus_in_tsv_keeps_its_quotation_marks(texts, tmp_path):

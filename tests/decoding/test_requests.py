@@ -97,9 +97,16 @@ def test_matrices_that_are_given_in_bfloat16_are_held_so(tmp_path):
       assert tl.named(model)['head.kernel'].dtype == dtype
 
 
-def test_each_record_gets_a_line(tmp_path):
-  file = tmp_path / 'prompts.jsonl'
-  file.write_text('{"text": "a"}\n{"text": ""}\n{"text": " "}\n')
+@pytest.mark.parametrize(
+  ('name', 'contents'),
+  [
+    ('a.jsonl', '{"text": "a"}\n{"text": ""}\n{"text": " "}\n'),
+    ('a.csv', 'prompt\na\n\n \n'),
+    ('a.tsv', 'id\tprompt\n1\ta\n\t\n\n\t \n'),
+  ],
+)
+def test_each_record_gets_a_line(name, contents, tmp_path):
+  (file := tmp_path / name).write_text(contents)
   result = succeed('sample', RUN, '--prompts', file, '--max-new-tokens', 0)
   rows = map(json.loads, result.stdout.splitlines())
   assert [row['prompt'] for row in rows] == ['a', '', ' ']
