@@ -18,6 +18,7 @@ from typing import IO, Any
 MAX_LINE = 2**26  # Characters.
 # What the decompressors raise for a damaged file.
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_CHUNK = 2**16  # Bytes.
 _BAD_BYTE = re.compile('[\udc80-\udcff]')
 
 
@@ -45,6 +46,48 @@ def _with_arrow(codec: str, file: IO[bytes]) -> Any:
   return pyarrow.input_stream(file, compression=codec)
 
 
+class _Streams(io.RawIOBase):
+  """The contents of compressed streams that follow one another in a file.
+
+  `bz2.open` and `lzma.open` take a later stream that fails at its start for
+  trailing bytes, and end there without an error.
+
+  Args:
+    new: Makes the decompressor of one stream.
+    file: The compressed bytes.
+    padding: A byte that may be repeated after a stream.
+  """
+
+  def __init__(
+    self, new: Callable[[], Any], file: IO[bytes], padding: bytes
+  ) -> None:
+    self._new, self._file, self._padding = new, file, padding
+    self._stream = new()
+
+  def readable(self) -> bool:
+    return True
+
+  def readinto(self, buffer: Any) -> int:
+    found = b''
+    while not found:
+      data = b''
+      if self._stream.eof:
+        data = self._stream.unused_data
+        while not (data := data.lstrip(self._padding)):
+          if not (data := self._file.read(_CHUNK)):
+            return 0
+        self._stream = self._new()
+      elif self._stream.needs_input and not (data := self._file.read(_CHUNK)):
+        raise EOFError('it ends within a compressed stream')
+      found = self._stream.decompress(data, len(buffer))
+    buffer[: len(found)] = found
+    return len(found)
+
+
+def _streams(new: Callable[[], Any], padding: bytes = b'') -> Any:
+  return lambda file: io.BufferedReader(_Streams(new, file, padding), _CHUNK)
+
+
 def _unzipped(file: IO[bytes]) -> IO[bytes]:
   try:
     archive = zipfile.ZipFile(file)
@@ -64,9 +107,9 @@ def _unzipped(file: IO[bytes]) -> IO[bytes]:
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
   '.gz': gzip.open,
   '.gzip': gzip.open,
-  '.bz2': bz2.open,
-  '.xz': lzma.open,
-  '.lzma': lzma.open,
+  '.bz2': _streams(bz2.BZ2Decompressor),
+  '.xz': _streams(lzma.LZMADecompressor, padding=b'\0'),
+  '.lzma': _streams(lzma.LZMADecompressor),
   '.zst': functools.partial(_with_arrow, 'zstd'),
   '.zstd': functools.partial(_with_arrow, 'zstd'),
   '.lz4': functools.partial(_with_arrow, 'lz4'),

@@ -113,6 +113,25 @@ def test_a_truncated_file_is_named(name, tmp_path):
 
 
 @pytest.mark.parametrize(
+  ('ending', 'pack'),
+  [
+    ('bz2', bz2.compress),
+    ('xz', lambda text: lzma.compress(text) + bytes(8)),  # With padding.
+    ('gz', gzip.compress),
+    ('zst', lambda text: pyarrow.compress(text, 'zstd', asbytes=True)),
+  ],
+)
+def test_a_damaged_later_stream_is_refused(ending, pack, tmp_path):
+  path, first, second = tmp_path / f'a.txt.{ending}', pack(b'a\n'), pack(b'b')
+  path.write_bytes(first + second)
+  assert data.read_text(path) == 'a\nb'
+  for damaged in (b'?' + second[1:], second[:9]):
+    path.write_bytes(first + damaged)
+    with pytest.raises(ValueError, match='truncated or corrupt'):
+      data.read_text(path)
+
+
+@pytest.mark.parametrize(
   'texts',
   [
     ['"Hello," she said.', 'Fine'],
