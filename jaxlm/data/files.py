@@ -10,14 +10,20 @@ import lzma
 import os
 import pathlib
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+if sys.version_info >= (3, 14):
+  from compression import zstd
+else:
+  from backports import zstd
+
 MAX_LINE = 2**26  # Characters.
 # What the decompressors raise for a damaged file.
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstd.ZstdError)
 _CHUNK = 2**16  # Bytes.
 _BAD_BYTE = re.compile('[\udc80-\udcff]')
 
@@ -88,6 +94,12 @@ def _streams(new: Callable[[], Any], padding: bytes = b'') -> Any:
   return lambda file: io.BufferedReader(_Streams(new, file, padding), _CHUNK)
 
 
+def _zstd_decompressor() -> zstd.ZstdDecompressor:
+  """One that takes the largest window, which `zstd --long=31` writes."""
+  window = zstd.DecompressionParameter.window_log_max
+  return zstd.ZstdDecompressor(options={window: window.bounds()[1]})
+
+
 def _unzipped(file: IO[bytes]) -> IO[bytes]:
   try:
     archive = zipfile.ZipFile(file)
@@ -110,8 +122,8 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
   '.bz2': _streams(bz2.BZ2Decompressor),
   '.xz': _streams(lzma.LZMADecompressor, padding=b'\0'),
   '.lzma': _streams(lzma.LZMADecompressor),
-  '.zst': functools.partial(_with_arrow, 'zstd'),
-  '.zstd': functools.partial(_with_arrow, 'zstd'),
+  '.zst': _streams(_zstd_decompressor),
+  '.zstd': _streams(_zstd_decompressor),
   '.lz4': functools.partial(_with_arrow, 'lz4'),
   '.br': functools.partial(_with_arrow, 'brotli'),
   '.zip': _unzipped,

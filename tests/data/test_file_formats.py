@@ -58,6 +58,12 @@ def in_two_frames(codec):
   return b''.join(pyarrow.compress(h, codec, asbytes=True) for h in halves)
 
 
+def with_long_window():
+  """A zstd frame of one raw block, with the window of `zstd --long=31`."""
+  header = b'\x28\xb5\x2f\xfd\0' + bytes([(31 - 10) << 3])
+  return header + (len(JSON_LINES) << 3 | 1).to_bytes(3, 'little') + JSON_LINES
+
+
 COMPRESSED = {
   'a.jsonl.gz': gzip.compress(JSON_LINES),
   'a.jsonl.bz2': bz2.compress(JSON_LINES),
@@ -68,6 +74,7 @@ COMPRESSED = {
   'a.zip': zipped({'x/': '', 'x/a.csv': table(), '__MACOSX/._a.csv': '\0'}),
 }
 FILES = COMPRESSED | {
+  'long.jsonl.zst': with_long_window(),
   'a.jl': JSON_LINES,
   'a.jsonlines': JSON_LINES,
   'from.parquet.jsonl': JSON_LINES,
