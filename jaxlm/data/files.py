@@ -32,17 +32,24 @@ def matching(pattern: pathlib.Path) -> list[pathlib.Path]:
   """The files that a glob matches, in the order of their names.
 
   A part of the path that exists as it is written, such as a folder `d [1]`,
-  stands for itself.
+  stands for itself. So do the brackets in `d [1]*`, if some name has them.
   """
 
-  def within(folder: pathlib.Path, part: str) -> list[Any]:
-    if os.path.lexists(folder / part):
-      return [folder / part]
-    return glob.glob(f'{glob.escape(str(folder))}/{part}', recursive=True)
+  def within(folders: set[pathlib.Path], part: str) -> set[pathlib.Path]:
+    patterns = (f'{glob.escape(str(folder))}/{part}' for folder in folders)
+    return {
+      pathlib.Path(path)
+      for each in patterns
+      for path in glob.glob(each, recursive=True)
+    }
 
   found = {pathlib.Path()}
   for part in pattern.parts:
-    found = {pathlib.Path(p) for folder in found for p in within(folder, part)}
+    found = (
+      {folder / part for folder in found if os.path.lexists(folder / part)}
+      or within(found, part.replace('[', '[[]'))
+      or within(found, part)
+    )
   return sorted(filter(os.path.isfile, found), key=str)
 
 

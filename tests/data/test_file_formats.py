@@ -214,6 +214,10 @@ def test_a_name_that_exists_is_not_a_pattern(tmp_path):
   assert list(data.Source(tmp_path / 'd [1]/*.jsonl')) == ['d [1]']
   every = data.Source(tmp_path / 'd [1]/**/*.jsonl')
   assert list(every) == ['d [1]', 'd [1]/deep']
+  assert list(data.Source(tmp_path / 'd [1]*/*.jsonl')) == ['d [1]']
+  (tmp_path / 'd 1' / 'd 1').mkdir()
+  write(tmp_path / 'd 1' / 'd 1' / 'c.jsonl', ['another'])
+  assert list(data.Source(tmp_path / '**/d [1]/*.jsonl')) == ['d [1]']
   assert 'for a pattern' in refuse('data', 'stats', f'hf:{tmp_path}/d [1]')
   shutil.rmtree(tmp_path / 'd [1]')
   assert list(data.Source(tmp_path / 'd [1]/*.jsonl')) == ['d 1']
