@@ -2,6 +2,7 @@
 
 import functools
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -98,8 +99,8 @@ def to_tensorflow(layer: tl.Layer, by_row: bool = False) -> Any:
 
   Args:
     layer: With its weights.
-    by_row: Promises that it has no state and treats each row alone. Only then
-      may a `tf.function` leave the batch size open.
+    by_row: Runs each row alone, so that a `tf.function` may leave the batch
+      size open. A layer that has state or mixes rows is refused.
   """
   for _, each in tree.walk(layer):
     is_empty = not (each.slot.initialised or jax.tree.leaves(each.weights))
@@ -130,6 +131,18 @@ def _module_class() -> Any:
         return layer.pure_fn(x, weights, state, rng)
 
       self._run, self._by_row = run, by_row
+      self._checked: set[str] = set()
+      self._first = functools.partial(run, weights)
+
+    def _require_rows_apart(self, x: Tree) -> None:
+      """Tests the layer once for each shape of a row."""
+      rows = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype.as_numpy_dtype), x
+      )
+      if str(rows) not in self._checked:
+        key = jax.random.PRNGKey(0)
+        _require_rows_apart(lambda x: self._first(x, self.state, key)[0], rows)
+        self._checked.add(str(rows))
 
     @property
     def state(self) -> Tree:
@@ -140,6 +153,7 @@ def _module_class() -> Any:
       x = jax.tree.map(tf.convert_to_tensor, x)
       run, shapes = self._run, None
       if self._by_row:
+        self._require_rows_apart(x)
         run, shapes = _by_row(run), [None, 'batch, ...', None, None]
       elif not all(
         each.shape.is_fully_defined() for each in jax.tree.leaves(x)
@@ -165,6 +179,31 @@ def _module_class() -> Any:
       return y
 
   return LayerModule
+
+
+def _require_rows_apart(run: Callable[[Tree], Tree], rows: Tree) -> None:
+  """Raises if changing the odd rows of a random batch changes the even ones."""
+
+  def batch(row: jax.ShapeDtypeStruct, changed: bool) -> np.ndarray:
+    values = np.random.default_rng(0).random((4, *row.shape))
+    if changed:
+      values[1::2] = 1 - values[1::2]
+    is_float = jax.numpy.issubdtype(row.dtype, jax.numpy.inexact)
+    return (values if is_float else values.round()).astype(row.dtype)
+
+  run = jax.jit(run)
+  before, after = (
+    jax.tree.leaves(run(jax.tree.map(functools.partial(batch, changed=c), rows)))
+    for c in (False, True)
+  )
+  for a, b in zip(before, after, strict=True):
+    if a.shape[:1] != (4,) or not jax.numpy.allclose(
+      a[::2], b[::2], atol=1e-5, equal_nan=True
+    ):
+      raise ValueError(
+        'by_row is for layers that keep their rows apart, and this one mixes '
+        'them. Leave it out, and give the batch a fixed size.'
+      )
 
 
 def _by_row(run: Any) -> Any:

@@ -110,6 +110,15 @@ def test_a_layer_trains_in_tensorflow():
   assert_close(any_batch(ids(3, 5)).numpy(), model(ids(3, 5)))
 
 
+def test_a_layer_that_mixes_rows_is_not_run_by_row():
+  x = floats(3, 2)
+  centred = ready(tl.Fn('Centre', lambda x: x - x.mean(0)), x)
+  with pytest.raises(ValueError, match='mixes them'):
+    export.to_tensorflow(centred, by_row=True)(x)
+  dropped = export.to_tensorflow(ready(tl.Dropout(0.5), x), by_row=True)(x)
+  assert ((dropped.numpy() == 0) | (dropped.numpy() == 2 * x)).all()
+
+
 def test_state_and_caches_carry_on_in_tensorflow():
   x = floats(4, 3)
   layer = ready(tl.BatchNorm(axis=0, momentum=0.5), x)
