@@ -23,7 +23,14 @@ else:
 
 MAX_LINE = 2**26  # Characters.
 # What the decompressors raise for a damaged file.
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstd.ZstdError)
+DAMAGE = (
+  OSError,
+  EOFError,
+  zlib.error,
+  lzma.LZMAError,
+  zipfile.BadZipFile,
+  zstd.ZstdError,
+)
 _CHUNK = 2**16  # Bytes.
 _BAD_BYTE = re.compile('[\udc80-\udcff]')
 

@@ -193,7 +193,9 @@ def _require_rows_apart(run: Callable[[Tree], Tree], rows: Tree) -> None:
 
   run = jax.jit(run)
   before, after = (
-    jax.tree.leaves(run(jax.tree.map(functools.partial(batch, changed=c), rows)))
+    jax.tree.leaves(
+      run(jax.tree.map(functools.partial(batch, changed=c), rows))
+    )
     for c in (False, True)
   )
   for a, b in zip(before, after, strict=True):

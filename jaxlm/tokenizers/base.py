@@ -116,7 +116,7 @@ class Tokenizer(abc.ABC):
 
 
 def telling_texts(special_tokens: Iterable[str]) -> list[str]:
-  """Words and special tokens, with and without spaces, and text to normalize."""
+  """Words and special tokens, with and without spaces before and after."""
   words = "the The  it's 2024,\tx_1\r\n\n ﬁ é e\u0301 日本 😀 "
   around = ''.join(f'a{t}a {t} a {t.upper()}' for t in special_tokens)
   return [words, f' {words}', around]
