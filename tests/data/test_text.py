@@ -67,6 +67,7 @@ def test_pieces_join_to_the_whole_and_split_no_character(tokenizer, seed):
 def test_a_long_text_gets_the_ids_that_it_gets_in_one_piece():
   ours, text = trained('byte-level'), TEXT * 400
   theirs = hf.Tokenizer.from_str(ours.to_json())
+  theirs.no_truncation()
   assert len(text) > 300_000
   assert ours.encode(text).tolist() == theirs.encode(text).ids
   assert ours.encode('').tolist() == []
