@@ -10,14 +10,28 @@ import lzma
 import os
 import pathlib
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+if sys.version_info >= (3, 14):
+  from compression import zstd
+else:
+  from backports import zstd
+
 MAX_LINE = 2**26  # Characters.
 # What the decompressors raise for a damaged file.
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+DAMAGE = (
+  OSError,
+  EOFError,
+  zlib.error,
+  lzma.LZMAError,
+  zipfile.BadZipFile,
+  zstd.ZstdError,
+)
+_CHUNK = 2**16  # Bytes.
 _BAD_BYTE = re.compile('[\udc80-\udcff]')
 
 
@@ -25,17 +39,24 @@ def matching(pattern: pathlib.Path) -> list[pathlib.Path]:
   """The files that a glob matches, in the order of their names.
 
   A part of the path that exists as it is written, such as a folder `d [1]`,
-  stands for itself.
+  stands for itself. So do the brackets in `d [1]*`, if some name has them.
   """
 
-  def within(folder: pathlib.Path, part: str) -> list[Any]:
-    if os.path.lexists(folder / part):
-      return [folder / part]
-    return glob.glob(f'{glob.escape(str(folder))}/{part}', recursive=True)
+  def within(folders: set[pathlib.Path], part: str) -> set[pathlib.Path]:
+    patterns = (f'{glob.escape(str(folder))}/{part}' for folder in folders)
+    return {
+      pathlib.Path(path)
+      for each in patterns
+      for path in glob.glob(each, recursive=True)
+    }
 
   found = {pathlib.Path()}
   for part in pattern.parts:
-    found = {pathlib.Path(p) for folder in found for p in within(folder, part)}
+    found = (
+      {folder / part for folder in found if os.path.lexists(folder / part)}
+      or within(found, part.replace('[', '[[]'))
+      or within(found, part)
+    )
   return sorted(filter(os.path.isfile, found), key=str)
 
 
@@ -43,6 +64,54 @@ def _with_arrow(codec: str, file: IO[bytes]) -> Any:
   import pyarrow
 
   return pyarrow.input_stream(file, compression=codec)
+
+
+class _Streams(io.RawIOBase):
+  """The contents of compressed streams that follow one another in a file.
+
+  `bz2.open` and `lzma.open` take a later stream that fails at its start for
+  trailing bytes, and end there without an error.
+
+  Args:
+    new: Makes the decompressor of one stream.
+    file: The compressed bytes.
+    padding: A byte that may be repeated after a stream.
+  """
+
+  def __init__(
+    self, new: Callable[[], Any], file: IO[bytes], padding: bytes
+  ) -> None:
+    self._new, self._file, self._padding = new, file, padding
+    self._stream = new()
+
+  def readable(self) -> bool:
+    return True
+
+  def readinto(self, buffer: Any) -> int:
+    found = b''
+    while not found:
+      data = b''
+      if self._stream.eof:
+        data = self._stream.unused_data
+        while not (data := data.lstrip(self._padding)):
+          if not (data := self._file.read(_CHUNK)):
+            return 0
+        self._stream = self._new()
+      elif self._stream.needs_input and not (data := self._file.read(_CHUNK)):
+        raise EOFError('it ends within a compressed stream')
+      found = self._stream.decompress(data, len(buffer))
+    buffer[: len(found)] = found
+    return len(found)
+
+
+def _streams(new: Callable[[], Any], padding: bytes = b'') -> Any:
+  return lambda file: io.BufferedReader(_Streams(new, file, padding), _CHUNK)
+
+
+def _zstd_decompressor() -> zstd.ZstdDecompressor:
+  """One that takes the largest window, which `zstd --long=31` writes."""
+  window = zstd.DecompressionParameter.window_log_max
+  return zstd.ZstdDecompressor(options={window: window.bounds()[1]})
 
 
 def _unzipped(file: IO[bytes]) -> IO[bytes]:
@@ -64,11 +133,11 @@ def _unzipped(file: IO[bytes]) -> IO[bytes]:
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
   '.gz': gzip.open,
   '.gzip': gzip.open,
-  '.bz2': bz2.open,
-  '.xz': lzma.open,
-  '.lzma': lzma.open,
-  '.zst': functools.partial(_with_arrow, 'zstd'),
-  '.zstd': functools.partial(_with_arrow, 'zstd'),
+  '.bz2': _streams(bz2.BZ2Decompressor),
+  '.xz': _streams(lzma.LZMADecompressor, padding=b'\0'),
+  '.lzma': _streams(lzma.LZMADecompressor),
+  '.zst': _streams(_zstd_decompressor),
+  '.zstd': _streams(_zstd_decompressor),
   '.lz4': functools.partial(_with_arrow, 'lz4'),
   '.br': functools.partial(_with_arrow, 'brotli'),
   '.zip': _unzipped,

@@ -32,9 +32,8 @@ def find(
 
   if (run.path / tokenizers.FILE).exists():
     given, tokenizer = tokenizer, tokenizers.load(run.path)
-    # A Llama's files give no <s> by themselves, and the run's tokenizer does.
-    prefix = tokenizer.conventions.prefix
-    if given and not given.with_conventions(prefix=prefix).same_as(tokenizer):
+    # The run's own settings stand, such as the <s> that opens a text.
+    if given and not given.shares_origin(tokenizer):
       raise ValueError(
         f'{run.path} has its own tokenizer, which gives its ids their meaning, '
         'and the one that was given is another. Leave that out.'
@@ -77,6 +76,6 @@ def write(
     modules = ['jaxlm.models', 'jaxlm.supervised', *imports]
     run.write_text('config.gin', config.as_text(settings, modules))
     if source.tokenizer is not None:
-      run.write_text(tokenizers.FILE, source.tokenizer.to_json())
+      run.write_tokenizer(source.tokenizer.to_json())
     # Orbax would hold two more copies, both in writing and in reading.
     model.save_to_file(folder / runs.CONVERTED)

@@ -7,7 +7,7 @@ import pathlib
 from typing import Any
 
 from jaxlm import hub
-from jaxlm.checkpoints import location
+from jaxlm.checkpoints import checksums, location, runs
 from jaxlm.checkpoints.saved import read_json
 from jaxlm.tokenizers import transformers_files
 from jaxlm.tokenizers.base import Detokenizer, Tokenizer
@@ -21,11 +21,13 @@ from jaxlm.tokenizers.sentencepiece import SentencePieceTokenizer
 from jaxlm.tokenizers.subword import SubwordTokenizer
 from jaxlm.tokenizers.tiktoken import TiktokenTokenizer
 
-FILE = 'tokenizer.json'
+FILE = runs.TOKENIZER
 Source = Tokenizer | str | os.PathLike[str]
 _SUFFIXES = ('.json', '.model', '.subword', '.tiktoken')
 # The config files of a folder speak of the files that have these names.
 _USUAL_NAMES = (FILE, 'tokenizer.model', 'vocab.json')
+# Without one of these, nothing ties a config.json to the file beside it.
+_DESCRIPTIONS = (transformers_files.CONFIG, runs.MANIFEST, 'prepared.json')
 # The first that recognises a folder's files reads them.
 _KINDS: tuple[type[Tokenizer], ...] = (
   CpmTokenizer,
@@ -76,6 +78,8 @@ def load(source: Source, with_start: bool = False) -> Tokenizer:
 def find(path: pathlib.Path) -> Tokenizer | None:
   """The tokenizer in a file or a folder, if there is one."""
   folder = _folder(path)
+  if folder and checksums.KEY in read_json(folder / runs.MANIFEST):
+    runs.Run(folder).verify_tokenizer()
   try:
     if path.is_dir() and (path / FILE).exists():
       path /= FILE
@@ -102,7 +106,8 @@ def _folder(path: pathlib.Path) -> pathlib.Path | None:
   """Where the files are that may say more of a tokenizer."""
   if path.is_dir():
     return path
-  return path.parent if path.name in _USUAL_NAMES else None
+  is_described = any((path.parent / name).exists() for name in _DESCRIPTIONS)
+  return path.parent if path.name in _USUAL_NAMES and is_described else None
 
 
 def _read(path: pathlib.Path) -> tuple[Tokenizer | None, bool]:

@@ -58,6 +58,12 @@ def in_two_frames(codec):
   return b''.join(pyarrow.compress(h, codec, asbytes=True) for h in halves)
 
 
+def with_long_window():
+  """A zstd frame of one raw block, with the window of `zstd --long=31`."""
+  header = b'\x28\xb5\x2f\xfd\0' + bytes([(31 - 10) << 3])
+  return header + (len(JSON_LINES) << 3 | 1).to_bytes(3, 'little') + JSON_LINES
+
+
 COMPRESSED = {
   'a.jsonl.gz': gzip.compress(JSON_LINES),
   'a.jsonl.bz2': bz2.compress(JSON_LINES),
@@ -68,6 +74,7 @@ COMPRESSED = {
   'a.zip': zipped({'x/': '', 'x/a.csv': table(), '__MACOSX/._a.csv': '\0'}),
 }
 FILES = COMPRESSED | {
+  'long.jsonl.zst': with_long_window(),
   'a.jl': JSON_LINES,
   'a.jsonlines': JSON_LINES,
   'from.parquet.jsonl': JSON_LINES,
@@ -77,6 +84,16 @@ FILES = COMPRESSED | {
   'excel.CSV': b'\xef\xbb\xbf' + table(delimiter=';') + b';\r\n\r\n',
   'capitals.csv': table().replace(b'id,text', b'ID,Text'),
   'joined.csv': table(ROWS[:3]) + table(ROWS[3:]),
+  'marked.csv': b''.join(
+    b'\xef\xbb\xbf' + table(rows, quoting=csv.QUOTE_ALL)
+    for rows in (ROWS[:3], ROWS[3:])
+  ),
+  'one_column_marked.csv': b''.join(
+    b'\xef\xbb\xbf' + table([{'text': text} for text in texts])
+    for texts in (TEXTS[:3], TEXTS[3:])
+  ),
+  'quoted_names.csv': table().replace(b'id,', b'"a; b; c, d",', 1),
+  'commas_in_names.tsv': table(delimiter='\t').replace(b'id', b'a, b, c', 1),
   'one_column.csv': table([{'text': text} for text in TEXTS]),
   'a.tsv': table(delimiter='\t'),
   'all_quoted.tsv': table(delimiter='\t', quoting=csv.QUOTE_ALL),
@@ -103,11 +120,31 @@ def test_a_truncated_file_is_named(name, tmp_path):
 
 
 @pytest.mark.parametrize(
+  ('ending', 'pack'),
+  [
+    ('bz2', bz2.compress),
+    ('xz', lambda text: lzma.compress(text) + bytes(8)),  # With padding.
+    ('gz', gzip.compress),
+    ('zst', lambda text: pyarrow.compress(text, 'zstd', asbytes=True)),
+  ],
+)
+def test_a_damaged_later_stream_is_refused(ending, pack, tmp_path):
+  path, first, second = tmp_path / f'a.txt.{ending}', pack(b'a\n'), pack(b'b')
+  path.write_bytes(first + second)
+  assert data.read_text(path) == 'a\nb'
+  for damaged in (b'?' + second[1:], second[:9]):
+    path.write_bytes(first + damaged)
+    with pytest.raises(ValueError, match='truncated or corrupt'):
+      data.read_text(path)
+
+
+@pytest.mark.parametrize(
   'texts',
   [
     ['"Hello," she said.', 'Fine'],
     ['"It opens', 'and never closes'],
     ['"Whole"', 'He said "no"'],
+    ['"It opens', 'goes on', 'and closes"', 'Fine'],
   ],
 )
 def test_a_corpus_in_tsv_keeps_its_quotation_marks(texts, tmp_path):
@@ -115,6 +152,13 @@ def test_a_corpus_in_tsv_keeps_its_quotation_marks(texts, tmp_path):
     'id\ttext\n' + ''.join(f'1\t{text}\n' for text in texts)
   )
   assert list(data.Source(path)) == texts
+
+
+@pytest.mark.parametrize('name', ['a.csv.txt', 'a.json.MD', 'a.tab.txt.gz'])
+def test_a_last_ending_of_text_makes_plain_text(name, tmp_path):
+  pack = gzip.compress if name.endswith('.gz') else bytes
+  (tmp_path / name).write_bytes(pack(JSON_LINES))
+  assert list(data.Source(tmp_path / name)) == [JSON_LINES.decode()]
 
 
 def test_a_cell_may_hold_a_book(tmp_path):
@@ -136,6 +180,9 @@ def test_a_cell_may_hold_a_book(tmp_path):
     ('a.tar.gz', b'', 'a.tar.gz: jaxlm does not read'),
     ('a.array_record', b'damaged', 'a.array_record, record 1, is truncated'),
     ('part-00000', JSON_LINES, 'Name the file *.jsonl'),
+    ('blank', b'\n \n ' + JSON_LINES, 'Name the file *.jsonl'),
+    ('array', json.dumps(ROWS).encode(), 'Name the file *.jsonl'),
+    ('indented', json.dumps(ROWS, indent=2).encode(), 'Name the file *.jsonl'),
   ],
   ids=lambda value: value if isinstance(value, str) else '',
 )
@@ -167,6 +214,10 @@ def test_a_name_that_exists_is_not_a_pattern(tmp_path):
   assert list(data.Source(tmp_path / 'd [1]/*.jsonl')) == ['d [1]']
   every = data.Source(tmp_path / 'd [1]/**/*.jsonl')
   assert list(every) == ['d [1]', 'd [1]/deep']
+  assert list(data.Source(tmp_path / 'd [1]*/*.jsonl')) == ['d [1]']
+  (tmp_path / 'd 1' / 'd 1').mkdir()
+  write(tmp_path / 'd 1' / 'd 1' / 'c.jsonl', ['another'])
+  assert list(data.Source(tmp_path / '**/d [1]/*.jsonl')) == ['d [1]']
   assert 'for a pattern' in refuse('data', 'stats', f'hf:{tmp_path}/d [1]')
   shutil.rmtree(tmp_path / 'd [1]')
   assert list(data.Source(tmp_path / 'd [1]/*.jsonl')) == ['d 1']
@@ -206,6 +257,21 @@ def test_a_text_may_be_compressed_or_come_from_a_pipe(tmp_path):
     pipe.write('one\ntwo')
   with open(reading):
     assert data.read_text(f'/dev/fd/{reading}') == 'one\ntwo'
+
+
+@pytest.mark.parametrize('text', ['\n[1] A note\n', '[{{name}}]\n', '{a}\n\nb'])
+def test_prose_may_open_with_a_bracket(text, tmp_path):
+  (tmp_path / 'prose').write_text(text)
+  assert data.read_text(tmp_path / 'prose') == text
+
+
+@pytest.mark.parametrize('read', [data.read_text, data.Source])
+def test_records_in_a_pipe_are_to_be_saved(read):
+  reading, writing = os.pipe()
+  with open(writing, 'wb') as pipe:
+    pipe.write(JSON_LINES)
+  with open(reading), pytest.raises(ValueError, match='Save it to a file'):
+    read(f'/dev/fd/{reading}')
 
 
 def test_a_text_may_be_one_long_line(tmp_path, monkeypatch):

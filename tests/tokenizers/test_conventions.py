@@ -1,5 +1,7 @@
 """A model's start and end tokens and its settings stay with its tokenizer."""
 
+import json
+
 import numpy as np
 import pytest
 import sentencepiece
@@ -7,10 +9,12 @@ import tokenizers as library
 from support import vocabularies
 from support.commands import refuse, succeed
 from support.corpora import TEXT
+from support.paths import ROOT
 from support.vocabularies import llama_folder, llama_with_weights, write_json
 
 import jaxlm
 from jaxlm import hub, importers, tokenizers
+from jaxlm.checkpoints.runs import Run
 
 START, END = 1, 2
 FORMS = [('tokenizer.json',), ('tokenizer.model',)]
@@ -70,16 +74,54 @@ def test_a_run_that_stored_no_conventions_still_gives_its_end(llama, tmp_path):
   importers.convert(llama, run := tmp_path / 'run')
   definition = vocabularies.llama_definition().to_str()
   stored = {'kind': 'huggingface', 'definition': definition, 'prefix': [START]}
-  write_json(run / 'tokenizer.json', stored)
+  Run(run).write_tokenizer(json.dumps(stored))
   assert prepared(tmp_path / 'data', run, ['the']) == [
     START,
     *plain('the'),
     END,
   ]
-  # It keeps the ids that it was trained on, and suits the model all the same.
+  # It keeps the ids that it was trained on, which are not the source's.
   old = tokenizers.load(run)
   assert old.encode(' the').tolist() == [START, *plain(' the')]
-  assert old.same_as(importers.find(llama).tokenizer)
+  assert not old.same_as(importers.find(llama).tokenizer)
+  assert jaxlm.load(run, tokenizer=llama).tokenizer.same_as(old)
+
+
+@pytest.mark.parametrize(
+  ('config', 'is_same'),
+  [
+    ({'chat_template': '{{ x }}', 'add_prefix_space': True}, True),
+    ({'add_prefix_space': False}, False),
+    ({'legacy': True}, False),
+    ({'split_special_tokens': True}, False),
+    ({'added_tokens_decoder': {2: {'content': '</s>', 'lstrip': True}}}, False),
+  ],
+)
+def test_settings_that_change_ids_make_another_tokenizer(
+  config, is_same, tmp_path
+):
+  usual = tokenizers.load(llama_folder(tmp_path / 'usual'))
+  other = tokenizers.load(llama_folder(tmp_path / 'other', **config))
+  assert (usual.same_as(other), other.same_as(usual)) == (is_same, is_same)
+
+
+@pytest.mark.parametrize('space', [False, True])
+def test_gpt2s_class_alone_makes_no_other_tokenizer(space):
+  bare = tokenizers.train_bpe([TEXT], 300, ['<|endoftext|>'])
+  config = {'tokenizer_class': 'GPT2Tokenizer', 'add_prefix_space': space}
+  assert bare.same_as(bare.with_conventions(config=config)) != space
+
+
+def test_data_with_other_settings_is_not_mixed(llama, tmp_path):
+  (bare := tmp_path / 'bare.json').write_text(
+    vocabularies.llama_definition().to_str()
+  )
+  folders = [tmp_path / 'old', tmp_path / 'new', tmp_path / 'again']
+  for folder, source in zip(folders, (bare, llama, folders[1]), strict=True):
+    prepared(folder, source, ['the work'] * 9)
+  with pytest.raises(ValueError, match=r'vocabulary is the same.*Prepare one'):
+    jaxlm.data.prepared_inputs(folders[:2], length=4)
+  assert jaxlm.data.prepared_inputs(folders[1:], length=4).end_token == END
 
 
 @pytest.mark.parametrize(
@@ -133,6 +175,16 @@ def test_an_added_token_must_have_the_id_that_it_is_listed_with(tmp_path):
     tokenizers.load(tmp_path)
 
 
+@pytest.mark.parametrize('other', ['[1]', '// x\n{}', '{"model_type": "gpt2"}'])
+def test_an_unrelated_config_leaves_a_named_file_alone(other, tmp_path):
+  vocabularies.llama_definition().save(str(path := tmp_path / 'tokenizer.json'))
+  (tmp_path / 'config.json').write_text(other)
+  found = tokenizers.load(path, with_start=True)
+  assert found.encode('the work').tolist() == plain('the work')
+  write_json(tmp_path / 'tokenizer_config.json', vocabularies.LLAMA_CONFIG)
+  assert tokenizers.load(path).end_token == END
+
+
 def test_a_run_refuses_another_tokenizer(llama, tmp_path):
   importers.convert(llama, run := tmp_path / 'run')
   other = tmp_path / 'other.json'
@@ -140,6 +192,25 @@ def test_a_run_refuses_another_tokenizer(llama, tmp_path):
   assert 'has its own tokenizer' in refuse('sample', run, '--tokenizer', other)
   own = jaxlm.load(run, tokenizer=llama).tokenizer
   assert own.encode('the').tolist() == [START, *plain('the')]
+
+
+def test_a_run_resumes_with_the_tokenizer_that_it_stored(tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  (tmp_path / 'text.txt').write_text(TEXT)
+  (tmp_path / 'llama').mkdir()
+  vocabularies.llama_definition().save('llama/tokenizer.json')
+  train = 'train', ROOT / 'testdata/format_1/tiny.gin', '--output-dir', 'run'
+  train += '-p', 'text_inputs.tokenizer="llama"', '--steps', 1
+  succeed(*train)
+  stored = (tmp_path / 'run/tokenizer.json').read_bytes()
+  llama_folder(tmp_path / 'llama', add_prefix_space=False)
+  assert not tokenizers.load('llama').same_as(tokenizers.load('run'))
+  assert 'resumed at step 1' in succeed(*train[:-1], 2).stderr
+  assert (tmp_path / 'run/tokenizer.json').read_bytes() == stored
+  other = tokenizers.train_bpe([TEXT], 400).to_json()
+  (tmp_path / 'llama/tokenizer.json').write_text(other)
+  (tmp_path / 'llama/tokenizer_config.json').unlink()
+  assert 'the tokenizer is another' in refuse(*train[:-1], 3)
 
 
 def test_a_learned_tokenizer_is_not_written_to_a_url(tmp_path, monkeypatch):
