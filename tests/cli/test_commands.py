@@ -192,7 +192,7 @@ def test_init_from_brings_the_weights_and_the_tokenizer(folder):
     (['-p', 'DecoderLM.d_model=%widht'], 'widht'),
     (['-p', 'DecoderLM.max_len=8'], 'max_len=8'),
     (['-p', 'DecoderLM.vocab_size=9'], 'outside'),
-    (['--text', 'nowhere.txt'], 'no text file'),
+    (['--text', 'nowhere.txt'], 'There is no file'),
     (['--mesh', 'rows=2'], 'data, fsdp, model'),
     (['--mesh', 'data=3'], 'multiple of 3'),
     (['-p', ' contxt=32'], 'macro %contxt'),
@@ -205,7 +205,7 @@ def test_init_from_brings_the_weights_and_the_tokenizer(folder):
 )
 def test_mistakes_get_one_message(folder, arguments, message):
   assert message in refuse(*train(folder, 'new'), *arguments)
-  assert not (folder / 'new' / 'checkpoints').exists()
+  assert not list(folder.glob('new/checkpoints/[0-9]*'))
 
 
 def test_an_error_in_a_file_names_its_line_and_an_unused_binding_warns(folder):
@@ -237,6 +237,10 @@ def test_own_layers_are_checked_and_imported_only_on_request(
     @gin.configurable
     def Smear():
       return tl.Fn('Smear', lambda x: jnp.cumsum(x, axis=1))
+
+    @gin.configurable
+    def Square():
+      return tl.Fn('Square', lambda x: x * x)
   """
   (folder / 'smear.py').write_text(textwrap.dedent(source))
   monkeypatch.chdir(folder)
@@ -244,6 +248,8 @@ def test_own_layers_are_checked_and_imported_only_on_request(
   result = invoke('check', 'tiny.gin', *bindings)
   assert result.exit_code == 1
   assert 'Smear (at block_0.FeedForward.Smear' in result.stderr
+  assert 'Smear' in refuse(*train(folder, 'own', 1), *bindings)
+  bindings[-1] = 'DecoderLM.ff_activation=@Square'
   succeed(*train(folder, 'own', 1), *bindings)
   assert '--import smear' in refuse('sample', 'own')
   succeed('sample', 'own', '--import', 'smear')

@@ -53,6 +53,7 @@ def test_flops_by_hand(attention, n_kernels, n_seen):
   assert costs.training_flops(model, batch) == 2 * per_row
 
 
+@pytest.mark.slow
 def test_the_log_has_an_mfu_only_for_a_known_peak(capfd):
   def run(**options):
     batches = itertools.repeat(next(lm_batches()))

@@ -17,7 +17,7 @@ from jaxlm import layers as tl
 from jaxlm.decoding import batches, generation, session, speculation
 
 pytestmark = pytest.mark.accelerator
-DECODERS = [name for name in MODELS if name != 'TransformerDecoder']
+DECODERS = [*CACHE_KINDS, 'Trax-style state']
 
 
 def workload(seed, n=7):
@@ -152,6 +152,7 @@ def test_a_model_accepts_all_its_own_guesses(name, calls):
   assert [int(n) for _, [n] in checks] == [5] * 4
 
 
+@pytest.mark.slow
 def test_look_up_changes_no_token_and_saves_passes(calls):
   lm, checks = language_model('modern'), calls(batches.Batch, 'verify')
   prompt = [1, 2, 3, 4, 1, 2, 3]

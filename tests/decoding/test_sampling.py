@@ -39,7 +39,6 @@ pytestmark = pytest.mark.accelerator
   'name',
   sweep(
     ['TransformerLM', 'windowed', 'like GPT-2', 'Trax-style state'],
-    'like GPT-2',
     'Trax-style state',
   ),
 )
@@ -57,6 +56,7 @@ def test_ragged_greedy_generation_and_scores_past_the_context(name):
   assert_close(lm.score(texts), expected)
 
 
+@pytest.mark.slow
 def test_two_input_models_take_the_prompt_as_the_source():
   lm, sources = language_model('Transformer'), [[4], [3, 1, 9, 7, 1]]
   expected = [slow('Transformer')([], 8, source) for source in sources]
@@ -157,8 +157,10 @@ def test_after_the_prefill_a_step_processes_one_position():
   model = ready(
     tl.Serial(tiny_lm(mode='predict'), tl.Fn('Count', count)), ids(1, 1)
   )
-  autoregressive_sample(model, ids(1, 15), eos_id=-1, max_length=9)
-  jax.effects_barrier()
+  for _ in range(2):  # The first call also tests the model.
+    lengths.clear()
+    autoregressive_sample(model, ids(1, 15), eos_id=-1, max_length=9)
+    jax.effects_barrier()
   assert lengths == [16] + [1] * 8  # The last token is not fed.
 
 

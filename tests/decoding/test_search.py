@@ -143,6 +143,7 @@ def test_what_beam_search_refuses(prompt, options, message):
     language_model('TransformerLM').beam_search([prompt], **options)
 
 
+@pytest.mark.slow
 def test_log_probabilities_are_the_models_own():
   lm, settings = (
     language_model('like GPT-2'),
@@ -211,6 +212,7 @@ class Scaled(tl.Dense):
     return super().forward(x) * self.scale
 
 
+@pytest.mark.slow
 def test_no_shortcut_is_taken_through_a_users_layer():
   def model_fn(mode):
     return tl.Serial(tiny_lm(max_len=1000, mode=mode), Scaled(11))

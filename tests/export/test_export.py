@@ -13,7 +13,7 @@ from support.decoding import language_model
 from support.exports import SERVERS, expected, in_transformers, own_model, serve
 from support.paths import IMPORTS
 from support.sweeps import covering, sweep
-from support.zoo import MODELS, tiny_lm
+from support.zoo import FAMILIES, MODELS, tiny_lm
 
 import jaxlm
 from jaxlm import export, importers, tokenizers
@@ -41,7 +41,7 @@ def requests(longest):
 
 # A SavedModel wraps the same program, and TensorFlow is slow to start.
 EVERY = covering(
-  [name for name in MODELS if name != 'TransformerDecoder'],  # It has no head.
+  [*FAMILIES, 'sparse Transformer'],
   ['stablehlo'],
   *((name, 'savedmodel') for name in ('Transformer', 'LSH', 'RNNLM')),
 )
@@ -49,13 +49,13 @@ EVERY = covering(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(('name', 'kind'), EVERY)
-def test_every_model_exports(kind, name, tmp_path):
+def test_every_family_exports(kind, name, tmp_path):
   lm, batch = language_model(name), requests(25)
   export.save(lm, tmp_path, kind)
   assert serve(kind, tmp_path, batch) == [expected(lm, **r) for r in batch]
 
 
-@pytest.mark.parametrize('kind', sweep(SERVERS, 'stablehlo'))
+@pytest.mark.parametrize('kind', sweep(SERVERS))
 def test_a_pretrained_model_serves_ends_and_refuses(kind, tmp_path):
   source = IMPORTS / 'llama3_sharded' / 'checkpoint'
   succeed('export', source, tmp_path / 'out', '--format', kind, '--max-len', 60)

@@ -423,6 +423,7 @@ def text(tmp_path):
   return tmp_path / 'text'
 
 
+@pytest.mark.slow
 def test_convert_keeps_the_model_its_tokenizer_and_its_end(text, tmp_path):
   run, chars = tmp_path / 'new' / 'run', tmp_path / 'chars.json'
   succeed('convert', GPT2, run, '--tokenizer', chars)

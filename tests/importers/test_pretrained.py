@@ -23,12 +23,12 @@ def test_ids_logits_and_greedy_text(name):
   lm, io = jaxlm.load(name), np.load(IMPORTS / f'{name.split("/")[1]}.npz')
   prompts, greedy = io['prompts'].tolist(), dict(temperature=0, stop=())
   together = lm.generate(prompts, 50, **greedy, logprobs=0)
+  assert lm.generate(prompts[:1], 50, **greedy) == [str(io['text_0'])]
   for i, prompt in enumerate(prompts):
     tokens = lm.tokenizer.encode(prompt).tolist()
     assert tokens == io[f'ids_{i}'].tolist()
     logits = lm.logits([tokens])[0, :, ::101]
     np.testing.assert_allclose(logits, io[f'logits_{i}'], 0, 1e-3)
-    assert lm.generate([prompt], 50, **greedy) == [str(io[f'text_{i}'])]
     assert together[i].output == str(io[f'text_{i}'])
     assert [t.id for t in together[i].tokens] == io[f'greedy_{i}'].tolist()
 

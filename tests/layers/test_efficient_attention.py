@@ -102,8 +102,8 @@ def spread(kind, length):
   ('kind', 'size', 'before', 'n_hashes', 'n_buckets'),
   [
     pytest.param('even', 3, 1, 3, 4, marks=pytest.mark.slow),
-    pytest.param('one bucket', 5, 0, 2, 4, marks=pytest.mark.slow),
-    ('skewed', 4, 1, 2, (4, 2)),
+    ('one bucket', 5, 0, 2, 4),
+    pytest.param('skewed', 4, 1, 2, (4, 2), marks=pytest.mark.slow),
     pytest.param('skewed', 40, 0, 2, 2, marks=pytest.mark.slow),
   ],
 )

@@ -53,13 +53,8 @@ def ordinary_gradient(monkeypatch, *args):
     return gradient(*args)
 
 
-@pytest.mark.parametrize(
-  'n_layers',
-  [
-    1,
-    pytest.param(12, marks=pytest.mark.slow),
-  ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize('n_layers', [1, 12])
 def test_gradients_with_dropout_lsh_and_sparse_ff(n_layers, monkeypatch):
   tokens = ids(2, 20)
   model = reformer_lm(
@@ -175,6 +170,7 @@ def test_chunked_feed_forward_and_attention_change_nothing_but_memory():
   assert_close(*results, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_chunked_loss_has_the_same_gradient_in_less_memory():
   tokens = ids(4, 31, vocab_size=2000)
   batch = tokens, tokens, np.float32(ids(4, 31) % 3 * (np.arange(31) > 7))

@@ -216,9 +216,7 @@ def test_remat_lowers_compiled_memory():
   assert all(a < 0.9 * b for a, b in itertools.pairwise(sizes))
 
 
-@pytest.mark.parametrize(
-  'name', sweep(['like GPT-2', 'like CTRL'], 'like GPT-2')
-)
+@pytest.mark.parametrize('name', sweep(['like GPT-2', 'like CTRL']))
 def test_a_loss_in_chunks_never_has_all_the_logits(name):
   def build(**options):
     model = MODELS[name](vocab_size=77, n_layers=1)

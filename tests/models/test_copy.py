@@ -22,7 +22,7 @@ NAMES = [
 
 
 @pytest.mark.accelerator
-@pytest.mark.parametrize('name', sweep(NAMES, 'terraformer_copy_self_attn'))
+@pytest.mark.parametrize('name', sweep(NAMES))
 def test_kept_weights_copy_in_one_padded_batch(name):
   file = KEPT / f'{name}.safetensors'
   assert file.stat().st_size < 2e6

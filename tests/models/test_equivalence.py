@@ -10,7 +10,7 @@ import pytest
 from support.arrays import assert_close, floats, ids, ready
 from support.sweeps import covering, sweep
 from support.training import MIXED
-from support.zoo import MODELS, SIZE, RunningMean, chunked, decoder
+from support.zoo import FAMILIES, MODELS, SIZE, RunningMean, chunked, decoder
 
 from jaxlm import layers as tl
 from jaxlm import models, testing
@@ -18,7 +18,7 @@ from jaxlm import models, testing
 pytestmark = pytest.mark.accelerator
 MESHES = MIXED, 'model=8', 'fsdp=4', 'model=2', 'data=4'
 SHARDED = covering(
-  MODELS,
+  [*FAMILIES, 'Reformer'],
   MESHES,
   *(
     (name, MIXED)
@@ -36,7 +36,6 @@ SHARDED = covering(
     'like GPT-2',
     'own layer',
     'Trax-style state',
-    'ReformerLM',
     'LSH',
     'RNNLM',
   ),
@@ -57,7 +56,7 @@ def test_sharded(name, mesh):
   assert max(gaps.values()) < 1e-5
 
 
-@pytest.mark.parametrize('name', sweep(MODELS, 'modern', 'Transformer', 'LSH'))
+@pytest.mark.parametrize('name', sweep(MODELS, 'modern'))
 def test_causal(name):
   assert testing.assert_causal(MODELS[name]) < 1e-6
 

@@ -19,7 +19,7 @@ from support.arrays import (
 from support.commands import logged, refuse, succeed
 from support.sweeps import covering, sweep
 from support.training import KEY, LOSS, MIXED, three_steps, trainer_for
-from support.zoo import MODELS, decoder, tiny_lm
+from support.zoo import FAMILIES, MODELS, decoder, tiny_lm
 
 import jaxlm
 from jaxlm import config, optimizers, planning, shapes, sharding
@@ -29,8 +29,6 @@ from jaxlm.supervised import trainer_lib, training
 
 MESHES = 'data=8', 'fsdp=8', 'model=8', 'fsdp=4,model=2', MIXED
 
-
-FAMILIES = [n for n in MODELS if n not in ('TransformerDecoder', 'long')]
 PAIRS = covering(
   FAMILIES, MESHES, ('modern', 'model=8'), ('LSH', MIXED), ('like GPT-2', MIXED)
 )

@@ -205,3 +205,5 @@ CACHE_KINDS = (
   *('own layer', 'ReformerLM', 'LSH', 'mixed LSH', 'sparse Terraformer'),
   'RNNLM',
 )
+# One model of each family, for the sweeps that compile the most.
+FAMILIES = (*CACHE_KINDS, 'modern')
