@@ -1,5 +1,6 @@
-# Needs only Python 3.11 or newer. Each target installs what it needs into $(VENV).
-PYTHON ?= python3
+# Needs only Python. Each target installs what it needs into $(VENV).
+# Grain has no build for a Python newer than that of .python-version.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 RUN ?= runs/$$(basename "$${TEXT:-quickstart}")
@@ -32,7 +33,7 @@ accelerator: $(VENV)/installed-test
 	$(BIN)/python benchmarks/run.py --rounds 1 --only gpu_gpt2 gpu_llama gpu_reformer $(ARGS)
 
 # The readers of our exports, apart from jaxlm. On Linux, PyPI's PyTorch brings
-# gigabytes of CUDA with it, so this takes conda-forge's.
+# gigabytes of CUDA with it, so this takes conda-forge's, which is newest for 3.13.
 torch: .peers/torch/installed
 
 .peers/torch/bin/python:
