@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -64,10 +65,10 @@ def trained(tmp_path_factory):
   for expected in (
     'tokens/s',
     'bits_per_byte',
-    "sample 'the",
+    'sample .the',
     'Attention kernel: ',
   ):
-    assert expected in result.stderr
+    assert re.search(expected, result.stderr)
   return folder
 
 
