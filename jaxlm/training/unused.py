@@ -45,7 +45,8 @@ def require_effect(
   a stored config does.
   """
   defaults = inspect.signature(type(task.optimizer)).parameters
-  for key, value in config.settings(gin.config_str()).items():
+  settings = config.settings(gin.config_str())
+  for key, value in settings.items():
     name = key.rpartition('.')[2]
     if key.endswith(tuple(overridden)) and (
       value != defaults[name].default or is_among(key, command_line)
@@ -56,10 +57,16 @@ def require_effect(
         'arguments, such as cosine.max_value, or train.lr_schedule_fn = None.'
       )
   unread = config.unused_bindings()
-  config.require_used(
+  given = [
     binding
     for binding in command_line
     if not all(is_among(key, excused) for key in config.bindings(binding))
-  )
+  ]
+  config.require_used(given)
+  learns = settings.get('text_inputs.tokenizer') == 'bpe'
+  if is_among('text_inputs.bpe_size', given) and not learns:
+    raise ValueError(
+      "text_inputs.bpe_size has no effect unless text_inputs.tokenizer = 'bpe'."
+    )
   if unread:
     say(f'Warning: nothing uses these gin bindings: {", ".join(unread)}.')

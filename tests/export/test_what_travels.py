@@ -51,8 +51,10 @@ def test_a_converted_model_exports_the_files_that_it_came_with(llama, tmp_path):
 def test_so_does_a_fine_tuned_one(llama, tmp_path):
   (text := tmp_path / 'text').write_text(TEXT)
   # These tokens come with no chat template.
-  definition = vocabularies.llama_definition().to_str()
-  bare = tokenizers.HuggingFaceTokenizer(definition, [1])
+  whole = tokenizers.load(llama, with_start=True)
+  config = {**whole.conventions.config}
+  del config['chat_template']
+  bare = whole.with_conventions(config=config)
   jaxlm.data.prepare(jaxlm.data.Source(text), tmp_path / 'data', bare)
   succeed(
     *('train', 'finetune.gin', '--init-from', llama, '--steps', 1),

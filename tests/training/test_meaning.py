@@ -111,6 +111,7 @@ def test_a_run_resumes_only_from_its_own_first_weights(home, tmp_path):
     ('CausalAttention.n_heads=4', 'no effect'),
     ('train.init_n_heads=4', 'no effect without init_checkpoint'),
     ("text_inputs.path='other.txt'", 'an option sets it'),
+    ('text_inputs.bpe_size=300', 'no effect unless'),
   ],
 )
 def test_a_binding_with_no_effect_is_refused(home, tmp_path, binding, message):
