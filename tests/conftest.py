@@ -8,10 +8,6 @@ import pathlib
 os.environ['NO_GCE_CHECK'] = 'true'
 # Test processes share one GPU.
 os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'] = 'false'
-# Compiling makes many small blocks, which fragment a worker's heap.
-os.environ.setdefault(
-  'GLIBC_TUNABLES', 'glibc.malloc.tcache_count=60000:glibc.malloc.mxfast=0'
-)
 # The suite's time goes into compiling small programs, not into running them.
 # The second flag halves it on JAX 0.10, and later versions ignore it. The
 # third spares a GPU from timing kernels.
