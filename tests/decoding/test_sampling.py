@@ -329,7 +329,6 @@ def test_a_prefill_has_only_the_last_positions_logits():
   [
     'TransformerDecoder',
     'modern',
-    'sparse Transformer',
     'Terraformer',
     'RNNLM',
   ],

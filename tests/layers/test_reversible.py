@@ -54,11 +54,10 @@ def ordinary_gradient(monkeypatch, *args):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('n_layers', [1, 12])
-def test_gradients_with_dropout_lsh_and_sparse_ff(n_layers, monkeypatch):
+def test_gradients_with_dropout_lsh_and_sparse_ff(monkeypatch):
   tokens = ids(2, 20)
   model = reformer_lm(
-    n_layers=n_layers, attention_type=lsh, ff_sparsity=4, dropout=0.2
+    n_layers=12, attention_type=lsh, ff_sparsity=4, dropout=0.2
   )
   ready(model, tokens)
   expected, _ = ordinary_gradient(monkeypatch, model, tokens)

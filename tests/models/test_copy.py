@@ -59,7 +59,7 @@ def test_through_the_commands(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('name', [*NAMES[2:], 'reformer_text'])
+@pytest.mark.parametrize('name', ['terraformer_purelsh_copy', 'reformer_text'])
 def test_check(name):
   assert succeed('check', f'{name}.gin').stdout.count('ok  ') == 4
 

@@ -56,7 +56,7 @@ def test_sharded(name, mesh):
   assert max(gaps.values()) < 1e-5
 
 
-@pytest.mark.parametrize('name', sweep(MODELS, 'modern'))
+@pytest.mark.parametrize('name', sweep(FAMILIES, 'modern'))
 def test_causal(name):
   assert testing.assert_causal(MODELS[name]) < 1e-6
 

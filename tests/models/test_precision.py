@@ -7,7 +7,7 @@ from support.arrays import assert_close, floats, ids, ready
 from support.exports import SERVERS, expected, serve
 from support.sweeps import covering, sweep
 from support.training import MIXED
-from support.zoo import CACHE_KINDS, MODELS
+from support.zoo import CACHE_KINDS, FAMILIES, MODELS
 
 import jaxlm
 from jaxlm import export
@@ -61,7 +61,7 @@ def round_in_numpy(model):
 
 
 SMOOTH = ['modern', 'like GPT-2', 'ReformerLM', 'RNNLM']
-DECODERS = [name for name in MODELS if name != 'TransformerDecoder']
+DECODERS = [*FAMILIES, 'sparse Transformer', 'ConfigurableTransformerLM']
 
 
 @pytest.mark.parametrize('name', sweep(DECODERS, 'like GPT-2'))
