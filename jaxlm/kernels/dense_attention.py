@@ -15,7 +15,16 @@ from jaxlm.kernels.masks import Dropout
 
 HIDDEN = -1e30  # Added to the score of a key that a query does not see.
 _MANY_SCORES = 2**19
-_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def _einsum(equation: str, a: Array, b: Array) -> Array:
+  """`a` is [batch, heads, queries, size]."""
+  product = functools.partial(
+    jnp.einsum, equation, preferred_element_type=jnp.float32
+  )
+  if a.shape[2] == 1:
+    return precision.with_vector(product, a, b)
+  return product(a, b)
 
 
 @jax.jit  # So that like layers are traced once.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.kernels import hardware, int8
+from jaxlm.kernels import hardware, int8, precision
 from jaxlm.kernels.int8 import Int8
 
 _FEW_ROWS = 32
@@ -28,8 +28,14 @@ def _product(rows: Array, matrix: Array, axis: int, result_type: Any) -> Array:
   axes: Any = ([1], [axis]), ([], [])
   rows = rows.astype(matrix.dtype)
   is_narrow = matrix.dtype == jnp.bfloat16 and hardware.platform(rows) == 'cpu'
+
+  def product(a: Array, b: Array) -> Array:
+    return jax.lax.dot_general(a, b, axes, None, result_type)
+
+  if matrix.dtype == jnp.float32 and 1 in (len(rows), matrix.shape[1 - axis]):
+    return precision.with_vector(product, rows, matrix)
   if len(rows) > 1 or not is_narrow:
-    return jax.lax.dot_general(rows, matrix, axes, None, result_type)
+    return product(rows, matrix)
   # For one row, XLA's CPU backend would widen the whole matrix first.
   twice = jnp.concatenate([rows, -rows])
   twice = jax.lax.dot_general(twice, matrix, axes, None, jnp.float32)

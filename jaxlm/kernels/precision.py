@@ -12,8 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxlm.shapes import Tree
+
+_EXACT = 'highest', 'tensorfloat32'  # On a CPU.
 
 
 class tensorfloat32:
@@ -31,6 +34,24 @@ def of_products(dtype: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.default_matmul_precision('tensorfloat32')
   is_narrow = dtype is not None and jnp.dtype(dtype).itemsize < 4
   return jax.default_matmul_precision('default' if is_narrow else 'highest')
+
+
+def with_vector(product: Callable[..., Array], a: Array, b: Array) -> Array:
+  """`product(a, b)`, in which one side is a single row or column.
+
+  At the highest precision, XLA's CPU backend runs such a product ten times
+  slower. Asking it for float32 by name is fast, but a TPU takes no such name.
+  """
+
+  def by_name(a: Array, b: Array) -> Array:
+    with jax.default_matmul_precision('F32_F32_F32'):
+      return product(a, b)
+
+  is_exact = jax.config.jax_default_matmul_precision in _EXACT
+  is_float32 = jnp.result_type(a, b) == jnp.float32
+  if is_exact and is_float32 and jax.default_backend() == 'cpu':
+    return jax.lax.platform_dependent(a, b, cpu=by_name, default=product)
+  return product(a, b)
 
 
 def name(dtype: Any) -> str:

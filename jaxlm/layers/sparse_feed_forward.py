@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.kernels.matmul import project
+from jaxlm.kernels.precision import with_vector
 from jaxlm.layers import initializers as init
 from jaxlm.layers.base import Layer
 from jaxlm.layers.choices import choose
@@ -79,10 +80,10 @@ class _OneInN(_Controlled):
     if self._gathers(x, n_units):
       index = choose(logits)
       rows = jnp.arange(n_blocks), index
-      hidden = jax.nn.relu(jnp.matvec(up[rows].astype(x.dtype), x))
+      hidden = jax.nn.relu(with_vector(jnp.matvec, up[rows].astype(x.dtype), x))
       if self.scales_by_controller:
         hidden *= soft.max(-1)
-      return jnp.vecmat(hidden, down[rows].astype(x.dtype)) + bias
+      return with_vector(jnp.vecmat, hidden, down[rows].astype(x.dtype)) + bias
 
     mask, is_hard = self._mask(logits)
     hidden = project(x, up.reshape(-1, d).T, dtype).reshape(mask.shape)

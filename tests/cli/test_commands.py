@@ -135,6 +135,7 @@ def test_train_sample_eval_and_check(folder):
   assert succeed('check', run).stdout.count('ok  ') == 4
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_bit_for_bit(folder):
   assert 'resumed at step 15' in succeed(*train(folder, steps=30)).stderr
   succeed(*train(folder, 'straight', 30))

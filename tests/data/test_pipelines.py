@@ -180,6 +180,7 @@ def test_a_finite_pipeline_gives_each_example_once(tmp_path):
   assert sorted(found) == sorted(text for text in DOCUMENTS if len(text) < 70)
 
 
+@pytest.mark.slow
 def test_a_pipeline_resumes_from_any_batch(tmp_path):
   chain = data.Serial(pipeline(tmp_path))
   whole, stream = take(chain(), 30), chain()

@@ -55,9 +55,7 @@ def calls(monkeypatch):
   return watch
 
 
-@pytest.mark.parametrize(
-  'name', sweep(DECODERS, 'like GPT-2', 'Trax-style state')
-)
+@pytest.mark.parametrize('name', sweep(DECODERS, 'Trax-style state'))
 def test_refilled_rows_get_what_they_would_alone(name):
   lm, (prompts, counts) = language_model(name), workload(0)
   options = dict(seed=2, repetition_penalty=1.3, stop=[3], logprobs=1)

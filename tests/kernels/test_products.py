@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import optax
 import pytest
-from support.arrays import assert_same, floats, lm_batches, ready
+from support import zoo
+from support.arrays import assert_same, floats, ids, lm_batches, ready
 from support.skips import need_gpu
 from support.training import LOSS
 
@@ -60,6 +61,16 @@ def test_the_products_of_a_training_step(name, length, dtype, expected):
     attention_kernel='blockwise',
   )
   assert precisions(trainer.trace(batch)) == expected
+
+
+@pytest.mark.parametrize('name', ['like GPT-2', 'ConfigurableTransformerLM'])
+def test_a_step_of_one_row_is_exact_on_every_platform(name):
+  model = ready(zoo.MODELS[name](mode='predict'), ids(1, 1))
+  step = jax.jit(lambda *args: model.pure_fn(*args, model.state, None)[0])
+  traced = step.trace(ids(1, 1), model.weights)
+  assert precisions(traced) == {'HIGHEST'}
+  if jax.default_backend() == 'cpu':  # Where HIGHEST is slow for a vector.
+    assert 'lhs_precision_type = f32' in traced.lower().as_text()
 
 
 def test_products_in_ones_own_gradient_and_optimizer_are_in_float32():

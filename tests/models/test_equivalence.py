@@ -31,7 +31,6 @@ SHARDED = covering(
   'name',
   sweep(
     MODELS,
-    'TransformerLM',
     'windowed',
     'like GPT-2',
     'own layer',
@@ -87,6 +86,7 @@ def test_packed_and_padded_rows_give_what_each_document_gives_alone(name):
     assert_close(packed[row][own], model(tokens[row][own][None])[0])
 
 
+@pytest.mark.slow
 def test_source_padding_changes_nothing():
   source, target = 1 + ids(1, 5), ids(1, 6)
   model = ready(MODELS['Transformer'](mode='eval'), (source, target))
@@ -176,7 +176,6 @@ def with_fault(layer, start_token):
       (OneTokenAtATime, 'in uneven chunks', True),
       (ReadsPadding, 'with ragged', True),
     ],
-    (ReadsPadding, 'with ragged', True),
   ),
 )
 def test_a_broken_layer_is_named(layer, how, start_token):

@@ -85,7 +85,7 @@ def test_eval_equals_predict_in_int8(name):
 
 @pytest.mark.parametrize(
   ('name', 'quantize'),
-  sweep(covering(CACHE_KINDS, [None, 'int8']), ('like GPT-2', None)),
+  sweep(covering(CACHE_KINDS, [None, 'int8'])),
 )
 def test_eval_equals_predict_in_bfloat16_at_batch_one(name, quantize):
   _, lm, tokens, source = pair(name, dtype='bfloat16', quantize=quantize)

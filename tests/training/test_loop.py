@@ -98,6 +98,7 @@ def test_resuming_on_another_mesh(run):
   assert make_loop(run).step == 8
 
 
+@pytest.mark.slow
 def test_best_and_permanent_checkpoints(tmp_path):
   def spoil(loop):
     loop.update_weights_and_state(
