@@ -85,6 +85,7 @@ def numbered(tmp_path, **options):
   return data.text_inputs(path, 'char', batch_size=4, length=10, **options)
 
 
+@pytest.mark.slow
 def test_training_and_held_out_tokens_are_apart_and_all_used(tmp_path):
   inputs = numbered(tmp_path)
   rows = np.concatenate(

@@ -147,6 +147,7 @@ def test_new_lengths_and_settings_do_not_recompile(compilations):
   assert compilations
 
 
+@pytest.mark.slow
 def test_after_the_prefill_a_step_processes_one_position():
   lengths = []
 

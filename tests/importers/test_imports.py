@@ -229,6 +229,7 @@ def test_dynamic_scaling_keeps_to_the_context_where_it_does_nothing(gpt2):
     found.model_fn(bindings=['DecoderLM.max_len=65'])('eval')
 
 
+@pytest.mark.slow
 def test_a_row_ends_at_the_models_end_tokens(gpt2):
   [free] = jaxlm.load(GPT2).generate([[5, 9]], 12, stop=())
   folder = gpt2()

@@ -246,6 +246,7 @@ def test_the_default_buckets_are_traxs(max_len, factors):
   assert patterns.Hashing(1, None, 64, 0).factors(max_len) == factors
 
 
+@pytest.mark.slow
 def test_banded_dropout_has_its_rate_and_its_gradient():
   q, ones = floats(4, 2, 200, 4), np.ones((1, 1, 200), bool)
   union = [bands.predecessors(ones, ones, ones, 40)]

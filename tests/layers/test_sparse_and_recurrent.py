@@ -35,6 +35,7 @@ def test_decoding_reads_only_the_chosen_weights(kind):
   assert_close(tl.Accelerate(decoder)(x), whole(x))
 
 
+@pytest.mark.slow
 def test_a_hard_choice_still_trains_the_controller():
   x = floats(2, 5, 8)
   make = functools.partial(

@@ -91,6 +91,7 @@ def test_the_raw_head():
   ).shape == (1, 3, 8)
 
 
+@pytest.mark.slow
 def test_generation_equals_rerunning_eval_mode_past_the_context():
   model = tl.Accelerate(ready(tiny(mode='eval'), ids(1, 2, 8)))
   lm = ByteModel(tiny, model.sublayer)

@@ -211,6 +211,7 @@ def test_adagrad_and_adamw_follow_their_formulas():
   assert_close(moves(undecayed, w, g), -0.5 * np.sign(g))
 
 
+@pytest.mark.slow
 def test_muon_agrees_with_optax_and_leaves_the_head_to_adam():
   sizes = {'a': (24, 8), 'b': (8, 24), 'c': (8, 24), 'head.kernel': (8, 5)}
   weights, *grads = (

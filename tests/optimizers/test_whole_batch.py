@@ -98,6 +98,7 @@ def layered(model, optimizer):
   return optimizers.ReversibleSerialTrainer([], model, lambda: optimizer, 1)
 
 
+@pytest.mark.slow
 def test_a_layer_at_a_time_clips_by_the_global_norm():
   results, optimizer = [], optimizers.Momentum(1.0, clip_grad_norm=0.05)
   for make in (layered, lambda *args: optimizers.Trainer(*args, 1)):

@@ -188,6 +188,7 @@ def test_what_a_schedules_policy_sees(tmp_path):
     rl.PolicySchedule(policy_dir=tmp_path / 'none')
 
 
+@pytest.mark.slow
 def test_a_serialized_schedule_with_two_towers_samples(tmp_path):
   options = dict(
     observation_metrics=[('eval', 'metrics/loss')],
@@ -241,6 +242,7 @@ def test_a_policy_steers_a_loop_across_a_restart(tmp_path):
     train(lambda step: {'dropout': 0.1}, 1)
 
 
+@pytest.mark.slow
 def test_a_loop_measures_the_training_accuracy_that_a_policy_sees(tmp_path):
   seen = [('train', 'metrics/accuracy')]
   schedule = with_policy(tmp_path, [2], observation_metrics=seen)()

@@ -155,6 +155,7 @@ def test_decoding_splits_the_cache_and_gathers_none_of_it(name, mesh):
   assert bytes_on_a_device(caches) * 8 == sum(x.nbytes for x in caches) > 0
 
 
+@pytest.mark.slow
 def test_an_axis_that_does_not_divide_is_replicated_and_logged(caplog):
   model = tiny_lm()
   model.init(shapes.signature(ids(1, 4)), mesh='model=2')

@@ -194,6 +194,7 @@ def test_a_run_refuses_another_tokenizer(llama, tmp_path):
   assert own.encode('the').tolist() == [START, *plain('the')]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_tokenizer_that_it_stored(tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
   (tmp_path / 'text.txt').write_text(TEXT)

@@ -56,6 +56,7 @@ def test_resuming_is_bit_for_bit_with_dropout(tmp_path):
   assert b'metrics/loss' in events
 
 
+@pytest.mark.slow
 def test_a_seed_covers_data_from_the_global_generator(tmp_path):
   def batches():
     while True:
@@ -257,6 +258,7 @@ def test_a_failed_save_raises_and_keeps_the_checkpoint(
   assert os.listdir(run / 'checkpoints') == ['8']
 
 
+@pytest.mark.slow
 def test_an_interrupt_or_the_end_of_the_data_saves_first(run):
   # A shell's background job begins with the signal ignored.
   signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -168,6 +168,7 @@ def test_a_model_follows_and_attributes_its_codes(coded, tmp_path):
   assert best['perplexity'] == pytest.approx(np.exp(-scores.mean()), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_code_stays_first_when_the_window_slides():
   model_fn = functools.partial(
     models.DecoderLM, 11, n_layers=1, start_token=False, **TINY | {'max_len': 7}
