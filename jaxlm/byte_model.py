@@ -11,14 +11,15 @@ import numpy as np
 from jaxlm import config, sharding
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved
+from jaxlm.core import binding, modes, tree
 from jaxlm.data import byte_groups
 from jaxlm.decoding import Sampling, checks
-from jaxlm.decoding.byte_groups import GroupGenerator
+from jaxlm.decoding.group_generation import GroupGenerator
 from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.rows import until_stop
 from jaxlm.decoding.sealed import Sealed
 from jaxlm.kernels import hardware
-from jaxlm.layers import files, modes, quantising, tree
+from jaxlm.transforms import quantization
 
 
 class ByteModel(Sealed):
@@ -41,7 +42,7 @@ class ByteModel(Sealed):
     max_len: int | None = None,
     trained_length: int | None = None,
   ) -> None:
-    self.quantize = quantising.checked(quantize)
+    self.quantize = quantization.checked(quantize)
     self.dtype, self._config = hardware.compute_dtype(dtype), config.frozen()
     self._model_fn = config.under(self._config, model_fn)
     self._eval = self._model_fn(mode='eval')
@@ -50,19 +51,21 @@ class ByteModel(Sealed):
       trained_length = tree.trained_length(weights)
     self._lengths = Lengths.of(decoder, max_len, trained_length)
     self.max_len = self._lengths.max_len
-    saved = weights if isinstance(weights, Saved) else files.values_of(weights)
+    saved = (
+      weights if isinstance(weights, Saved) else binding.values_of(weights)
+    )
     mesh = None if mesh is None else sharding.make_mesh(mesh)
     with config.using(self._config):
-      files.load(self._eval, saved, 'the checkpoint', mesh=mesh)
+      binding.load(self._eval, saved, 'the checkpoint', mesh=mesh)
       if quantize:
-        quantising.quantise(self._eval)
+        quantization.quantize(self._eval)
     self._is_sealed = True
 
   def model(self, mode: str = 'eval') -> Any:
     """New layers with these weights."""
     model = self._model_fn(mode=mode)
     with config.using(self._config):
-      (quantising if self.quantize else modes).adopt(model, self._eval)
+      (quantization if self.quantize else modes).adopt(model, self._eval)
     return model
 
   def generate(

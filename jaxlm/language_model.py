@@ -15,6 +15,7 @@ from jax import Array
 from jaxlm import checkpoints, config, sharding, tokenizers, verification
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, Stored, location, runs
+from jaxlm.core import binding, modes, tree
 from jaxlm.data.preparing import token_id
 from jaxlm.decoding import (
   Beam,
@@ -30,8 +31,8 @@ from jaxlm.decoding.scoring import Scorer
 from jaxlm.decoding.sealed import Sealed
 from jaxlm.importers import source as stored
 from jaxlm.kernels import hardware
-from jaxlm.layers import files, modes, quantising, tree
 from jaxlm.shapes import ShapeDtype, splice_signatures
+from jaxlm.transforms import quantization
 
 ModelFn = Callable[..., tl.Layer]
 Stop = Collection[int | str] | int | str | None
@@ -86,7 +87,7 @@ class LanguageModel(Sealed):
     hf_config: Mapping[str, Any] | None = None,
   ) -> None:
     self.hf_config = dict(hf_config or {})
-    self.quantize = quantising.checked(quantize)
+    self.quantize = quantization.checked(quantize)
     self.tokenizer = None if tokenizer is None else tokenizers.load(tokenizer)
     if end_tokens is None:
       end = self.tokenizer.end_token if self.tokenizer else None
@@ -122,7 +123,7 @@ class LanguageModel(Sealed):
   def _load(self, weights: Any, mesh: jax.sharding.Mesh | None) -> None:
     origin = 'the checkpoint'
     if isinstance(weights, tl.Layer):
-      saved = files.values_of(weights)
+      saved = binding.values_of(weights)
     elif isinstance(weights, Saved):
       saved = weights
     else:
@@ -140,9 +141,9 @@ class LanguageModel(Sealed):
     if isinstance(weights, tl.Layer):
       modes.adopt(self._eval, weights, dtype=self._held_as)
     else:
-      files.load(self._eval, saved, origin, mesh=mesh, dtype=self._held_as)
+      binding.load(self._eval, saved, origin, mesh=mesh, dtype=self._held_as)
     if self.quantize:
-      quantising.quantise(self._eval)
+      quantization.quantize(self._eval)
     if mesh is not None:
       tl.place(self._eval, mesh)
 
@@ -154,7 +155,7 @@ class LanguageModel(Sealed):
     dtype = None if mode == 'train' else self._held_as
     with config.using(self._config):
       if self.quantize:
-        quantising.adopt(model, self._eval, signature)
+        quantization.adopt(model, self._eval, signature)
       else:
         modes.adopt(model, self._eval, signature, dtype)
     return model

@@ -7,8 +7,8 @@ from typing import Any
 from jaxlm import config, importers, sharding, tokenizers
 from jaxlm.byte_model import ByteModel
 from jaxlm.language_model import LanguageModel
-from jaxlm.layers import quantising
 from jaxlm.models.llaminate import ByteGroupModel
+from jaxlm.transforms import quantization
 
 
 def load(
@@ -42,7 +42,7 @@ def load(
     bindings: Changes to the model that keep its weights, in gin's syntax, such
       as 'LSHSelfAttention.n_hashes=8'.
   """
-  quantising.checked(quantize)
+  quantization.checked(quantize)
   imports, bindings = (
     [x] if isinstance(x, str) else x for x in (imports, bindings)
   )

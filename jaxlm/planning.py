@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxlm import config, costs, data, optimizers, shapes, sharding
 from jaxlm import layers as tl
+from jaxlm.core import binding, passes, placement
 from jaxlm.costs.devices import GIB
 from jaxlm.data.text import require_sizes
 from jaxlm.decoding import checks, sampling, steps
-from jaxlm.layers import files, frame, placing
-from jaxlm.optimizers import blocks
-from jaxlm.optimizers.steps import make_context, unpack
+from jaxlm.optimizers.trainers import blocks
+from jaxlm.optimizers.trainers.base_trainer import make_context, unpack
 from jaxlm.shapes import Tree
 from jaxlm.training import trainer_lib
 
@@ -125,7 +125,7 @@ def plan(
   whole = blocks.chunk_loss([model, loss], own['loss_chunk_size'])
   stack, _ = unpack(batch, tl.Context())
   _init_shapes(whole, stack)
-  placing.log_replicated(whole, mesh)
+  placement.log_replicated(whole, mesh)
 
   optimizer, dtype = own['optimizer'], own['compute_dtype']
   dtype = 'bfloat16' if dtype == 'auto' else dtype
@@ -199,7 +199,7 @@ def _init_shapes(model: tl.Layer, inputs: Tree) -> None:
   """Gives a model shapes in place of weights and state."""
 
   def draw() -> Tree:
-    with frame.scratch():
+    with passes.scratch():
       return model.init(inputs)
 
   model.weights, model.state = jax.eval_shape(draw)
@@ -214,8 +214,8 @@ def trace_decoding(
   source = shape((n_rows, longest), 'int32') if model.n_in > 1 else None
   _init_shapes(model, ids if source is None else (source, ids))
   context = make_context(dtype, None)
-  places = list(placing.shardings(model, mesh).values())
-  weights = files.at_places(
+  places = list(placement.shardings(model, mesh).values())
+  weights = binding.at_places(
     model.weights, jax.tree.unflatten(jax.tree.structure(model.weights), places)
   )
   logits, state, _ = jax.eval_shape(
@@ -233,7 +233,7 @@ def trace_decoding(
       return split(mesh, x.shape)
 
     tree = shapes.abstract(tree)
-    return files.at_places(tree, jax.tree.map(place, tree))
+    return binding.at_places(tree, jax.tree.map(place, tree))
 
   def loop(weights: Tree, start: Tree, source: Any, rules: Tree) -> Tree:
     feed = steps.feeder(model, weights, source, context)

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
+from jaxlm.core import modes, tree
 from jaxlm.decoding import session
-from jaxlm.layers import modes, tree
 from jaxlm.shapes import Tree
 from jaxlm.verification import comparing
 from jaxlm.verification.comparing import Tolerance

@@ -69,9 +69,9 @@ def test_other_backends_are_refused():
 
 def test_traxs_inner_modules():
   from jaxlm.fastmath.numpy import zeros
+  from jaxlm.layers.base import Fn
   from jaxlm.layers.research import efficient_attention
 
-  from jaxlm.layers.base import Fn
   from jaxlm.models.reformer import reformer
 
   assert efficient_attention.LSHSelfAttention is jaxlm.layers.LSHSelfAttention

@@ -13,10 +13,10 @@ import click
 from jaxlm.cli import (
   compilation_cache,
   converting,
-  data,
+  data_commands,
+  eval_command,
   experiments,
-  sampling,
-  scoring,
+  sample_command,
 )
 
 _MISTAKES = (
@@ -52,14 +52,14 @@ class _Commands(click.Group):
     experiments.train,
     experiments.plan,
     experiments.check,
-    sampling.sample,
-    scoring.evaluate,
-    scoring.attribute,
-    scoring.bleu,
+    sample_command.sample,
+    eval_command.evaluate,
+    eval_command.attribute,
+    eval_command.bleu,
     converting.convert,
     converting.export_model,
     converting.tokenizer,
-    data.data,
+    data_commands.data,
   ],
   context_settings={
     'help_option_names': ['-h', '--help'],

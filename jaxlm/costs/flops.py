@@ -8,7 +8,8 @@ from jax.extend import core
 
 from jaxlm import layers as tl
 from jaxlm import shapes
-from jaxlm.layers import frame, heads, tree
+from jaxlm.core import passes, tree
+from jaxlm.layers.attention import heads
 from jaxlm.shapes import Tree
 
 CONVENTION = (
@@ -22,7 +23,7 @@ def training_flops(model: tl.Layer, batch: Tree) -> int:
   """Of one step, by CONVENTION. It reads only the shapes of its arguments."""
 
   def forward(batch: Tree, *named: Tree) -> Tree:
-    with frame.scratch():
+    with passes.scratch():
       for kind, arrays in zip(tree.KINDS, named, strict=True):
         tree.assign(model, kind, arrays)
       # A pass that shows its outputs runs in no chunks or custom gradients.

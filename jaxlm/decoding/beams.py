@@ -19,7 +19,7 @@ from jax import Array
 from jaxlm import hosts
 from jaxlm import layers as tl
 from jaxlm.decoding import checks, session, steps
-from jaxlm.kernels.kv_cache import KVCache
+from jaxlm.layers.attention.kv_cache import KVCache
 from jaxlm.shapes import Tree
 
 MAX_BEAMS = 4096

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxlm import layers as tl
+from jaxlm.core import tree
 from jaxlm.decoding import session
-from jaxlm.layers import tree
 from jaxlm.tokenizers import Tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray

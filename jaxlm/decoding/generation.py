@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm import sharding
+from jaxlm.core import tree
 from jaxlm.decoding import beams, checks, sampling, session
 from jaxlm.decoding.batches import Batch
 from jaxlm.decoding.checks import Prompt
@@ -17,7 +18,6 @@ from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.rows import Row, window_at
 from jaxlm.decoding.sampling import Sampling
 from jaxlm.decoding.slots import Pieces, Prefilled, Slots
-from jaxlm.layers import tree
 from jaxlm.shapes import power_of_two
 from jaxlm.tokenizers import Detokenizer, Tokenizer
 

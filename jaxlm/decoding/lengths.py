@@ -4,8 +4,8 @@ import dataclasses
 from typing import Self
 
 from jaxlm import layers as tl
+from jaxlm.core import tree
 from jaxlm.decoding import checks
-from jaxlm.layers import tree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm import verification
+from jaxlm.core import tree
 from jaxlm.decoding import beams, checks, session
 from jaxlm.decoding.batches import Batch
 from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.sampling import NEXT_KEY, Sampling, choose
-from jaxlm.layers import tree
 
 _ENDLESS = 2**31 - 1
 _MAX_SIZE = 2**16  # Of a batch, and of the padding in eval mode.

@@ -12,12 +12,12 @@ from jax import Array
 
 from jaxlm import hosts, sharding
 from jaxlm import layers as tl
+from jaxlm.core import passes, tree
 from jaxlm.decoding import checks, session, steps
 from jaxlm.decoding.rows import window_at
 from jaxlm.kernels import hardware
-from jaxlm.layers import frame, tree
-from jaxlm.layers.output_layer import is_serial, replace_head
 from jaxlm.shapes import Tree, power_of_two
+from jaxlm.transforms.output_layer import is_serial, replace_head
 
 _LOGITS_AT_ONCE = 512  # Tokens.
 
@@ -47,12 +47,12 @@ def _log_probs(
     model if is_serial(model) else tl.Serial(model),
     lambda head: [beside, tl.ChunkPositions([head, pick], _LOGITS_AT_ONCE)],
   )
-  with frame.scratch():
+  with passes.scratch():
     model.weights, model.state = weights, state
-    scores, short.state, notes = steps.run_model(
+    scores, short.state, aux = steps.run_model(
       short, short.weights, short.state, tokens, source, context
     )
-    return scores, model.state, notes
+    return scores, model.state, aux
 
 
 class Scorer:
@@ -174,8 +174,8 @@ class Scorer:
     source = session.pad_sources(model, sources) if sources else None
     batch = sharding.shard_batch((*arrays, source), self._mesh)
     context = tl.Context(dtype=self._dtype, capacity=capacity)
-    result, state, notes = model.programs[function,](
+    result, state, aux = model.programs[function,](
       model.weights, state, *batch, context
     )
-    notes.enforce()
+    aux.enforce()
     return result, state

@@ -14,11 +14,11 @@ from jax import Array
 
 from jaxlm import hosts, sharding
 from jaxlm import layers as tl
+from jaxlm.core import printing, tree
 from jaxlm.decoding import steps
 from jaxlm.kernels import hardware
-from jaxlm.layers import printing, tree
-from jaxlm.layers.output_layer import has_weights, is_serial, replace_head
 from jaxlm.shapes import Tree, power_of_two
+from jaxlm.transforms.output_layer import has_weights, is_serial, replace_head
 
 _MIN_CAPACITY = 256
 CHUNK = 2048  # Tokens that are read at once, if a row cannot be read whole.
@@ -92,9 +92,9 @@ def _memory(n_devices: int) -> int:
 
 
 def _prefill(model: tl.Layer, *args: Any) -> tuple[Array, Tree, Any]:
-  logits, state, notes = steps.prefill(model, *args)
+  logits, state, aux = steps.prefill(model, *args)
   # The loop donates the state, so it must share no buffer with the model's.
-  return logits, jax.tree.map(jnp.copy, state), notes
+  return logits, jax.tree.map(jnp.copy, state), aux
 
 
 @jax.jit
@@ -158,10 +158,10 @@ class Session:
         self._context, valid=real if padded else None
       )
       ids, context = self.shard((ids, context))
-      logits, self.state, notes = self.program(_prefill)(
+      logits, self.state, aux = self.program(_prefill)(
         self.weights, self.state, ids, self._source, context
       )
-      notes.enforce()
+      aux.enforce()
       if start:  # A shorter row may have ended before this chunk.
         logits = jnp.where(self.shard(real[:, :1]), logits, self.logits)
       self.logits: Array = logits

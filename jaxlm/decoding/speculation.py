@@ -16,10 +16,10 @@ import numpy as np
 from jax import Array
 
 from jaxlm import layers as tl
+from jaxlm.core import tree
+from jaxlm.core.context import PositionCounter
 from jaxlm.decoding import steps
-from jaxlm.kernels.kv_cache import KVCache
-from jaxlm.layers import tree
-from jaxlm.layers.context import Clock
+from jaxlm.layers.attention.kv_cache import KVCache
 from jaxlm.shapes import Tree
 
 _MATCHES = range(3, 9)  # A shorter one is wrong too often to pay for its check.
@@ -110,14 +110,14 @@ def _rewound(
   longest = context.capacity or tl.max_len(model) or math.inf
 
   def back(old: Any, new: Any) -> Any:
-    if isinstance(new, Clock):
-      return Clock(new.count - n, new.limit)
+    if isinstance(new, PositionCounter):
+      return PositionCounter(new.count - n, new.limit)
     if isinstance(new, KVCache) and new.keys.shape[2] >= longest:
       return new._replace(last=new.last - n)
     return new if new is old else None
 
   def is_whole(x: Any) -> bool:
-    return isinstance(x, Clock | KVCache)
+    return isinstance(x, PositionCounter | KVCache)
 
   olds, news = (jax.tree.leaves(x, is_whole) for x in (before, after))
   parts = list(map(back, olds, news))

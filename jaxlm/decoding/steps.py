@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm import layers as tl
+from jaxlm.core import passes
 from jaxlm.decoding import sampling
-from jaxlm.layers import frame
-from jaxlm.layers.output_layer import is_serial, replace_head
 from jaxlm.shapes import Tree
+from jaxlm.transforms.output_layer import is_serial, replace_head
 
 # From a state and [batch, 1] tokens to [batch, vocab] logits and a new state.
 Feed = Callable[[Tree, Array], tuple[Array, Tree]]
@@ -25,11 +25,11 @@ def run_model(
   source: Array | None,
   context: tl.Context,
 ) -> tuple[Array, Tree, Any]:
-  """Gives the logits, new state and notes of a one- or two-input model."""
+  """Gives the logits, new state and aux of a one- or two-input model."""
   inputs = tokens if source is None else (source, tokens)
-  outputs, state, notes = model.apply(inputs, weights, state, context=context)
+  outputs, state, aux = model.apply(inputs, weights, state, context=context)
   logits = outputs[0] if model.n_out > 1 else outputs
-  return logits.astype(jnp.float32), state, notes
+  return logits.astype(jnp.float32), state, aux
 
 
 def prefill(
@@ -46,19 +46,19 @@ def prefill(
   # The output layer, which may be most of the work, runs after the cut.
   whole = model if is_serial(model) else tl.Serial(model)
   short = replace_head(whole, lambda head: [cut, head])
-  with frame.scratch():
+  with passes.scratch():
     model.weights, model.state = weights, state
-    logits, short.state, notes = run_model(
+    logits, short.state, aux = run_model(
       short, short.weights, short.state, tokens, source, context
     )
-    return logits[:, 0], model.state, notes
+    return logits[:, 0], model.state, aux
 
 
 def feeder(
   model: tl.Layer, weights: Tree, source: Array | None, context: tl.Context
 ) -> Feed:
   def feed(state: Tree, token: Array) -> tuple[Array, Tree]:
-    # Finished rows run on. Nothing reads them, so their notes do not matter.
+    # Finished rows run on. Nothing reads them, so their aux do not matter.
     logits, state, _ = run_model(model, weights, state, token, source, context)
     return logits[:, 0], state
 

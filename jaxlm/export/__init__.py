@@ -4,7 +4,7 @@ import os
 
 from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
-from jaxlm.export import huggingface, stablehlo, tensorflow, tokenizer
+from jaxlm.export import stablehlo, tensorflow, tokenizer, transformers_folder
 from jaxlm.export.sampler import Sampler
 from jaxlm.export.tensorflow import to_tensorflow
 from jaxlm.language_model import LanguageModel
@@ -35,7 +35,7 @@ def save(
     raise ValueError("max_len is for samplers; 'hf' keeps the model's own.")
   with saved.new_folder(path) as folder:
     if format == 'hf':
-      huggingface.write(lm, folder)
+      transformers_folder.write(lm, folder)
       return
     _SAMPLERS[format](Sampler(lm, max_len), folder)
     tokenizer.write(lm.tokenizer, folder)

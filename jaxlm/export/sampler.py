@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array
 
 from jaxlm import layers as tl
+from jaxlm.core import passes, tree
 from jaxlm.decoding import checks, sampling, session, steps
 from jaxlm.language_model import LanguageModel
-from jaxlm.layers import frame, tree
 from jaxlm.shapes import Tree
 
 PLATFORMS = ('cpu', 'cuda', 'tpu')
@@ -100,7 +100,7 @@ class Sampler:
     repetition_penalty: Array,
   ) -> Array:
     lm, size = self._lm, self.max_len
-    with frame.scratch():
+    with passes.scratch():
       tree.assign(self._model, 'weights', weights)
       nested = self._model.weights
     settings = sampling.Sampling(repetition_penalty, temperature, top_k, top_p)
@@ -158,7 +158,7 @@ class Sampler:
     def read(start: Any, past: Any, row: Array, n: Array, source: Any) -> Any:
       logits, state, fits = past
       valid = (start + jnp.arange(chunk) <= n)[None]
-      new_logits, new_state, notes = steps.prefill(
+      new_logits, new_state, aux = steps.prefill(
         self._model,
         weights,
         state,
@@ -170,7 +170,7 @@ class Sampler:
         keep: Any = functools.partial(jnp.where, start > n)
         new_logits = keep(logits, new_logits)
         new_state = new_state if pads else jax.tree.map(keep, state, new_state)
-      return new_logits[0], new_state, fits & notes.hold()
+      return new_logits[0], new_state, fits & aux.hold()
 
     def read_all(start: Any, past: Any, axis: int | None = 0) -> Any:
       each = jax.vmap(read, (None, axis, 0, 0, 0))

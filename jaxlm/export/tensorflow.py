@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxlm import extras
 from jaxlm import layers as tl
+from jaxlm.core import tree
 from jaxlm.export import sampler
-from jaxlm.layers import tree
 from jaxlm.shapes import Tree
 
 # The inputs of `serving_default`; `serving_full` has all of sampler.INPUTS.
@@ -103,7 +103,9 @@ def to_tensorflow(layer: tl.Layer, by_row: bool = False) -> Any:
       size open. A layer that has state or mixes rows is refused.
   """
   for _, each in tree.walk(layer):
-    is_empty = not (each.slot.initialised or jax.tree.leaves(each.weights))
+    is_empty = not (
+      each.own_variables.initialised or jax.tree.leaves(each.weights)
+    )
     if each._has_own_init and is_empty:
       raise ValueError(f'{each.name} has no weights yet; call its init first.')
   if by_row and (

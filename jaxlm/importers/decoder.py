@@ -12,8 +12,8 @@ import numpy as np
 from jaxlm import config
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, Stored
+from jaxlm.core import binding
 from jaxlm.importers.source import Source
-from jaxlm.layers import files
 from jaxlm.shapes import ShapeDtype
 
 Shape = tuple[int, ...]
@@ -151,7 +151,7 @@ class Decoder:
         f'{path} has too few tensors for {self.n_layers} blocks.'
       )
     table = layout.table(self)
-    files.require_names(tensors, table, path)
+    binding.require_names(tensors, table, path)
     weights = {}
     for name, places in table.items():
       found, flips = tensors[name], layout.flips(places[0])
@@ -199,7 +199,7 @@ def head_width(d_model: int, n_heads: int | None, path: pathlib.Path) -> int:
 
 def matrix_shape(tensors: Tensors, name: str, path: pathlib.Path) -> Shape:
   """The shape of a matrix from which a format's sizes are taken."""
-  files.require_names(tensors.keys() & {name}, [name], path)
+  binding.require_names(tensors.keys() & {name}, [name], path)
   if len(shape := tensors[name].shape) != 2 or not all(shape):
     raise ValueError(f'{name} has shape {shape} in {path}; it is a matrix.')
   return shape

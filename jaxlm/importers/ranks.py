@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlm.checkpoints import Stored, torch_file
+from jaxlm.core import binding
 from jaxlm.importers.decoder import Decoder, Tensors, matrix_shape
-from jaxlm.layers import files
 from jaxlm.shapes import ShapeDtype
 
 # Later versions' names, and CPM's for them.
@@ -115,7 +115,7 @@ def _tensors(contents: Any, path: pathlib.Path) -> Tensors:
 def _require_alike(
   tensors: Tensors, first: Tensors, path: pathlib.Path
 ) -> None:
-  files.require_names(tensors, first, path)
+  binding.require_names(tensors, first, path)
   for name, tensor in tensors.items():
     own, like = (ShapeDtype(t.shape, t.dtype) for t in (tensor, first[name]))
     if own != like:

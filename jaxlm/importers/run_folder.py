@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from jaxlm import config, tokenizers
 from jaxlm.checkpoints import runs, saved
+from jaxlm.core import binding
 from jaxlm.importers.source import Source, trained_length
-from jaxlm.layers import files
 
 
 def find(
@@ -61,7 +61,7 @@ def write(
   with saved.new_folder(path) as folder:
     settings = source.model_settings(imports, bindings)
     model = source.model_fn(imports, bindings)(mode='eval')
-    files.load(model, source.weights(imports), 'the source')
+    binding.load(model, source.weights(imports), 'the source')
     run = runs.Run(folder)
     run.write_manifest(
       converted=True,

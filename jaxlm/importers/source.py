@@ -10,7 +10,7 @@ import gin
 from jaxlm import config, models  # noqa: F401  (Stored configs name them.)
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, runs
-from jaxlm.layers import settings as layer_settings
+from jaxlm.core import settings as layer_settings
 from jaxlm.tokenizers import Tokenizer
 
 

@@ -21,7 +21,7 @@ class Int8(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def quantise(weight: Array, inputs: tuple[int, ...]) -> Int8:
+def quantize(weight: Array, inputs: tuple[int, ...]) -> Int8:
   """`inputs` are the axes that a product sums over."""
   rows = jnp.moveaxis(weight, inputs, range(-len(inputs), 0))
   rows = jax.lax.collapse(rows, weight.ndim - len(inputs)).astype(jnp.float32)

@@ -1,6 +1,18 @@
 """Layers, under Trax's names: `from jaxlm import layers as tl`."""
 
 from jaxlm import aliases
+from jaxlm.core.choices import choose
+from jaxlm.core.context import Context
+from jaxlm.core.errors import LayerError
+from jaxlm.core.layer import (
+  EMPTY_STATE,
+  EMPTY_WEIGHTS,
+  GET_STATE_FROM_CACHE,
+  GET_WEIGHTS_FROM_CACHE,
+  Layer,
+)
+from jaxlm.core.placement import on_accelerator, on_cpu, place
+from jaxlm.core.tree import max_len, n_weights, named
 from jaxlm.layers.activations import (
   Elu,
   Exp,
@@ -19,7 +31,12 @@ from jaxlm.layers.activations import (
   Swish,
   Tanh,
 )
-from jaxlm.layers.attention import (
+from jaxlm.layers.attention.efficient import (
+  EncDecAttention,
+  LSHSelfAttention,
+  SelfAttention,
+)
+from jaxlm.layers.attention.multi_head import (
   Attention,
   AttentionQKV,
   CausalAttention,
@@ -28,42 +45,14 @@ from jaxlm.layers.attention import (
   PaddingMask,
   PureAttention,
 )
-from jaxlm.layers.base import (
-  EMPTY_STATE,
-  EMPTY_WEIGHTS,
-  GET_STATE_FROM_CACHE,
-  GET_WEIGHTS_FROM_CACHE,
-  Layer,
+from jaxlm.layers.attention.pure_lsh import (
+  MergeHeads,
+  MixedLSHSelfAttention,
+  PureLSHSelfAttention,
+  PureLSHSelfAttentionWrapper,
+  SplitIntoHeads,
 )
-from jaxlm.layers.byte_groups import ByteGroupAccuracy, ByteGroupLoss
-from jaxlm.layers.choices import choose
-from jaxlm.layers.chunks import Chunk, ChunkPositions
-from jaxlm.layers.combinators import (
-  Add,
-  Branch,
-  Concatenate,
-  Drop,
-  Dup,
-  Fn,
-  Gate,
-  Multiply,
-  Parallel,
-  PureLayer,
-  Residual,
-  Select,
-  Serial,
-  Split,
-  SubtractTop,
-  Swap,
-)
-from jaxlm.layers.context import Context
-from jaxlm.layers.convolution import (
-  CausalConv,
-  CausalDepthwiseConv,
-  Conv,
-  Conv1d,
-)
-from jaxlm.layers.core import (
+from jaxlm.layers.basic import (
   ArgMax,
   Dense,
   Dropout,
@@ -86,12 +75,31 @@ from jaxlm.layers.core import (
   one_hot,
   to_list,
 )
-from jaxlm.layers.efficient_attention import (
-  EncDecAttention,
-  LSHSelfAttention,
-  SelfAttention,
+from jaxlm.layers.chunks import Chunk, ChunkPositions
+from jaxlm.layers.combinators import (
+  Add,
+  Branch,
+  Concatenate,
+  Drop,
+  Dup,
+  Fn,
+  Gate,
+  Multiply,
+  Parallel,
+  PureLayer,
+  Residual,
+  Select,
+  Serial,
+  Split,
+  SubtractTop,
+  Swap,
 )
-from jaxlm.layers.errors import LayerError
+from jaxlm.layers.convolution import (
+  CausalConv,
+  CausalDepthwiseConv,
+  Conv,
+  Conv1d,
+)
 from jaxlm.layers.feed_forward import FeedForward
 from jaxlm.layers.flax import Flax
 from jaxlm.layers.initializers import (
@@ -107,7 +115,11 @@ from jaxlm.layers.initializers import (
   RandomUniformInitializer,
   ScaledInitializer,
 )
-from jaxlm.layers.metrics import (
+from jaxlm.layers.losses.byte_group_metrics import (
+  ByteGroupAccuracy,
+  ByteGroupLoss,
+)
+from jaxlm.layers.losses.metrics import (
   Accuracy,
   BinaryCrossEntropy,
   BinaryCrossEntropyLoss,
@@ -126,22 +138,21 @@ from jaxlm.layers.metrics import (
   WeightedSum,
 )
 from jaxlm.layers.normalization import BatchNorm, LayerNorm, RMSNorm
-from jaxlm.layers.placing import on_accelerator, on_cpu, place
-from jaxlm.layers.positions import (
+from jaxlm.layers.positions.encodings import (
   AxialPositionalEncoding,
   FixedBasePositionalEncoding,
   PositionalEncoding,
   SinCosPositionalEncoding,
   SinusoidalPositions,
 )
-from jaxlm.layers.pure_lsh import (
-  MergeHeads,
-  MixedLSHSelfAttention,
-  PureLSHSelfAttention,
-  PureLSHSelfAttentionWrapper,
-  SplitIntoHeads,
+from jaxlm.layers.positions.rotary import (
+  DynamicScaling,
+  LinearScaling,
+  Llama3Scaling,
+  Rotary,
+  YarnScaling,
 )
-from jaxlm.layers.recurrent import (
+from jaxlm.layers.recurrent.cells import (
   GRU,
   LSTM,
   SRU,
@@ -150,27 +161,20 @@ from jaxlm.layers.recurrent import (
   Recurrent,
   Scan,
 )
-from jaxlm.layers.reversal import ReversibleLayer
-from jaxlm.layers.reversible import (
+from jaxlm.layers.reversible.residuals import (
   ReversibleConcatenatePair,
   ReversibleHalfResidual,
   ReversibleSelect,
   ReversibleSerial,
   ReversibleSwap,
 )
-from jaxlm.layers.rotary import (
-  DynamicScaling,
-  LinearScaling,
-  Llama3Scaling,
-  Rotary,
-  YarnScaling,
-)
+from jaxlm.layers.reversible.reversal import ReversibleLayer
 from jaxlm.layers.shift import Shifted, ShiftRight
-from jaxlm.layers.sparse_attention import (
+from jaxlm.layers.sparse.sparse_attention import (
   ModularCausalAttention,
   MultiplicativeConvCausalAttention,
 )
-from jaxlm.layers.sparse_dense import (
+from jaxlm.layers.sparse.sparse_dense import (
   EinsumDense,
   FactoredDense,
   LocallyConnectedDense,
@@ -178,8 +182,7 @@ from jaxlm.layers.sparse_dense import (
   LowRankDense,
   SparseDenseWithOptions,
 )
-from jaxlm.layers.sparse_feed_forward import BlockSparseFF, SparseFF
-from jaxlm.layers.tree import max_len, n_weights, named
+from jaxlm.layers.sparse.sparse_feed_forward import BlockSparseFF, SparseFF
 from jaxlm.layers.wrappers import Accelerate, Cache
 
 aliases.add(

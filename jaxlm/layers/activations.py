@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.layers.base import Layer
+from jaxlm.core.layer import Layer
 from jaxlm.layers.combinators import PureLayer
 
 

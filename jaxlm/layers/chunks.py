@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.layers import detached, frame, means, tree
-from jaxlm.layers.base import Layer
+from jaxlm.core import lifting, passes, tree
+from jaxlm.core.layer import Layer
+from jaxlm.layers.basic import Dropout
 from jaxlm.layers.combinators import Layers
 from jaxlm.layers.convolution import Conv
-from jaxlm.layers.core import Dropout
+from jaxlm.layers.losses import means
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree
 
@@ -17,13 +18,13 @@ class _InPieces(Wrapper):
   """Keeps the activations of only one piece of its inputs at a time."""
 
   def _in_pieces(self, inputs: Tree, axis: int, size: int) -> Tree:
-    layer, call = self.sublayer, frame.running()
+    layer, call = self.sublayer, passes.running()
     length = jax.tree.leaves(inputs)[0].shape[axis]
     taps, decodes = call.run.outputs, 'predict' in tree.modes(layer)
     only_whole = taps is not None and not call.run.keeps_chunks
-    if size >= length or frame.initialising() or decodes or only_whole:
+    if size >= length or passes.initialising() or decodes or only_whole:
       return layer(inputs)
-    run, weights = detached.Detached(layer, call.scope), layer.weights
+    run, weights = lifting.Lifted(layer, call.scope), layer.weights
     if taps is not None:
       run(inputs, weights, layer.state, call.key, self.context, None, taps)
 
@@ -31,7 +32,7 @@ class _InPieces(Wrapper):
     def step(state: Tree, piece: Tree) -> Tree:
       x, context, choices, key = piece
       result, choices = run(x, weights, state, key, context, choices)
-      return result.state, (result.outputs, result.notes, choices)
+      return result.state, (result.outputs, result.aux, choices)
 
     def scan(start: int, end: int, size: int) -> Tree:
       def cut(x: Array) -> Array:
@@ -55,18 +56,16 @@ class _InPieces(Wrapper):
     even = length - length % size
     results = [scan(0, even, size)]
     results += [scan(even, length, length - even)] if even < length else []
-    notes = jax.tree.map(
-      lambda *x: jnp.concatenate(x), *(r[1] for r in results)
-    )
+    aux = jax.tree.map(lambda *x: jnp.concatenate(x), *(r[1] for r in results))
     outputs, choices = jax.tree.map(join, *(r[::2] for r in results))
-    self.notes.absorb(notes)
-    detached.record(choices)
+    self.aux_outputs.absorb(aux)
+    lifting.record(choices)
     if all(y.ndim > 1 for y in jax.tree.leaves(results[0][0])):
       return outputs
     if layer.n_out != 1 or not means.is_mean(layer):
       raise ValueError(f'In chunks, {means.REQUIREMENT}')
-    total = notes.totals[0].sum()
-    return (outputs * notes.totals[0]).sum() / jnp.where(total, total, 1)
+    total = aux.totals[0].sum()
+    return (outputs * aux.totals[0]).sum() / jnp.where(total, total, 1)
 
 
 class Chunk(_InPieces):

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxlm.config import configurable
-from jaxlm.layers.base import Layer
+from jaxlm.core.layer import Layer
 from jaxlm.shapes import Tree
 
 Layers = Layer | Sequence[Any] | None

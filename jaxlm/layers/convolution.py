@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
+from jaxlm.core.layer import Layer
 from jaxlm.layers import initializers as init
-from jaxlm.layers.base import Layer
-from jaxlm.layers.core import weight_dtype
+from jaxlm.layers.basic import weight_dtype
 from jaxlm.layers.flax import Leaf
 from jaxlm.layers.weighted import Weight
 from jaxlm.shapes import Tree

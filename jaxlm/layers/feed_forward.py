@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxlm.config import configurable
+from jaxlm.core.layer import Layer
 from jaxlm.layers import initializers as init
 from jaxlm.layers.activations import Relu
-from jaxlm.layers.base import Layer
+from jaxlm.layers.basic import Dense, Dropout
 from jaxlm.layers.combinators import Branch, Multiply, Serial
-from jaxlm.layers.core import Dense, Dropout
 
 
 @configurable

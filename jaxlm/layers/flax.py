@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from jaxlm import shapes
-from jaxlm.layers.base import Layer
+from jaxlm.core.layer import Layer
 from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.shapes import Tree
 

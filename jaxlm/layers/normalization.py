@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.layers.base import Layer
+from jaxlm.core.layer import Layer
 from jaxlm.layers.flax import Leaf
 from jaxlm.layers.initializers import ConstantInitializer
 from jaxlm.layers.weighted import Weight

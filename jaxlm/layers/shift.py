@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.layers import frame
-from jaxlm.layers.base import Layer
+from jaxlm.core import passes
+from jaxlm.core.layer import Layer
 from jaxlm.layers.combinators import Layers
 from jaxlm.layers.wrappers import Wrapper
 
@@ -33,7 +33,7 @@ class ShiftRight(Layer):
 
   def forward(self, x: Array) -> Array:
     if self.mode == 'predict' and not _is_past_the_shift(x):
-      frame.running().run.has_shifted |= self.n_positions > 0
+      passes.running().run.has_shifted |= self.n_positions > 0
       return x
     delayed, self.cache = self.context.lookback(x, self.n_positions, self.cache)
     return delayed[-1]
@@ -43,7 +43,7 @@ def _is_past_the_shift(x: Array) -> bool:
   """Whether `x` is an activation in a model that has shifted its inputs."""
   return jnp.issubdtype(x.dtype, jnp.floating) and any(
     run.has_shifted and not any(x is y for y in jax.tree.leaves(run.inputs))
-    for run in frame.running().run.and_outer()
+    for run in passes.running().run.and_outer()
   )
 
 
@@ -61,7 +61,7 @@ class Shifted(Wrapper):
   def forward(self, x: Array) -> Array:
     context = self.context
     if self.mode == 'predict':
-      frame.running().run.has_shifted = True
+      passes.running().run.has_shifted = True
       started = self.positions(x) > 0
       context = dataclasses.replace(context, valid=started)
       return context.mask(self.sublayer(x, context=context))

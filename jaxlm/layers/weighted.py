@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.layers.base import Layer
+from jaxlm.core.layer import Layer
 from jaxlm.layers.initializers import Initializer, draw
 from jaxlm.shapes import Tree
 from jaxlm.sharding import Axes

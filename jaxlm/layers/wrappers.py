@@ -6,10 +6,10 @@ import jax
 from jax import Array
 
 from jaxlm import sharding
-from jaxlm.layers import frame, tree
-from jaxlm.layers.base import Layer
+from jaxlm.core import passes, tree
+from jaxlm.core.context import Context
+from jaxlm.core.layer import Layer
 from jaxlm.layers.combinators import Layers, as_layer
-from jaxlm.layers.context import Context
 from jaxlm.shapes import Tree
 
 
@@ -43,7 +43,7 @@ class Cache(Wrapper):
       context = self.context.for_another_sequence()
       outputs = self.cache = self.sublayer(inputs, context=context)
     else:  # Later layers must get the same paths, and so keys, as on that call.
-      list(tree.walk(self.sublayer, frame.running().scope))
+      list(tree.walk(self.sublayer, passes.running().scope))
     return outputs
 
 
@@ -76,7 +76,7 @@ class Accelerate(Wrapper):
     use_cache: bool = False,
     context: Context | None = None,
   ) -> tuple[Tree, Tree]:
-    if frame.current() is not None:
+    if passes.current() is not None:
       return super().pure_fn(x, weights, state, rng, context=context)
     layer = self.sublayer
     if 'apply' not in layer.programs:
@@ -85,5 +85,5 @@ class Accelerate(Wrapper):
     x, context = sharding.shard_batch((x, context), mesh)
     rng = next((k for k in (rng, self._rng) if k is not None), layer._rng)
     result = layer.programs['apply'](x, weights, state, rng, context)
-    result.notes.enforce()
+    result.aux.enforce()
     return result.outputs, result.state

@@ -4,7 +4,7 @@ import functools
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
-from jaxlm.layers.core import divide
+from jaxlm.layers.basic import divide
 from jaxlm.models.decoder_lm import DecoderBlock
 from jaxlm.models.parts import depth
 

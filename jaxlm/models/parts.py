@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from jaxlm import layers as tl
-from jaxlm.layers import heads
-from jaxlm.layers.core import divide
+from jaxlm.layers.attention import heads
+from jaxlm.layers.basic import divide
 
 Factory = Callable[..., tl.Layer]
 AttentionTypes = Factory | Sequence[Factory]  # A list cycles over the blocks.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
-from jaxlm.layers.heads import head_size
+from jaxlm.layers.attention.heads import head_size
 from jaxlm.models import transformer
 from jaxlm.models.parts import (
   AttentionTypes,

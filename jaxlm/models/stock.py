@@ -5,7 +5,7 @@ import inspect
 from typing import Any, TypeVar
 
 from jaxlm import layers as tl
-from jaxlm.layers import tree
+from jaxlm.core import tree
 
 L = TypeVar('L', bound=tl.Layer)
 
@@ -26,7 +26,9 @@ def stock(model: L, *arguments: Any) -> L:
   """Marks a model as stock, unless one of its arguments makes other layers."""
   # A user's subclass of a part shows only in the layers that it made.
   if _is_stock(arguments) and tree.is_built_in(model):
-    model.stock_slots = [layer.slot for _, layer in tree.walk(model)]
+    model.stock_variables = [
+      layer.own_variables for _, layer in tree.walk(model)
+    ]
   return model
 
 

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
-from jaxlm.layers.heads import head_size
+from jaxlm.layers.attention.heads import head_size
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.models import reformer
 from jaxlm.models.parts import (

@@ -2,13 +2,8 @@
 
 from jaxlm import aliases
 from jaxlm.optimizers.adafactor import Adafactor
-from jaxlm.optimizers.base import Chain, Optax, Optimizer
-from jaxlm.optimizers.blocks import (
-  extract_reversible_blocks,
-  init_reversible_blocks,
-)
 from jaxlm.optimizers.muon import Muon
-from jaxlm.optimizers.reversible import ReversibleSerialTrainer
+from jaxlm.optimizers.optimizer import Chain, Optax, Optimizer
 from jaxlm.optimizers.sm3 import SM3, MomentumType
 from jaxlm.optimizers.standard import (
   SGD,
@@ -18,7 +13,12 @@ from jaxlm.optimizers.standard import (
   Momentum,
   RMSProp,
 )
-from jaxlm.optimizers.trainer import Trainer
+from jaxlm.optimizers.trainers.blocks import (
+  extract_reversible_blocks,
+  init_reversible_blocks,
+)
+from jaxlm.optimizers.trainers.layerwise import ReversibleSerialTrainer
+from jaxlm.optimizers.trainers.whole_model import Trainer
 
 aliases.add(
   __name__,

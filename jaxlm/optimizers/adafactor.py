@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.optimizers.base import Chain, Params, per_tensor
+from jaxlm.optimizers.optimizer import Chain, Params, per_tensor
 
 
 def _scale_by_second_moments(

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.kernels import hardware, precision
-from jaxlm.optimizers.base import Chain
+from jaxlm.optimizers.optimizer import Chain
 from jaxlm.shapes import Tree
 
 _HEADED = r'(Self|EncDec)Attention(_\d+)?\.(q|k|v|output)\b'

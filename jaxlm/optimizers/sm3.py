@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.optimizers.base import Chain, per_tensor
+from jaxlm.optimizers.optimizer import Chain, per_tensor
 
 Sketch = list[Array]  # For each axis, the largest accumulator at each index.
 

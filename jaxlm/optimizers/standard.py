@@ -9,7 +9,7 @@ from jax import Array
 from optax import GradientTransformation
 
 from jaxlm.config import configurable
-from jaxlm.optimizers.base import Chain
+from jaxlm.optimizers.optimizer import Chain
 
 
 @configurable

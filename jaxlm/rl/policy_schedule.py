@@ -170,10 +170,8 @@ class PolicySchedule:
       return {control.name: control.start for control in self._controls}
     # Each length is met once, and one program compiles sooner than its parts.
     net, inputs = self.net, self._inputs(observations)
-    (log_probs, _), _, notes = jax.jit(net.apply)(
-      inputs, net.weights, net.state
-    )
-    notes.enforce()
+    (log_probs, _), _, aux = jax.jit(net.apply)(inputs, net.weights, net.state)
+    aux.enforce()
     last = np.asarray(log_probs[0, -1])
     noise = np.random.default_rng([self._seed, n]).gumbel(size=last.shape)
     values, choices = {}, (last + self._temperature * noise).argmax(-1)

@@ -7,8 +7,8 @@ import jax
 
 from jaxlm import decoding
 from jaxlm import layers as tl
+from jaxlm.core import modes
 from jaxlm.decoding.lengths import Lengths
-from jaxlm.layers import modes
 from jaxlm.shapes import ShapeDtype
 from jaxlm.tokenizers import Tokenizer
 

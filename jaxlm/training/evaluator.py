@@ -9,15 +9,16 @@ from jax.sharding import Mesh
 
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
+from jaxlm.core import passes, tree
 from jaxlm.kernels import hardware
-from jaxlm.layers import frame, repeating, tree
-from jaxlm.layers.means import is_mean
-from jaxlm.layers.output_layer import replace_head
-from jaxlm.layers.scanned import Scanned
-from jaxlm.optimizers import blocks
-from jaxlm.optimizers.steps import unpack
+from jaxlm.layers.losses.means import is_mean
+from jaxlm.optimizers.trainers import blocks
+from jaxlm.optimizers.trainers.base_trainer import unpack
 from jaxlm.shapes import Tree
 from jaxlm.training.tasks import EvalTask
+from jaxlm.transforms import repeating
+from jaxlm.transforms.output_layer import replace_head
+from jaxlm.transforms.scanned import Scanned
 
 
 class Evaluator:
@@ -70,19 +71,19 @@ class Evaluator:
     def apply(layer: tl.Layer, x: Tree) -> Any:
       return layer.apply(x, layer.weights, layer.state, rng, context)
 
-    with frame.scratch():
+    with passes.scratch():
       for layer, own in zip(self._holders, values, strict=True):
         layer.weights, layer.state = own
       for loop in tree.find(self._trunk, Scanned):
         loop.collect()
-      stack, _, notes = apply(self._trunk, batch)
+      stack, _, aux = apply(self._trunk, batch)
       readings = []
       for metric in self._metrics:
         outputs, _, more = apply(metric, stack)
         total = more.totals[0] if len(more.totals) == 1 else 1.0
         readings.append((jax.tree.leaves(outputs)[0].mean(), total))
-        notes.absorb(more)
-    return jax.numpy.array(readings), notes
+        aux.absorb(more)
+    return jax.numpy.array(readings), aux
 
   def _parts(self, batch: Tree) -> list[Tree]:
     n, rows = self._n_parts, len(jax.tree.leaves(batch)[0])
@@ -102,8 +103,8 @@ class Evaluator:
     ]
     if not results:
       return []
-    for _, notes in itertools.chain(*results):
-      notes.enforce()
+    for _, aux in itertools.chain(*results):
+      aux.enforce()
     readings = np.array([_pooled([r for r, _ in parts]) for parts in results])
     if not self._task.restarts:
       readings[..., 1] = 1

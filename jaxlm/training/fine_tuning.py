@@ -14,7 +14,7 @@ from jaxlm import config, data, hosts, importers, tokenizers
 from jaxlm import layers as tl
 from jaxlm.checkpoints.runs import Run
 from jaxlm.training import unused
-from jaxlm.training.reporter import say
+from jaxlm.training.run.reporter import say
 
 _TOKENIZER = 'jaxlm.data.text_inputs.tokenizer'
 

@@ -12,22 +12,27 @@ import numpy as np
 
 from jaxlm import costs, hosts, optimizers, shapes, sharding, verification
 from jaxlm import layers as tl
+from jaxlm.core import modes, passes, placement, tree
 from jaxlm.importers.source import trained_length
 from jaxlm.kernels import precision
-from jaxlm.layers import frame, modes, placing, repeating, tree
 from jaxlm.layers.combinators import as_stack
-from jaxlm.optimizers import blocks
-from jaxlm.optimizers.steps import BaseTrainer, Outcome, make_context
+from jaxlm.optimizers.trainers import blocks
+from jaxlm.optimizers.trainers.base_trainer import (
+  BaseTrainer,
+  Outcome,
+  make_context,
+)
 from jaxlm.shapes import Tree
-from jaxlm.training import interrupts, resuming
 from jaxlm.training.callbacks import TrainingStepCallback
 from jaxlm.training.evaluator import Evaluator
-from jaxlm.training.experiment import Experiment
-from jaxlm.training.folder import Folder
 from jaxlm.training.history import History
-from jaxlm.training.meter import Meter
-from jaxlm.training.reporter import Reporter, say
+from jaxlm.training.run import interrupts, resuming
+from jaxlm.training.run.experiment import Experiment
+from jaxlm.training.run.folder import Folder
+from jaxlm.training.run.meter import Meter
+from jaxlm.training.run.reporter import Reporter, say
 from jaxlm.training.tasks import EvalTask, TrainTask
+from jaxlm.transforms import repeating
 
 Predicate = Callable[[int], bool]
 
@@ -346,7 +351,7 @@ class Loop:
     with self._opened(self.step):
       # What is read in a scratch pass needs no copy before the next step.
       is_seen = is_idle or self._callbacks
-      with contextlib.nullcontext() if is_seen else frame.scratch():
+      with contextlib.nullcontext() if is_seen else passes.scratch():
         self._share_weights()
         held = [evaluator.values() for evaluator in self._evaluators]
       for task, evaluator, own in zip(
@@ -467,7 +472,7 @@ class Loop:
 
 def holding_weights(on_host: bool) -> Callable[[], Any]:
   """Gives the context in which to draw or to load weights."""
-  return placing.drawing_on_cpu if on_host else contextlib.nullcontext
+  return placement.drawing_on_cpu if on_host else contextlib.nullcontext
 
 
 def _trainer(

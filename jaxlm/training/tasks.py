@@ -13,7 +13,7 @@ import numpy as np
 from jaxlm import layers as tl
 from jaxlm.config import configurable
 from jaxlm.layers.combinators import Layers, as_layer
-from jaxlm.optimizers.base import as_optimizer
+from jaxlm.optimizers.optimizer import as_optimizer
 from jaxlm.shapes import Tree
 
 

@@ -22,16 +22,18 @@ from jaxlm import (
 from jaxlm import layers as tl
 from jaxlm.checkpoints import runs
 from jaxlm.config import configurable
+from jaxlm.core import binding, tree
 from jaxlm.decoding.checks import has_start_token
-from jaxlm.layers import files, repeating, tree
-from jaxlm.optimizers.base import as_optimizer
+from jaxlm.optimizers.optimizer import as_optimizer
 from jaxlm.shapes import Tree
-from jaxlm.training import fine_tuning, lr_schedules, resuming, unused
+from jaxlm.training import fine_tuning, lr_schedules, unused
 from jaxlm.training.callbacks import Histograms, Profile, Samples
-from jaxlm.training.experiment import Experiment
 from jaxlm.training.loop import Loop, holding_weights
-from jaxlm.training.reporter import say
+from jaxlm.training.run import resuming
+from jaxlm.training.run.experiment import Experiment
+from jaxlm.training.run.reporter import say
 from jaxlm.training.tasks import EvalTask, TrainTask
+from jaxlm.transforms import repeating
 
 
 class NamedStream(NamedTuple):
@@ -171,7 +173,7 @@ def train(
     places = None if use_memory_efficient_trainer else mesh
     saved = source.weights(config.imported(gin.config_str()))
     with holding_weights(use_memory_efficient_trainer)():
-      files.load(train_model, saved, str(init_checkpoint), True, mesh=places)
+      binding.load(train_model, saved, str(init_checkpoint), True, mesh=places)
       return fine_tuning.fingerprint(train_model)
 
   first_weights = None
@@ -319,7 +321,7 @@ def scored(model: tl.Layer, metric: Any) -> tl.Layer:
     return metric
   layer = tl.Serial(tl.Parallel(None, None, _SkipFirst()), metric)
   if metric.pointwise:
-    layer.stock_slots = [each.slot for _, each in tree.walk(layer)]
+    layer.stock_variables = [each.own_variables for _, each in tree.walk(layer)]
   return layer
 
 

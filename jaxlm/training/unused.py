@@ -8,7 +8,7 @@ import gin
 
 from jaxlm import config
 from jaxlm.checkpoints.runs import Run
-from jaxlm.training.reporter import say
+from jaxlm.training.run.reporter import say
 from jaxlm.training.tasks import TrainTask
 
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
+from jaxlm.core import modes, printing, tree
 from jaxlm.data import Packed
-from jaxlm.layers import modes, printing, tree
 from jaxlm.shapes import Tree
 from jaxlm.verification import comparing, shortening
 from jaxlm.verification.comparing import Tolerance
@@ -181,8 +181,8 @@ def require_additive(model: tl.Layer, loss: tl.Layer, batch: Tree) -> None:
 
   @_jit
   def summed(rows: Tree, weights: Tree, state: Tree) -> jax.Array:
-    outputs, _, notes = whole.apply(rows, weights, state)
-    return jax.tree.leaves(outputs)[0] * notes.totals[0]
+    outputs, _, aux = whole.apply(rows, weights, state)
+    return jax.tree.leaves(outputs)[0] * aux.totals[0]
 
   try:
     a, b, c, d = hosts.fetch(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlm import layers as tl
-from jaxlm.layers import printing, tree
+from jaxlm.core import printing, tree
 from jaxlm.verification.running import CHOICE, Outputs, Runner
 
 # From whether every layer is recorded to the expected and the actual outputs.

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxlm import hosts, sharding
 from jaxlm import layers as tl
+from jaxlm.core import passes, tree
+from jaxlm.core.lifting import Lifted
 from jaxlm.kernels import hardware
-from jaxlm.layers import frame, tree
-from jaxlm.layers.detached import Detached
 from jaxlm.shapes import Tree
 
 # Arrays by their layer's path, in the order of computation; '' is the model.
@@ -60,13 +60,13 @@ class Runner:
   def _apply(self, every_layer: bool, *args: Any) -> Any:
     taps: dict[str, Tree] = {}
     inputs, weights, state, context = args
-    (y, state, notes), choices = Detached(self.model, frame.Scope())(
+    (y, state, aux), choices = Lifted(self.model, passes.Scope())(
       inputs, weights, state, None, context, None, taps if every_layer else None
     )
     kept = self._comparable(taps) | {'': jax.tree.leaves(y)[:1]}
     made = {f'{CHOICE}{key}': list(choice) for key, choice in choices.items()}
     self._order = list(kept)
-    return kept, made, state, notes
+    return kept, made, state, aux
 
   def _comparable(self, taps: dict[str, Tree]) -> dict[str, Tree]:
     """Leaves out what has yet to be shifted, which differs between modes."""
@@ -94,9 +94,9 @@ class Runner:
     )
     state = self.model.state if state is None else state
     self._last_arguments = every_layer, inputs, self._weights, state, own
-    outputs, choices, state, notes = self._program(*self._last_arguments)
-    outputs, choices, notes = hosts.fetch((outputs, choices, notes))
-    notes.enforce()
+    outputs, choices, state, aux = self._program(*self._last_arguments)
+    outputs, choices, aux = hosts.fetch((outputs, choices, aux))
+    aux.enforce()
     ordered = {path: outputs[path] for path in self._order if path in outputs}
     at_target = functools.partial(self._at_target, x.shape[1])
     return ordered | jax.tree.map(at_target, choices), state

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from jaxlm import layers as tl
-from jaxlm.layers import frame, likeness, tree
+from jaxlm.core import passes, tree
 from jaxlm.layers.wrappers import Wrapper
+from jaxlm.transforms import likeness
 
 _MAX_VARIANTS = 3  # Of blocks that have the same layers, but other settings.
 
@@ -36,7 +37,7 @@ def repeats(model: tl.Layer) -> set[str]:
       variants.append(layer)
     return path in found
 
-  _prune(model, frame.Scope(), is_repeat)
+  _prune(model, passes.Scope(), is_repeat)
   return found
 
 
@@ -46,12 +47,12 @@ def without(model: tl.Layer, paths: Collection[str]) -> tl.Layer:
   It shares the other layers, and so their weights.
   """
   return _prune(
-    model, frame.Scope(), lambda p, x: p in paths or type(x) is tl.Dropout
+    model, passes.Scope(), lambda p, x: p in paths or type(x) is tl.Dropout
   )
 
 
 def _prune(
-  layer: tl.Layer, scope: frame.Scope, drops: Callable[[str, tl.Layer], bool]
+  layer: tl.Layer, scope: passes.Scope, drops: Callable[[str, tl.Layer], bool]
 ) -> tl.Layer:
   in_turn = type(layer).forward in (
     tl.Serial.forward,

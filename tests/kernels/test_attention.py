@@ -15,9 +15,9 @@ from support.training import LOSS
 
 from jaxlm import costs, data, models, optimizers, sharding
 from jaxlm import layers as tl
-from jaxlm.kernels import attention, dense_attention, splash_attention
-from jaxlm.kernels.kv_cache import KVCache
-from jaxlm.kernels.masks import CausalMask, Dropout
+from jaxlm.kernels.attention import dense_attention, dispatch, splash_attention
+from jaxlm.kernels.attention.masks import CausalMask, Dropout
+from jaxlm.layers.attention.kv_cache import KVCache
 
 pytestmark = pytest.mark.accelerator
 
@@ -92,13 +92,13 @@ def check(kernel, args, tolerance=1e-5, **options):
   ],
 )
 def test_causal_kernel_and_its_gradients(batch, length, options):
-  check(attention.attend_causally, qkv(batch, length), **options)
+  check(dispatch.attend_causally, qkv(batch, length), **options)
 
 
 def test_blockwise_memory_is_linear_in_length():
   def scratch(length):
     def loss(*args):
-      return attention.attend_causally(*args, kernel='blockwise').sum()
+      return dispatch.attend_causally(*args, kernel='blockwise').sum()
 
     step = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*qkv(1, length))
     return step.compile().memory_analysis().temp_size_in_bytes
@@ -126,8 +126,8 @@ def test_a_kernel_on_a_mesh_needs_only_its_own_rows(mesh, n_kv_heads):
   args = [
     jax.device_put(x, sharding.head_sharding(mesh, x.shape)) for x in args
   ]
-  check(attention.attend_causally, args, packed=True, rate=0.2)
-  program = jax.jit(attention.attend_causally).lower(*args).compile().as_text()
+  check(dispatch.attend_causally, args, packed=True, rate=0.2)
+  program = jax.jit(dispatch.attend_causally).lower(*args).compile().as_text()
   assert not re.search('all-|collective-', program)
 
 
@@ -230,8 +230,8 @@ def narrow(arrays):
 def test_bfloat16_takes_cudnn_on_an_nvidia_gpu(
   length, window, cudnn_calls, caplog
 ):
-  check(attention.attend_causally, narrow(qkv(2, length)), 0.04, window=window)
-  attention.attend_causally(*qkv(2, 64))
+  check(dispatch.attend_causally, narrow(qkv(2, length)), 0.04, window=window)
+  dispatch.attend_causally(*qkv(2, 64))
   assert cudnn_calls == ['cudnn']
   assert caplog.messages == [
     'Attention kernel: cudnn (on a GPU).',
@@ -243,7 +243,7 @@ def test_bfloat16_takes_cudnn_on_an_nvidia_gpu(
   'options', [dict(packed=True), dict(rate=0.2), dict(packed=True, rate=0.2)]
 )
 def test_cudnn_under_a_mask(options, cudnn_calls):
-  kernel = functools.partial(attention.attend_causally, kernel='cudnn')
+  kernel = functools.partial(dispatch.attend_causally, kernel='cudnn')
   check(kernel, narrow(qkv(2, 63)), 0.04, **options)
   assert cudnn_calls
 
@@ -255,7 +255,7 @@ def test_shapes_alone_decide_whether_cudnn_gets_a_mask(
   shape, kernel, cudnn_calls, caplog
 ):
   def attend(q, numbers):
-    return attention.attend_causally(q, q, q, CausalMask(bounds=(numbers,) * 3))
+    return dispatch.attend_causally(q, q, q, CausalMask(bounds=(numbers,) * 3))
 
   batch, length = shape
   jax.eval_shape(
@@ -282,7 +282,7 @@ def test_forcing_a_kernel_that_cannot_run(device, kernel, options, message):
   x = jax.ShapeDtypeStruct(q.shape, q.dtype, sharding=sharding.replicated(mesh))
   mask, _ = case(q, k, **options)
   with pytest.raises(ValueError, match=f'cannot run: .*{message}'):
-    jax.jit(lambda x: attention.attend_causally(x, x, x, mask, kernel)).trace(x)
+    jax.jit(lambda x: dispatch.attend_causally(x, x, x, mask, kernel)).trace(x)
 
 
 @pytest.mark.parametrize(

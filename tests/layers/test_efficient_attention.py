@@ -19,10 +19,11 @@ from support.zoo import TINY
 
 from jaxlm import data, models, optimizers, shapes
 from jaxlm import layers as tl
-from jaxlm.kernels import banded_attention, bands
-from jaxlm.kernels.masks import Dropout
-from jaxlm.layers import frame, patterns
-from jaxlm.layers.detached import Detached
+from jaxlm.core import passes
+from jaxlm.core.lifting import Lifted
+from jaxlm.kernels.attention import banded_attention, bands
+from jaxlm.kernels.attention.masks import Dropout
+from jaxlm.layers.attention import patterns
 from jaxlm.supervised import lr_schedules, trainer_lib
 
 pytestmark = pytest.mark.accelerator
@@ -67,7 +68,7 @@ def chunk_rule(buckets, mask, size, before, after):
 
 
 def buckets_of(layer, x):
-  run = functools.partial(Detached(layer, frame.Scope()), context=tl.Context())
+  run = functools.partial(Lifted(layer, passes.Scope()), context=tl.Context())
   _, choices = jax.jit(run)(x, layer.weights, layer.state, None)
   return sum(
     np.asarray(c.winner) * 100**i for i, c in enumerate(choices.values())

@@ -15,7 +15,7 @@ from support.zoo import MODELS, decoder, lsh
 
 from jaxlm import layers as tl
 from jaxlm import optimizers
-from jaxlm.optimizers import blocks
+from jaxlm.optimizers.trainers import blocks
 from jaxlm.supervised import training
 from jaxlm.training.trainer_lib import scored
 

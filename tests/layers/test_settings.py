@@ -7,7 +7,7 @@ from support.arrays import assert_same
 
 from jaxlm import layers as tl
 from jaxlm import models, shapes
-from jaxlm.layers import modes
+from jaxlm.core import modes
 
 ONE_TOKEN = shapes.ShapeDtype((1, 1), 'int32')
 lm = functools.partial(models.DecoderLM, 11, 16, n_layers=1, n_heads=2)

@@ -16,7 +16,7 @@ from jaxlm import data, models, optimizers
 from jaxlm import layers as tl
 from jaxlm.byte_model import ByteModel
 from jaxlm.data import byte_groups
-from jaxlm.layers.byte_groups import to_bytes
+from jaxlm.layers.losses.byte_group_metrics import to_bytes
 
 GOLDEN = ROOT / 'testdata' / 'llaminate'
 CASE, IO = (

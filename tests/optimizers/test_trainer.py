@@ -102,7 +102,7 @@ def test_buffers_are_reused_unless_the_caller_has_seen_them(compilations):
   kept = t.model_with_loss.sublayers[0].weights, t.slots
   copies = jax.tree.map(np.array, kept)
   t.one_step(BATCH, KEY)
-  unseen = t.model_with_loss.sublayers[0].sublayers[1].slot.weights
+  unseen = t.model_with_loss.sublayers[0].sublayers[1].own_variables.weights
   compilations.clear()
   t.one_step(BATCH, KEY, 7, learning_rate=0.3)
   assert_same(kept, copies)

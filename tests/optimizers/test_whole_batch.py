@@ -10,8 +10,8 @@ from support.training import KEY, LOSS
 
 from jaxlm import layers as tl
 from jaxlm import optimizers
-from jaxlm.layers.means import is_mean
-from jaxlm.optimizers import blocks
+from jaxlm.layers.losses.means import is_mean
+from jaxlm.optimizers.trainers import blocks
 from jaxlm.supervised import training
 
 WEIGHTS = np.float32(np.arange(6) < np.array([[6], [1], [5], [2]]))

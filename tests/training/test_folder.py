@@ -19,7 +19,7 @@ from jaxlm import layers as tl
 from jaxlm import optimizers
 from jaxlm.checkpoints.runs import Run
 from jaxlm.supervised import training
-from jaxlm.training.experiment import Experiment
+from jaxlm.training.run.experiment import Experiment
 
 BATCH = floats(2, 3), floats(2, 1, seed=1), np.ones((2, 1), np.float32)
 

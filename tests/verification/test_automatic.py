@@ -17,8 +17,8 @@ from support.zoo import between_embedding_and_head, decoder
 import jaxlm
 from jaxlm import data, optimizers, verification
 from jaxlm import layers as tl
+from jaxlm.core import modes, tree
 from jaxlm.decoding import session
-from jaxlm.layers import modes, tree
 from jaxlm.supervised import decoding, trainer_lib
 from jaxlm.training import Loop, TrainTask
 from jaxlm.verification import running, shortening

@@ -1,0 +1,1 @@
+"""The layer protocol. `jaxlm.layers` has its public names."""

@@ -1,0 +1,112 @@
+"""What travels beside the data stack: validity, documents and precision."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Context:
+  """Describes the [batch, length] chunk that the layers are working on.
+
+  Attributes:
+    valid: False at padding, which may stand anywhere in a row. Outputs there
+      mean nothing, and the other outputs do not depend on it.
+    segments: Changes value where a packed row starts a new document.
+    dtype: The dtype of matrix products; None keeps that of their operands.
+    capacity: A promise to decode at most so many positions, which lets caches
+      be smaller than `max_len`.
+    kernel: For causal attention; by default the platform's.
+  """
+
+  valid: Array | np.ndarray | None = None
+  segments: Array | np.ndarray | None = None
+  dtype: Any = dataclasses.field(default=None, metadata={'static': True})
+  capacity: int | None = dataclasses.field(
+    default=None, metadata={'static': True}
+  )
+  kernel: str | None = dataclasses.field(
+    default=None, metadata={'static': True}
+  )
+
+  def for_another_sequence(self) -> 'Context':
+    return Context(dtype=self.dtype, kernel=self.kernel)
+
+  @property
+  def is_plain(self) -> bool:
+    """Whether every row is one unpadded document."""
+    return self.valid is None and self.segments is None
+
+  def mask(self, x: Array, fill: float = 0) -> Array:
+    """Replaces the padding of `x`, [batch, length, ...], with `fill`."""
+    return x if self.valid is None else _where(self.valid, x, fill)
+
+  def count(self, length: int) -> Any:
+    """The number of real tokens in each row, [batch, 1]."""
+    return length if self.valid is None else self.valid.sum(1, keepdims=True)
+
+  def indices(self, length: int) -> Array:
+    """Numbers each row's real tokens from 0, and its padding -1."""
+    return self.mask(self._preceding(length), -1)
+
+  def positions(self, length: int) -> Array:
+    """Numbers each document's real tokens from 0: [batch or 1, length]."""
+    preceding = self._preceding(length)
+    if self.segments is not None:
+      starts = self.segments != jnp.roll(self.segments, 1, axis=1)
+      preceding -= jax.lax.cummax(jnp.where(starts, preceding, 0), axis=1)
+    return self.mask(preceding)
+
+  def _preceding(self, length: int) -> Any:
+    if self.valid is None:
+      return np.arange(length, dtype=np.int32)[None]
+    return jnp.cumsum(self.valid, axis=1) - self.valid
+
+  def lookback(
+    self, x: Array, n: int, past: Array | None = None
+  ) -> tuple[list[Array], Array]:
+    """Delays `x` by 0 to `n` real tokens, with zeros before a document.
+
+    Args:
+      x: [batch, length, ...].
+      n: The longest delay.
+      past: The `n` tokens before `x`, as an earlier call returned them.
+
+    Returns:
+      The n + 1 delayed copies of `x`, and the `past` for the next chunk.
+    """
+    x = jnp.asarray(x)
+    batch, length, *features = x.shape
+    if past is None:
+      past = jnp.zeros((batch, n, *features), x.dtype)
+    line = jnp.concatenate([past, x], axis=1)
+    lags = range(n + 1)
+    if self.is_plain:
+      return [line[:, n - i : n - i + length] for i in lags], line[:, length:]
+
+    rows, slots = jnp.arange(batch)[:, None], n + self.indices(length)
+    line = line.at[rows, self.mask(slots, n + length)].set(x, mode='drop')
+    delayed = [line[rows, slots - lag] for lag in lags]
+    if self.segments is not None:
+      positions = self.positions(length)
+      delayed = [_where(positions >= i, delayed[i], 0) for i in lags]
+    return delayed, line[rows, self.count(length) + jnp.arange(n)]
+
+
+def _where(condition: Any, x: Array, fill: float) -> Array:
+  condition = jnp.expand_dims(condition, range(2, x.ndim))
+  return jnp.where(condition, x, jnp.asarray(fill, x.dtype))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PositionCounter:
+  """How many real tokens a decoding layer has seen, and how many it can."""
+
+  count: Array  # [batch, 1]
+  limit: int | None = dataclasses.field(metadata={'static': True})

@@ -1,0 +1,1 @@
+"""Attention on arrays: masks, a file for each kernel, and the choice of one."""

@@ -1,0 +1,66 @@
+"""Causal attention on an NVIDIA GPU, with cuDNN."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.kernels import hardware
+from jaxlm.kernels.attention import masks
+
+
+def obstacles(q: Array, v: Array, mask: masks.CausalMask) -> dict[str, Any]:
+  return {
+    'cuDNN needs an NVIDIA GPU': 'NVIDIA' not in hardware.device_kind(q),
+    'cuDNN needs bfloat16': q.dtype != jnp.bfloat16,
+    'cuDNN needs an Ampere or newer GPU': not hardware.has_bfloat16(),
+    'cuDNN needs a head size that is a multiple of 8, up to 128': (
+      q.shape[-1] % 8 or q.shape[-1] > 128
+    ),
+    'cuDNN needs values as wide as keys': q.shape[-1] != v.shape[-1],
+    'cuDNN needs more than one position': q.shape[2] == 1,
+  }
+
+
+def mask_bytes(q: Any, mask: masks.CausalMask) -> int:
+  """The size of the dense bias that cuDNN would be given, if any."""
+  batch, n_heads, length, _ = q.shape
+  copies = 2 * n_heads if mask.dropout else mask.bounds is not None
+  return copies * batch * length**2 * q.dtype.itemsize
+
+
+def attend(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:
+  # Its gradient takes only even lengths. No real query sees the padding.
+  length = q.shape[2]
+  q, k, v, dropout = jax.tree.map(
+    lambda x: masks.pad(x, 2), (q, k, v, mask.dropout)
+  )
+  if dropout is None and mask.bounds is None:
+    window = None if mask.window is None else (mask.window - 1, 0)
+    y = _cudnn(q, k, v, is_causal=True, local_window_size=window)
+    return y[:, :, :length]
+  bounds = [masks.pad(x, 2, -1) for x in mask.as_bounds(length)]
+  if dropout is None:
+    y = _cudnn(q, k, v, mask=masks.band(*bounds), is_causal=True)
+  else:
+    y = _with_dropout(q, k, v, bounds, dropout)
+  return y[:, :, :length]
+
+
+@jax.checkpoint  # Or every layer would keep its own mask for the backward pass.
+def _with_dropout(
+  q: Array, k: Array, v: Array, bounds: masks.Bounds, dropout: masks.Dropout
+) -> Array:
+  # A dropped pair still counts in the softmax, so it gets a twin of its key,
+  # whose value is zero.
+  visible, kept = masks.band(*bounds), dropout.keeps()
+  visible = jnp.concatenate([visible & kept, visible & ~kept], axis=3)
+  k, v = (jnp.concatenate(pair, axis=2) for pair in ((k, k), (v, 0 * v)))
+  return _cudnn(q, k, v, mask=visible) / (1 - dropout.rate)
+
+
+def _cudnn(*qkv: Array, **options: Any) -> Array:
+  return jax.nn.dot_product_attention(
+    *(x.swapaxes(1, 2) for x in qkv), implementation='cudnn', **options
+  ).swapaxes(1, 2)

@@ -1,0 +1,76 @@
+"""Causal attention, with the kernel chosen by platform."""
+
+import logging
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxlm import sharding
+from jaxlm.kernels import hardware
+from jaxlm.kernels.attention import (
+  blockwise_attention,
+  cudnn_attention,
+  masks,
+  splash_attention,
+)
+
+KERNELS: dict[str, Any] = {
+  'blockwise': blockwise_attention,
+  'cudnn': cudnn_attention,
+  'splash': splash_attention,
+}
+_NATIVE = {'gpu': 'cudnn', 'tpu': 'splash'}
+_SPLASH_LENGTH = 128  # Below this, it would mostly work on padding.
+_MAX_MASK_BYTES = 2**32
+_log = logging.getLogger('jaxlm')
+
+
+def attend_causally(
+  q: Array,
+  k: Array,
+  v: Array,
+  mask: masks.CausalMask = masks.CausalMask(),
+  kernel: str | None = None,
+) -> Array:
+  """Shapes are those of `dense_attention.attend`. `kernel` forces a choice."""
+  if kernel is None:
+    kernel, reason = _choose(q, k, v, mask)
+  elif obstacle := _obstacle(kernel, q, v, mask):
+    raise ValueError(f'attention_kernel={kernel!r} cannot run: {obstacle}.')
+  else:
+    reason = 'as asked'
+  _log.info('Attention kernel: %s (%s).', kernel, reason)
+  return sharding.by_heads(KERNELS[kernel].attend, q, k, v, mask)
+
+
+def _obstacle(kernel: str, *args: Any) -> str | None:
+  obstacles = {} if kernel == 'blockwise' else KERNELS[kernel].obstacles(*args)
+  return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _choose(
+  q: Array, k: Array, v: Array, mask: masks.CausalMask
+) -> tuple[str, str]:
+  """A kernel, and the reason for it.
+
+  It depends only on shapes, so that all hosts and a resumed run choose alike.
+  """
+  platform = hardware.platform(q)
+  native, reason = _NATIVE.get(platform), f'on a {platform.upper()}'
+  if native is None:
+    return 'blockwise', reason
+  if obstacle := _obstacle(native, q, v, mask):
+    return 'blockwise', obstacle
+  if native == 'cudnn' and jax.default_backend() != platform:
+    return 'blockwise', 'cuDNN cannot be traced without a GPU'
+  if native == 'splash' and q.shape[2] < _SPLASH_LENGTH:
+    return 'blockwise', f'fewer than {_SPLASH_LENGTH} positions'
+  if native == 'splash' or not cudnn_attention.mask_bytes(q, mask):
+    return native, reason
+  if mask.is_prompt:
+    return 'blockwise', 'cuDNN would need a mask for a padded prompt'
+  own, *_, own_mask = sharding.head_shapes(q, k, v, mask)
+  if cudnn_attention.mask_bytes(own, own_mask) > _MAX_MASK_BYTES:
+    return 'blockwise', 'a mask for cuDNN would take over 4 GiB'
+  return 'cudnn', 'on a GPU, with a mask'

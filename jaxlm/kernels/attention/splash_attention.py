@@ -1,0 +1,58 @@
+"""Causal attention on a TPU, with JAX's Pallas kernel."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxlm.kernels import hardware, precision
+from jaxlm.kernels.attention import masks
+
+_LANES = 128
+_BLOCK = 512
+
+
+def obstacles(q: Array, v: Array, mask: masks.CausalMask) -> dict[str, bool]:
+  return {
+    'splash needs a TPU': hardware.platform(q) != 'tpu',
+    'splash takes no dropout': mask.dropout is not None,
+    'splash takes no chunks, shared keys or padded windows': (
+      mask.bounds is not None and mask.documents is None
+    ),
+  }
+
+
+def attend(
+  q: Array, k: Array, v: Array, mask: masks.CausalMask, interpret: bool = False
+) -> Array:
+  """With `interpret`, it runs slowly on any device."""
+  from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+  batch, n_heads, length, d_head = q.shape
+  q, k, v = (masks.pad(x, _LANES) for x in (q * d_head**-0.5, k, v))
+  square, size = (q.shape[2],) * 2, math.gcd(q.shape[2], _BLOCK)
+  pattern = (
+    splash.CausalMask(square)
+    if mask.window is None
+    else splash.LocalMask(square, (mask.window - 1, 0), 0)
+  )
+  sizes: list[Any] = [size] * 8  # For the output and for both gradients.
+  kernel = splash.make_splash_mha_single_device(
+    splash.MultiHeadMask([pattern] * n_heads),
+    block_sizes=splash.BlockSizes(*sizes),
+    interpret=interpret,
+  )
+  segments = None
+  if mask.documents is not None:
+    ids = masks.pad(mask.documents, _LANES)[:, 0]
+    ids = jax.numpy.broadcast_to(ids, (batch, ids.shape[1]))
+    segments = splash.SegmentIds(ids, ids)
+  return _apply(kernel, q, k, v, segments)[:, :, :length]
+
+
+_apply = precision.custom_vjp(
+  functools.partial(jax.vjp, lambda kernel, *args: jax.vmap(kernel)(*args)),
+  lambda pullback, dy: pullback(dy),
+)

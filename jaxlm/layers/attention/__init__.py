@@ -1,0 +1,1 @@
+"""Attention layers, the patterns of keys that they see, and the KV cache."""

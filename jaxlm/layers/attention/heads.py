@@ -1,0 +1,118 @@
+"""What every attention layer shares: heads, dropout, a clock and a cache."""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm.core import passes, tree
+from jaxlm.core.layer import Layer
+from jaxlm.kernels.attention.dense_attention import attend
+from jaxlm.kernels.attention.masks import Dropout
+from jaxlm.layers.attention.patterns import AttentionInputs, Pattern
+from jaxlm.layers.basic import divide, dropout_rate
+
+BARE_MAX_LEN = 2048  # Of a layer that no model has told otherwise.
+_tally = contextvars.ContextVar[list[int] | None]('tally', default=None)
+
+
+@contextlib.contextmanager
+def tallying() -> Iterator[list[int]]:
+  """Attention only lists the multiplications that it needs, and gives zeros."""
+  tally: list[int] = []
+  token = _tally.set(tally)
+  try:
+    yield tally
+  finally:
+    _tally.reset(token)
+
+
+class Heads(Layer):
+  """Attends over [batch, heads, length, d_head].
+
+  `capacity` is how many positions it decodes, or None if it keeps none.
+  """
+
+  def __init__(
+    self,
+    n_in: int,
+    n_out: int,
+    n_heads: int,
+    dropout: float,
+    mode: str,
+    capacity: int | None = None,
+  ) -> None:
+    if n_heads < 1:
+      raise ValueError(f'n_heads must be positive, not {n_heads}.')
+    super().__init__(n_in, n_out, mode=mode)
+    self._n_heads, self._rate = n_heads, dropout_rate(dropout, mode)
+    self.weight_settings = {'n_heads': n_heads}
+    self._model_len = BARE_MAX_LEN
+    self._capacity = self.max_len = capacity if mode == 'predict' else None
+
+  def split(self, q: Array, k: Array, v: Array) -> list[Array]:
+    """From [batch, length, heads * d_head]; k and v may have fewer heads."""
+    n_kv_heads = k.shape[-1] // head_size(q.shape[-1], self._n_heads)
+    dtype = self.context.dtype or jnp.result_type(q, k, v)
+    return [
+      x.reshape(*x.shape[:2], n, -1).swapaxes(1, 2).astype(dtype)
+      for x, n in ((q, self._n_heads), (k, n_kv_heads), (v, n_kv_heads))
+    ]
+
+  def attend(self, pattern: Pattern, q: Array, k: Array, v: Array) -> Array:
+    if (tally := _tally.get()) is not None:
+      n_pairs = int(pattern.n_seen(q.shape[2]).sum())
+      tally.append(math.prod(q.shape[:2]) * n_pairs * (q.shape[3] + v.shape[3]))
+      return jnp.zeros((*q.shape[:3], v.shape[3]), v.dtype)
+    capacity, promised = self._capacity, self.context.capacity
+    scene = AttentionInputs(
+      self.context,
+      self.positions(q.swapaxes(1, 2)),
+      self._dropout(q, k),
+      self._model_len,
+      capacity and min(capacity, promised or capacity),
+      self.cache,
+      self._hash_key,
+    )
+    y, self.cache = pattern(q, k, v, scene)
+    return y
+
+  def attend_where(self, visible: Array, q: Array, k: Array, v: Array) -> Array:
+    """Under a mask that broadcasts to [batch, heads, queries, keys]."""
+    if self.context.segments is not None:
+      raise ValueError('Masked and cross attention do not take packed rows.')
+    y = attend(q, k, v, visible, self._dropout(q, k))
+    # A query that sees nothing must not read the padding instead.
+    return y * visible.any(-1, keepdims=True)
+
+  def _dropout(self, q: Array, k: Array) -> Dropout | None:
+    return Dropout.draw(self._rate, self.rng, q, k) if self._rate else None
+
+  def _hash_key(self, seed: int) -> Array:
+    """New at each step of training, and else fixed by the layer's path."""
+    if self.mode == 'train':
+      return self.new_rng()
+    with jax.ensure_compile_time_eval():
+      return passes.running().with_path(jax.random.PRNGKey(seed))
+
+
+def fit(layer: Layer, max_len: int, n_before: int = 0) -> None:
+  """Tells the attention in `layer` its model's `max_len`.
+
+  It will decode that many positions, after `n_before` of a source.
+  """
+  for each in tree.find(layer, Heads):
+    each._model_len = max_len
+    each._capacity = each.max_len = each._capacity and max_len + n_before
+
+
+def merge(x: Array) -> Array:
+  return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
+
+
+def head_size(d_feature: int, n_heads: int) -> int:
+  return divide(d_feature, n_heads, 'n_heads')

@@ -1,0 +1,128 @@
+"""The keys and values that causal attention has seen, per row."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlm import sharding
+from jaxlm.kernels import hardware
+from jaxlm.kernels.attention import dense_attention as dense
+from jaxlm.kernels.attention import masks
+from jaxlm.shapes import power_of_two
+
+_BLOCK_BYTES = 2**18  # Of keys. Less is not worth a turn of a loop.
+_MOVED_AT_ONCE = 16  # Slots.
+
+
+class KVCache(NamedTuple):
+  """A ring in which position p has slot p % capacity.
+
+  Full attention gets a ring as long as its context, so it never wraps.
+  """
+
+  keys: Array  # [batch, heads, capacity, d_head]
+  values: Array
+  last: Array  # [batch, 1], the newest position held, or -1.
+
+  @classmethod
+  def empty(cls, k: Array, v: Array, capacity: int) -> 'KVCache':
+    keys, values = (
+      jnp.zeros((*x.shape[:2], capacity, x.shape[3]), x.dtype) for x in (k, v)
+    )
+    return cls(keys, values, jnp.full((len(k), 1), -1))
+
+  @jax.jit
+  def positions(self) -> Array:
+    """The position in each slot, [batch, capacity]; negative if it is empty."""
+    capacity = self.keys.shape[2]
+    slots = jnp.arange(capacity)
+    lap = self.last - self.last % capacity
+    return lap + jnp.where(lap + slots > self.last, slots - capacity, slots)
+
+  @jax.jit
+  def write(self, k: Array, v: Array, positions: Array) -> 'KVCache':
+    """Stores a chunk at `positions`, [batch, length]; -1 marks padding."""
+    capacity = self.keys.shape[2]
+    last = jnp.maximum(self.last, positions.max(1, keepdims=True))
+    kept = (positions >= 0) & (positions > last - capacity)
+    slots = jnp.where(kept, positions % capacity, capacity)
+    keys, values = (
+      sharding.by_heads(_store, old, new, slots[:, None])
+      for old, new in ((self.keys, k), (self.values, v))
+    )
+    return KVCache(keys, values, last)
+
+  @jax.jit
+  def read(self, q: Array, first: Array, last: Array) -> Array:
+    """Attends to the positions `first` to `last`, each [batch, length]."""
+    capacity = self.keys.shape[2]
+    n_slots = _BLOCK_BYTES * capacity // (self.keys.size * q.dtype.itemsize)
+    size = max(32, power_of_two(n_slots + 1) // 2)
+    bounds = jax.tree.map(lambda x: x[:, None], (first, last, self.positions()))
+    # On a GPU, each turn of such a loop would wait for the host.
+    if capacity < 4 * size or capacity % size or hardware.platform(q) != 'cpu':
+      return dense.attend(q, self.keys, self.values, masks.band(*bounds))
+    q *= q.shape[-1] ** -0.5
+    return sharding.by_heads(
+      functools.partial(_read_filled, size), q, self.keys, self.values, *bounds
+    )
+
+  def map_after(
+    self, position: Array, f: Callable[[Array], Array]
+  ) -> 'KVCache':
+    """Applies `f` to the keys and values, which it leaves alone to `position`.
+
+    It treats each slot alike. The arrays may have more axes in front.
+    """
+    capacity, size = self.keys.shape[-2], _MOVED_AT_ONCE
+    if capacity % size or hardware.platform(self) != 'cpu':
+      return KVCache(f(self.keys), f(self.values), self.last)
+
+    def block(i: Array, x: Array) -> Array:
+      at = i * size % capacity
+      part = f(jax.lax.dynamic_slice_in_dim(x, at, size, -2))
+      return jax.lax.dynamic_update_slice_in_dim(x, part, at, -2)
+
+    first = (position + 1) // size
+    end = jnp.minimum(self.last.max() // size + 1, first + capacity // size)
+    keys, values = (jax.lax.fori_loop(first, end, block, x) for x in self[:2])
+    return KVCache(keys, values, self.last)
+
+
+def _read_filled(
+  size: int,
+  q: Array,
+  k: Array,
+  v: Array,
+  first: Array,
+  last: Array,
+  positions: Array,
+) -> Array:
+  """Goes through the blocks of slots up to the last that has been written."""
+
+  def block(i: Any) -> tuple[Array, Array]:
+    keys, values, numbers = (
+      jax.lax.dynamic_slice_in_dim(x, i * size, size, 2)
+      for x in (k, v, positions)
+    )
+    y, log = dense.forward(
+      q, keys, values, masks.band(first, last, numbers), None
+    )
+    return y.astype(jnp.float32), log
+
+  n_blocks = jnp.minimum(last.max(), k.shape[2] - 1) // size + 1
+  y, _ = jax.lax.fori_loop(
+    1, n_blocks, lambda i, sums: dense.merge(sums, block(i)), block(0)
+  )
+  return y.astype(v.dtype)
+
+
+def _store(old: Array, new: Array, slots: Array) -> Array:
+  # With a slice in place of the head index, XLA's CPU backend copies the whole
+  # cache twice a step.
+  rows, heads, _ = jnp.indices(new.shape[:3], sparse=True)
+  return old.at[rows, heads, slots].set(new, mode='drop')

@@ -1,0 +1,263 @@
+"""Dense layers, embeddings, dropout and plain array operations."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlm import sharding
+from jaxlm.config import configurable
+from jaxlm.core.layer import Layer
+from jaxlm.kernels import int8, matmul
+from jaxlm.layers import initializers as init
+from jaxlm.layers.combinators import Fn
+from jaxlm.layers.flax import Leaf
+from jaxlm.layers.weighted import Weight
+from jaxlm.shapes import ShapeDtype, Tree
+from jaxlm.sharding import Axes
+
+
+def weight_dtype(use_bfloat16: bool) -> Any:
+  return jnp.bfloat16 if use_bfloat16 else jnp.float32
+
+
+def divide(width: int, n_parts: int, argument: str = 'sparsity') -> int:
+  if n_parts < 1 or width % n_parts:
+    raise ValueError(f'{argument}={n_parts} does not divide the width {width}.')
+  return width // n_parts
+
+
+@functools.cache
+def _product(dtype: Any) -> Any:
+  return lambda x, kernel, *_, **__: matmul.project(x, kernel, dtype)
+
+
+@configurable
+class Dense(Leaf):
+  """x @ kernel + bias. `axes` are the kernel's logical axes."""
+
+  pointwise = True
+
+  def __init__(
+    self,
+    n_units: int,
+    kernel_initializer: init.Initializer = init.GlorotUniformInitializer(),
+    bias_initializer: init.Initializer = init.RandomNormalInitializer(1e-6),
+    use_bias: bool = True,
+    use_bfloat16: bool = False,
+    axes: Axes = ('embed', 'mlp'),
+  ) -> None:
+    weights = {'kernel': Weight(kernel_initializer, (None, n_units), axes)}
+    if use_bias:
+      weights['bias'] = Weight(bias_initializer, (n_units,), axes[1:])
+    self.int8_inputs = {'kernel': (0,)}
+    module = nn.Dense(n_units, use_bias)
+    super().__init__(
+      module, f'Dense_{n_units}', weights, weight_dtype(use_bfloat16)
+    )
+
+  def forward(self, x: Array) -> Array:
+    dtype, params = self.context.dtype, self.params
+    if isinstance(params['kernel'], int8.Int8):
+      y = matmul.project(x, params['kernel'], dtype) + params.get('bias', 0)
+    else:  # The bias is added at its own precision, and its gradient summed so.
+      y = self.run_module(x, dot_general=_product(dtype))
+    y = y.astype(dtype or y.dtype)
+    return sharding.constrain(y, *self.weight_axes['kernel'][1:])
+
+
+@configurable
+class Embedding(Leaf):
+  """Maps ids in [0, vocab_size) to vectors; any other id is an error."""
+
+  def __init__(
+    self,
+    vocab_size: int,
+    d_feature: int,
+    use_bfloat16: bool = False,
+    kernel_initializer: init.Initializer = init.ScaledInitializer(
+      -1, -2, 1.0, 'fan_out', 'uniform'
+    ),
+  ) -> None:
+    table = Weight(
+      kernel_initializer, (vocab_size, d_feature), ('vocab', 'embed')
+    )
+    super().__init__(
+      nn.Embed(vocab_size, d_feature),
+      f'Embedding_{vocab_size}_{d_feature}',
+      {'embedding': table},
+      weight_dtype(use_bfloat16),
+    )
+    self.vocab_size, self.int8_inputs = vocab_size, {'embedding': (1,)}
+
+  def forward(self, ids: Array) -> Array:
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+      raise ValueError('Ids must be integers.')
+    size = self.vocab_size
+    complaint = f'id {{value}} is outside the vocabulary of {size} ids.'
+    self.require_below(size, ids, complaint)
+    # Under a caller's own jit, a negative id must give NaN and not wrap round.
+    ids, params = jnp.where(ids < 0, size, ids.astype(int)), self.params
+    if isinstance(self.weights, int8.Int8):
+      rows = int8.take(self.weights, ids)
+    else:
+      if ids.shape[1:] != (1,):  # A decode step moves its few rows instead.
+        params = jax.tree.map(sharding.gathered, params, dict(self.weight_axes))
+      rows = self.run_module(ids, params)
+    # The table may be held narrower.
+    return sharding.constrain(rows.astype(self._dtype), 'embed')
+
+
+class Unembedding(Layer):
+  """Scores vectors against an Embedding's table: a tied output layer."""
+
+  transparent = pointwise = True
+
+  def __init__(self, embedding: Embedding) -> None:
+    super().__init__(sublayers=[embedding])
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    self.sublayers[0].init(ShapeDtype(input_signature.shape[:-1], jnp.int32))
+
+  def forward(self, x: Array) -> Array:
+    table = self.sublayers[0].weights
+    logits = matmul.project_onto_rows(x, table, self.context.dtype)
+    return sharding.constrain(logits, 'vocab')
+
+
+class Weights(Layer):
+  """Pushes a trainable array onto the stack."""
+
+  pure_init = True
+
+  def __init__(
+    self,
+    initializer: init.Initializer,
+    shape: Sequence[int] = (),
+    use_bfloat16: bool = False,
+  ) -> None:
+    super().__init__(n_in=0, name=f'Weights_{tuple(shape)}')
+    self._initializer, self._shape = initializer, shape
+    self._dtype = weight_dtype(use_bfloat16)
+
+  def init_weights_and_state(self, input_signature: Tree) -> None:
+    self.weights = init.draw(
+      self._initializer, self._shape, self.rng, self._dtype
+    )
+
+  def forward(self, inputs: Tree) -> Array:
+    return self.weights
+
+
+def dropout_rate(rate: float, mode: str) -> float:
+  """The rate that applies in `mode`."""
+  if mode == 'train' and not 0 <= rate < 1:
+    raise ValueError(f'A dropout rate is at least 0 and below 1, not {rate}.')
+  return rate if mode == 'train' else 0.0
+
+
+def drop(x: Array, rate: float, shared_axes: Sequence[int], rng: Array) -> Tree:
+  module = nn.Dropout(rate, tuple(shared_axes), deterministic=False)
+  return module.apply({}, x, rng=rng)
+
+
+@configurable
+class Dropout(Layer):
+  """Zeroes values at random in train mode, alike along `shared_axes`."""
+
+  def __init__(
+    self,
+    rate: float = 0.0,
+    shared_axes: Sequence[int] | None = None,
+    mode: str = 'train',
+  ) -> None:
+    super().__init__(mode=mode)
+    self._rate = dropout_rate(rate, mode)
+    self._shared_axes = tuple(shared_axes or ())
+
+  def forward(self, x: Array) -> Tree:
+    return drop(x, self._rate, self._shared_axes, self.rng) if self._rate else x
+
+
+log_softmax = jax.nn.log_softmax
+
+
+def to_list(outputs: Tree) -> Tree:
+  """Arrays as nested lists, for printing and for tests."""
+  lists = jax.tree.map(lambda x: np.asarray(x).tolist(), outputs)
+  return list(lists) if isinstance(lists, tuple) else lists
+
+
+def one_hot(x: Any, n_categories: int, dtype: Any = jnp.float32) -> Array:
+  return jax.nn.one_hot(x, n_categories, dtype=dtype)
+
+
+def logsoftmax_sample(log_probs: Any, temperature: float = 1.0) -> Any:
+  """Samples on the last axis, with NumPy's global generator; 0 is greedy."""
+  noise = np.random.gumbel(size=np.shape(log_probs))
+  return np.argmax(log_probs + temperature * noise, axis=-1)
+
+
+def Flatten(n_axes_to_keep: int = 1) -> Layer:
+  def flatten(x: Array) -> Array:
+    if x.ndim <= n_axes_to_keep:
+      raise ValueError(f'Expected more than {n_axes_to_keep} axes.')
+    return x.reshape(*x.shape[:n_axes_to_keep], -1)
+
+  return Fn(f'Flatten_keep{n_axes_to_keep}', flatten)
+
+
+@configurable
+def LogSoftmax(axis: int = -1) -> Layer:
+  layer = Fn('LogSoftmax', lambda x: jax.nn.log_softmax(x.astype(float), axis))
+  layer.pointwise = axis == -1
+  layer.weight_settings = {'activation': ['LogSoftmax', axis]}
+  return layer
+
+
+@configurable
+def Softmax(axis: int = -1) -> Layer:
+  layer = Fn('Softmax', lambda x: jax.nn.softmax(x.astype(float), axis))
+  layer.weight_settings = {'activation': ['Softmax', axis]}
+  return layer
+
+
+def Mean(axis: Any = -1, keepdims: bool = False) -> Layer:
+  return Fn('Mean', lambda x: jnp.mean(x, axis, keepdims=keepdims))
+
+
+def Sum(axis: Any = None, keepdims: bool = False) -> Layer:
+  return Fn('Sum', lambda x: jnp.sum(x, axis, keepdims=keepdims))
+
+
+def Max(axis: Any = -1, keepdims: bool = False) -> Layer:
+  return Fn('Max', lambda x: jnp.max(x, axis, keepdims=keepdims))
+
+
+def Min(axis: Any = -1, keepdims: bool = False) -> Layer:
+  return Fn('Min', lambda x: jnp.min(x, axis, keepdims=keepdims))
+
+
+def ArgMax(axis: int = -1) -> Layer:
+  return Fn('ArgMax', lambda x: jnp.argmax(x, axis))
+
+
+def ThresholdToBinary(threshold: float = 0.5) -> Layer:
+  return Fn('ThresholdToBinary', lambda x: (x > threshold).astype(jnp.int32))
+
+
+def Negate() -> Layer:
+  return Fn('Negate', lambda x: -x)
+
+
+def ToFloat() -> Layer:
+  return Fn('ToFloat', lambda x: x.astype(jnp.float32))
+
+
+def StopGradient() -> Layer:
+  return Fn('StopGradient', lambda x: jax.lax.stop_gradient(x))

@@ -1,0 +1,1 @@
+"""Layers whose inputs can be recomputed from their outputs."""

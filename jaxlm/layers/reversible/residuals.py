@@ -1,0 +1,200 @@
+"""Reversible layers (Gomez et al., 2017), whose outputs give their inputs back.
+
+A stack of them stores only its output for the backward pass.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlm.config import configurable
+from jaxlm.core import lifting, passes
+from jaxlm.core.layer import Layer
+from jaxlm.core.lifting import Lifted
+from jaxlm.layers.combinators import (
+  Combinator,
+  Layers,
+  Serial,
+  as_stack,
+  bare,
+  in_turn,
+)
+from jaxlm.layers.reversible.reversal import (
+  Again,
+  Record,
+  ReversibleLayer,
+  Stack,
+  Undone,
+  run_steps,
+  undo_steps,
+  zero_gradient,
+)
+from jaxlm.shapes import Tree
+
+
+class _Composite(ReversibleLayer, Combinator):
+  """Finds its inputs in the course of finding its gradient."""
+
+  def reverse(self, output: Tree, *args: Any, **kwargs: Any) -> Tree:
+    grad = jax.tree.map(zero_gradient, output)
+    return self.reverse_and_grad(output, grad, *args, **kwargs)[0]
+
+
+class ReversibleSelect(ReversibleLayer):
+  """A Select that keeps every input."""
+
+  transparent = True
+
+  def __init__(
+    self,
+    indices: Sequence[int],
+    n_in: int | None = None,
+    name: str | None = None,
+  ) -> None:
+    n_in = max(indices) + 1 if n_in is None else n_in
+    if set(indices) != set(range(n_in)):
+      raise ValueError(
+        f'To be reversible, indices must have each of the {n_in} inputs; got '
+        f'{list(indices)}.'
+      )
+    name = name or f'ReversibleSelect{list(indices)}'.replace(' ', '')
+    super().__init__(n_in, len(indices), name)
+    self._indices = list(indices)
+
+  def forward(self, inputs: Tree) -> Tree:
+    return bare([as_stack(inputs)[i] for i in self._indices])
+
+  def reverse(self, output: Tree, *args: Any, **kwargs: Any) -> Tree:
+    places = map(self._indices.index, range(self.n_in))
+    return bare([as_stack(output)[i] for i in places])
+
+
+def ReversibleSwap() -> ReversibleLayer:
+  return ReversibleSelect([1, 0], name='ReversibleSwap')
+
+
+class ReversibleConcatenatePair(ReversibleLayer):
+  """(a, b) -> two streams of twice the width, each with both."""
+
+  def __init__(self) -> None:
+    super().__init__(2, 2)
+
+  def forward(self, inputs: Stack) -> Stack:
+    return (jnp.concatenate(inputs, axis=-1),) * 2
+
+  def reverse(self, output: Stack, *args: Any, **kwargs: Any) -> Stack:
+    return tuple(jnp.split(output[0], 2, axis=-1))
+
+
+@configurable
+class ReversibleHalfResidual(_Composite):
+  """(a, b, ...) -> (a + f(b, ...), b, ...); f is the layers, then attention."""
+
+  def __init__(
+    self,
+    *residual_layers: Layers,
+    attention_layer: Layer | None = None,
+    name: str | None = None,
+  ) -> None:
+    f = Serial(Serial(residual_layers), attention_layer)
+    super().__init__(f.n_in + 1, f.n_in + 1, name, sublayers=f.sublayers)
+
+  def forward(self, inputs: Stack) -> Stack:
+    total, *rest = as_stack(inputs, self.n_in)
+    residual = in_turn(self.sublayers, tuple(rest))[0]
+    if residual.shape != total.shape:
+      raise ValueError(f'Its layers gave {residual.shape}, not {total.shape}.')
+    return total + residual.astype(total.dtype), *rest
+
+  def undo(
+    self, again: Again, output: Stack, grad: Tree, weights: Tree, *rest: Any
+  ) -> Undone:
+    # From a = 0, one run gives both what to subtract and the gradient.
+    total, *others = output
+    (residual, *_), pull = jax.vjp(
+      again, (jnp.zeros_like(total), *others), weights
+    )
+    return (total - residual, *others), pull(tuple(grad))
+
+
+@configurable
+class ReversibleSerial(_Composite, Serial):
+  """A Serial of reversible layers, whose gradient stores only its output."""
+
+  def __init__(self, *layers: Layers, name: str | None = None) -> None:
+    Serial.__init__(self, *layers, name=name)
+    for i, layer in enumerate(self.sublayers):
+      if not isinstance(layer, ReversibleLayer):
+        raise ValueError(
+          f'ReversibleSerial takes reversible layers, but layers[{i}] is '
+          f'{layer.name}. Put it in a ReversibleHalfResidual.'
+        )
+
+  def forward(self, inputs: Tree) -> Tree:
+    if not lifting.is_allowed(self):
+      return super().forward(inputs)
+    call = passes.running()
+    steps = self._steps(call.scope)
+
+    def forward(stack: Stack, weights: Tree, *rest: Any) -> Tree:
+      states, key, context, known = rest
+      stack, _, records = result = run_steps(
+        steps, stack, weights, states, key, context, known, apart=True
+      )
+      return result, (stack, weights, records, key, context)
+
+    def backward(saved: Tree, grads: Tree) -> Tree:
+      stack, weights, records, key, context = saved
+      _, dx, dw = undo_steps(
+        steps, stack, grads[0], weights, records, key, context, apart=True
+      )
+      return dx, dw, None, None, None, None
+
+    run = jax.custom_vjp(lambda *args: run_steps(steps, *args))
+    run.defvjp(forward, backward)
+    stack, aux, records = run(
+      as_stack(inputs, self.n_in),
+      [step.layer.weights for step in steps],
+      [step.layer.state for step in steps],
+      call.key,
+      self.context,
+      [step.known_choices() for step in steps],
+    )
+    self.aux_outputs.absorb(aux)
+    for step, record in zip(steps, records, strict=True):
+      step.layer.state = record.new_state
+      lifting.record(record.choices)
+    return bare(stack)
+
+  def undo(
+    self, again: Again, output: Tree, grad: Tree, weights: Tree, *rest: Any
+  ) -> Undone:
+    state, new_state, rng = rest
+    _, scope = passes.Scope().enter(self.path_name, self.transparent)
+    steps = self._steps(scope)
+
+    def split(kind: str, values: Tree) -> list[Tree]:
+      with passes.scratch():
+        setattr(self, kind, values)
+        return [getattr(step.layer, kind) for step in steps]
+
+    own, share = jax.vjp(lambda weights: split('weights', weights), weights)
+    states = zip(split('state', state), split('state', new_state), strict=True)
+    records = [Record(old, new, {}) for old, new in states]
+    x, dx, dw = undo_steps(
+      steps, as_stack(output), as_stack(grad), own, records, rng, self.context
+    )
+    return bare(x), (bare(dx), *share(dw))
+
+  def _steps(self, scope: passes.Scope) -> list[Lifted]:
+    return [
+      step
+      for layer in self.sublayers
+      for step in lifting.unroll(layer, scope, is_stack)
+    ]
+
+
+def is_stack(layer: Layer) -> bool:
+  return isinstance(layer, ReversibleSerial)

@@ -1,0 +1,1 @@
+"""The sparse layers of Scaling Transformers (Jaszczur et al., 2021)."""

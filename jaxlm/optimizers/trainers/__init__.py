@@ -1,0 +1,1 @@
+"""Training steps: on the whole model, or on one layer at a time."""

@@ -1,0 +1,115 @@
+"""A model with its loss, cut into the pieces that save memory."""
+
+from collections.abc import Iterator, Sequence
+
+from jax import Array
+
+from jaxlm import layers as tl
+from jaxlm import shapes
+from jaxlm.core import placement, tree
+from jaxlm.layers.combinators import Layers
+from jaxlm.layers.losses import means
+from jaxlm.layers.wrappers import Wrapper
+from jaxlm.shapes import Tree
+from jaxlm.transforms.output_layer import has_weights, is_serial, replace_head
+
+Block = tuple[Layers, Sequence[tl.Layer]]  # Ordinary layers, then reversible.
+
+
+def is_sequence(layer: tl.Layer) -> bool:
+  """Whether, in training, it does nothing but run its sublayers in turn."""
+  return (
+    is_serial(layer)
+    or isinstance(layer, tl.ReversibleSerial | tl.Accelerate)
+    or (isinstance(layer, Wrapper) and layer.sets_context)
+  )
+
+
+def _flatten(layer: tl.Layer) -> Iterator[tl.Layer]:
+  """Named parts stay whole if they can, and so keep their names and keys."""
+  is_reversible = isinstance(layer, tl.ReversibleLayer)
+  hides = not is_reversible and tree.find(layer, tl.ReversibleLayer)
+  if is_sequence(layer) and (
+    hides or (layer.transparent and layer.name == 'Serial')
+  ):
+    for sublayer in layer.sublayers:
+      yield from _flatten(sublayer)
+  else:
+    yield layer
+
+
+def _preamble(loss: tl.Layer) -> tuple[list[tl.Layer], list[tl.Layer]]:
+  """A loss's first layer if it leaves the outputs alone, and the others."""
+  first, *rest = list(_flatten(loss)) or [loss]
+  if isinstance(first, tl.Parallel):
+    top = first.sublayers[0]
+    if is_serial(top) and not top.sublayers:
+      return [first], rest
+  return [], [loss]
+
+
+def in_chunks(head: Layers, loss: tl.Layer, n_tokens: int) -> tl.Layer | None:
+  """An output layer and then a metric; None if they cannot run in chunks."""
+  first, rest = _preamble(loss)
+  end = tl.Serial(head, rest)
+  if end.pointwise and has_weights(end) and means.is_mean(end):
+    return tl.Serial(first, tl.ChunkPositions(end, n_tokens))
+  return None
+
+
+def chunk_loss(layers: Layers, loss_chunk_size: int) -> tl.Layer:
+  """The layers in a Serial, whose output layer and loss run in chunks."""
+  whole = tl.Serial(layers)
+  if not loss_chunk_size:
+    return whole
+  first, loss = _preamble(whole.sublayers[-1])
+
+  def chunked(end: tl.Layer) -> Layers:
+    if (layer := in_chunks([], end, loss_chunk_size)) is None:
+      if not means.is_mean(tl.Serial(loss)):
+        raise ValueError(f'With loss_chunk_size, {means.REQUIREMENT}')
+      last: tl.Layer = tl.Serial(whole.sublayers[:-1], loss)
+      while is_serial(last) and not last.pointwise:
+        last = [x for x in last.sublayers if not x.pointwise][-1]
+      raise ValueError(
+        'loss_chunk_size needs an output layer and one loss that treat each '
+        'position alone, with nothing between but LogSoftmax; this model has '
+        f'{last.name} there.'
+      )
+    return first, layer
+
+  return replace_head(tl.Serial(whole.sublayers[:-1], loss), chunked)
+
+
+def extract_reversible_blocks(
+  layers: Layers, loss_chunk_size: int = 0
+) -> tuple[list[tuple[list[tl.Layer], list[tl.Layer]]], tl.Layer]:
+  """Cuts a model with its loss for ReversibleSerialTrainer, copying no layer.
+
+  Returns blocks of (ordinary layers, the reversible ones that follow), and the
+  ordinary layers at the end as the loss layer.
+  """
+  blocks: list[tuple[list[tl.Layer], list[tl.Layer]]] = [([], [])]
+  for layer in _flatten(chunk_loss(layers, loss_chunk_size)):
+    is_reversible = isinstance(layer, tl.ReversibleLayer)
+    if blocks[-1][1] and not is_reversible:
+      blocks.append(([], []))
+    blocks[-1][is_reversible].append(layer)
+  ordinary, reversible = blocks.pop()
+  if reversible:
+    raise ValueError('The last layer must be a loss, and not reversible.')
+  return blocks, tl.Serial(ordinary)
+
+
+def join(blocks: Sequence[Block], loss_layer: Layers) -> tl.Layer:
+  """The inverse of `extract_reversible_blocks`."""
+  layers = [(tl.Serial(a), tl.ReversibleSerial(b).sublayers) for a, b in blocks]
+  return tl.Serial(layers, loss_layer)
+
+
+def init_reversible_blocks(
+  blocks: Sequence[Block], loss_layer: Layers, input_signature: Tree, rng: Array
+) -> None:
+  """Draws the weights straight into the host's memory."""
+  with placement.drawing_on_cpu():
+    join(blocks, loss_layer).init(shapes.signature(input_signature), rng)

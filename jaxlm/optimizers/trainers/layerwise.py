@@ -1,0 +1,385 @@
+"""Training with the weights on the host, and one layer on the device."""
+
+import concurrent.futures
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxlm import hosts, shapes, sharding
+from jaxlm import layers as tl
+from jaxlm.core import lifting, passes, placement, tree
+from jaxlm.core.errors import AuxOutputs
+from jaxlm.data import Packed
+from jaxlm.kernels import hardware, precision
+from jaxlm.layers.combinators import Layers, as_stack
+from jaxlm.layers.reversible import reversal
+from jaxlm.layers.reversible.reversal import Record, Stack
+from jaxlm.optimizers.optimizer import Optimizer, Params, as_optimizer
+from jaxlm.optimizers.trainers import blocks as cutting
+from jaxlm.optimizers.trainers.base_trainer import (
+  BaseTrainer,
+  Outcome,
+  flatten,
+  loss_of,
+  unflatten,
+)
+from jaxlm.optimizers.trainers.coupling import require_separable
+from jaxlm.shapes import Tree
+
+Named = dict[str, Array]
+# With the inputs, if they must be kept.
+Past = tuple[Stack | None, list[Record]]
+# What a forward pass leaves: its outputs, each stage's past, and its key.
+Trace = tuple[Stack, list[Past], Array]
+
+
+def _is_reversible(step: lifting.Lifted) -> bool:
+  return isinstance(step.layer, tl.ReversibleLayer)
+
+
+class _Stage:
+  """Layers that visit the device together: all reversible, or all ordinary.
+
+  Args:
+    steps: The layers.
+    names: The names of each one's weights, laid out as those are.
+    owned: The weights that no earlier stage uses, and that this one updates.
+  """
+
+  def __init__(
+    self,
+    steps: Sequence[lifting.Lifted],
+    names: Tree,
+    owned: Sequence[str],
+    optimizer: Optimizer,
+    context: tl.Context,
+    deterministic: bool,
+  ) -> None:
+    self.steps, self.names, self.owned = steps, names, owned
+    self.optimizer, self._context = optimizer, context
+    self.is_reversible = _is_reversible(steps[0])
+    self.forward = hardware.jit(self._forward, deterministic)
+    self.backward = hardware.jit(self._backward, deterministic)
+    self.update = hardware.jit(self._update, deterministic)
+
+  def _nested(self, weights: Named) -> Tree:
+    return jax.tree.map(weights.__getitem__, self.names)
+
+  def _forward(
+    self, stack: Stack, weights: Named, states: Tree, key: Array
+  ) -> tuple[Stack, AuxOutputs, list[Record]]:
+    return reversal.run_steps(
+      self.steps, stack, self._nested(weights), states, key, self._context
+    )
+
+  def _backward(
+    self,
+    flow: tuple[Stack, Stack, Named],
+    weights: Named,
+    past: Past,
+    key: Array,
+  ) -> tuple[tuple[Stack, Stack, Named], Named, Array]:
+    """`flow` is the stack, its gradient, and those of shared weights so far.
+
+    Returns the next `flow`, the gradients of `owned`, and their norm.
+    """
+    stack, grads, pending = flow
+    (inputs, records), nested = past, self._nested(weights)
+
+    def again(stack: Stack, weights: Tree) -> Stack:
+      states, _, choices = zip(*records, strict=True)
+      return reversal.run_steps(
+        self.steps, stack, weights, states, key, self._context, choices
+      )[0]
+
+    with precision.of_products(self._context.dtype):  # For custom gradients.
+      if inputs is None:
+        stack, grads, weight_grads = reversal.undo_steps(
+          self.steps, stack, grads, nested, records, key, self._context
+        )
+      else:
+        stack = inputs
+        grads, weight_grads = jax.vjp(again, inputs, nested)[1](grads)
+    leaves = jax.tree.leaves(self.names), jax.tree.leaves(weight_grads)
+    for name, grad in zip(*leaves, strict=True):
+      pending[name] = pending.get(name, 0) + grad
+    own = {name: pending.pop(name) for name in self.owned}
+    norm = optax.tree.norm(optax.tree.cast(own, 'float32'))
+    return (stack, grads, pending), own, norm
+
+  def _update(
+    self,
+    grads: Named,
+    weights: Named,
+    slots: Tree,
+    step: Any,
+    params: Params,
+    scale: Any,
+  ) -> tuple[Named, Tree, dict[str, Array]]:
+    grads = optax.tree.scale(scale, optax.tree.cast(grads, 'float32'))
+    own = {name: weights[name] for name in grads}
+    return self.optimizer.tree_update(step, grads, own, slots, params, False)
+
+
+class ReversibleSerialTrainer(BaseTrainer):
+  """Trains a model that is larger than the device's memory.
+
+  Weights and slots stay on the host. The forward pass keeps only the inputs of
+  ordinary layers; the backward pass undoes, differentiates and updates a layer
+  at a time, while threads fetch the next one and store the last. The whole
+  gradient never exists.
+
+  The result is Trainer's. With `clip_grad_norm` the backward pass runs twice,
+  first for the norm. An optimizer that couples layers in another way, as
+  `optax.clip_by_global_norm` does, is refused.
+
+  Args:
+    blocks: From `extract_reversible_blocks`, and initialised.
+    loss_layer: Likewise. With no blocks, it is the whole model with its loss.
+    optimizer_fn: Makes the optimizer of one layer.
+    n_devices: How many devices share the batch; by default, all.
+    memoize_jit: Has no effect.
+    free_accelerators_on_step: Has no effect: nothing stays on them.
+    adasum: Refused.
+    mesh: Sizes such as 'data=2,model=4', in place of `n_devices`.
+    compute_dtype: 'float32', 'tensorfloat32', 'bfloat16' or 'auto'.
+    attention_kernel: As for Trainer.
+    deterministic: As for Trainer.
+  """
+
+  def __init__(
+    self,
+    blocks: Sequence[cutting.Block],
+    loss_layer: Layers,
+    optimizer_fn: Callable[[], Any],
+    n_devices: int | None = None,
+    memoize_jit: bool = True,
+    free_accelerators_on_step: bool = False,
+    adasum: bool = False,
+    mesh: sharding.MeshLike = None,
+    compute_dtype: Any = 'float32',
+    attention_kernel: str | None = None,
+    deterministic: bool = False,
+  ) -> None:
+    if hosts.are_several():
+      raise ValueError(
+        'The memory-efficient trainer runs on one host. On several, split the '
+        "weights with a mesh such as 'fsdp=-1'."
+      )
+    model = cutting.join(blocks, loss_layer)
+    super().__init__(
+      model,
+      optimizer_fn(),
+      n_devices,
+      adasum,
+      mesh,
+      compute_dtype,
+      attention_kernel,
+    )
+    placement.log_replicated(model, self.mesh)
+    self._places = placement.shardings(model, self.mesh)
+    self._stages = list(self._plan(optimizer_fn, deterministic))
+    groups = [stage.owned for stage in self._stages if stage.owned]
+    require_separable(self.optimizer, tree.signatures(model), groups)
+    self._is_half_updated = False
+    weights = tl.on_cpu(tl.named(model))
+    tree.assign(model, 'weights', weights)
+    with placement.drawing_on_cpu():
+      self._slots = [
+        jax.jit(s.optimizer.new_slots)(
+          {name: weights[name] for name in s.owned}
+        )
+        for s in self._stages
+      ]
+
+  @property
+  def slots(self) -> Named:
+    """The optimizers' state, under the names that Trainer's would have."""
+    self._require_whole_steps()
+    return self._named_slots()
+
+  @slots.setter
+  def slots(self, slots: Named) -> None:
+    self._slots = [unflatten(own, slots) for own in self._slots]
+    self._is_half_updated = False
+
+  def slot_shapes(self) -> Tree:
+    return shapes.abstract(self._named_slots())
+
+  def _named_slots(self) -> Named:
+    return {k: x for slots in self._slots for k, x in flatten(slots).items()}
+
+  def _require_whole_steps(self) -> None:
+    """Keeps a step that stopped half way from being saved or trained on."""
+    if self._is_half_updated:
+      raise FloatingPointError(
+        'A step stopped at a gradient that is not finite, or at an error, when '
+        'some layers had already been updated. Resume from the last '
+        'checkpoint, with other data or a lower learning rate. With '
+        'clip_grad_norm, such a gradient changes nothing.'
+      )
+
+  def _plan(
+    self, optimizer_fn: Callable[[], Any], deterministic: bool
+  ) -> Iterator[_Stage]:
+    model = self.model_with_loss
+    groups: list[list[lifting.Lifted]] = []
+    for step in lifting.unroll(model, passes.Scope(), cutting.is_sequence):
+      is_like = groups and _is_reversible(groups[-1][0]) == _is_reversible(step)
+      # Those without weights ride along.
+      if not is_like or tl.named(step.layer):
+        groups.append([])
+      groups[-1].append(step)
+    with passes.scratch():
+      tree.assign(model, 'weights', {name: name for name in tl.named(model)})
+      names = [[step.layer.weights for step in group] for group in groups]
+    seen: set[str] = set()
+    for group, own in zip(groups, names, strict=True):
+      owned = sorted(set(jax.tree.leaves(own)) - seen)
+      seen.update(owned)
+      yield _Stage(
+        group,
+        own,
+        owned,
+        as_optimizer(optimizer_fn()),
+        self._context,
+        deterministic,
+      )
+
+  def _fetch(self, index: int, with_slots: bool) -> tuple[Named, Tree]:
+    stage, slots = self._stages[index], self._slots[index] if with_slots else ()
+    held = jax.tree.leaves([step.layer.weights for step in stage.steps])
+    weights = dict(zip(jax.tree.leaves(stage.names), held, strict=True))
+    places = {name: self._places[name] for name in weights}
+    both = places, self._slot_places(slots, weights, places)
+    return jax.block_until_ready(jax.device_put((weights, slots), both))
+
+  def _store(self, index: int, weights: Named, slots: Tree) -> None:
+    weights, self._slots[index] = jax.block_until_ready(
+      tl.on_cpu((weights, slots))
+    )
+    stage = self._stages[index]
+    for step, names in zip(stage.steps, stage.names, strict=True):
+      step.layer.weights = jax.tree.map(weights.get, names, step.layer.weights)
+
+  def _visits(
+    self, pool: concurrent.futures.Executor, order: range, with_slots: bool
+  ) -> Iterator[tuple[int, Named, Tree]]:
+    """Each stage's arrays on the device, fetched while the one before runs."""
+    coming = pool.submit(self._fetch, order[0], with_slots)
+    for index in order:
+      arrays = coming.result()
+      if index != order[-1]:
+        coming = pool.submit(self._fetch, index + order.step, with_slots)
+      yield index, *arrays
+
+  def start_step(
+    self,
+    batch: Tree,
+    rng: Array,
+    step: int,
+    controls: Params,
+    after: Outcome | None = None,
+  ) -> Outcome:
+    """As Trainer's, but it returns only when the step is done.
+
+    A bad batch or loss changes nothing. If a gradient is found not to be finite
+    after other layers' updates, it raises, and must be restored to go on.
+    """
+    self._require_whole_steps()
+    if isinstance(batch, Packed):
+      raise ValueError(
+        'The memory-efficient trainer does not take packed rows. Set '
+        'prepared_inputs.isolate = False.'
+      )
+    stack, key = as_stack(self._split(batch)), jax.random.fold_in(rng, step)
+    model, params = self.model_with_loss, self._params(controls)
+    norms = {'gradients_l2': 0.0, 'weights_l2': 0.0}
+    state, is_sound = model.state, False
+    try:
+      with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        stack, aux, history = self._run_forward(pool, stack, key)
+        loss = loss_of(stack)
+        is_good = aux.hold() & jnp.isfinite(loss)
+        if (after is None or after.is_sound) and is_good:
+          norms = self._descend(pool, (stack, history, key), step, params)
+          is_sound = math.isfinite(norms['gradients_l2'])
+    finally:
+      if not is_sound:
+        model.state = state
+    stats = {name: jnp.float32(norm) for name, norm in norms.items()}
+    return Outcome(loss, stats, aux, jnp.bool(is_sound))
+
+  def _run_forward(
+    self, pool: concurrent.futures.Executor, stack: Stack, key: Array
+  ) -> tuple[Stack, AuxOutputs, list[Past]]:
+    aux, history, order = AuxOutputs(), [], range(len(self._stages))
+    for index, weights, _ in self._visits(pool, order, with_slots=False):
+      stage = self._stages[index]
+      states = [step.layer.state for step in stage.steps]
+      kept = None if stage.is_reversible else stack
+      # The wait keeps the weights of more stages from piling up on the device.
+      stack, more, records = jax.block_until_ready(
+        stage.forward(stack, weights, states, key)
+      )
+      for step, record in zip(stage.steps, records, strict=True):
+        step.layer.state = record.new_state
+      aux.extremes |= more.extremes
+      aux.totals += more.totals
+      history.append((kept, records))
+    return stack, aux, history
+
+  def _gradients(
+    self, pool: concurrent.futures.Executor, trace: Trace, with_slots: bool
+  ) -> Iterator[tuple[int, Named, Named, Tree, float]]:
+    """From the last stage: its index, gradients, weights, slots and norm."""
+    stack, history, key = trace
+    grads = jnp.ones_like(stack[0]), *map(reversal.zero_gradient, stack[1:])
+    flow: Tree = stack, grads, {}
+    order = range(len(self._stages))[::-1]
+    for index, weights, slots in self._visits(pool, order, with_slots):
+      flow, own, norm = self._stages[index].backward(
+        flow, weights, history[index], key
+      )
+      yield index, own, weights, slots, float(norm)
+      del own  # Before the next stage makes its own.
+
+  def _descend(
+    self,
+    pool: concurrent.futures.Executor,
+    trace: Trace,
+    step: int,
+    params: Params,
+  ) -> dict[str, float]:
+    """Updates each stage; returns the norms of the gradient and the weights."""
+    scale, norms = 1.0, {'gradients_l2': 0.0, 'weights_l2': 0.0}
+    if (limit := self.optimizer.clip_grad_norm) is not None:
+      parts = map(operator.itemgetter(-1), self._gradients(pool, trace, False))
+      if not math.isfinite(norm := math.hypot(*parts)):
+        return norms | {'gradients_l2': norm}
+      # No stage is then over the limit, so its optimizer clips no further.
+      scale = limit / norm if norm > limit else 1.0
+    settings = np.int32(step), params, np.float32(scale)
+    stored = pool.submit(lambda: None)
+    for index, *arrays, norm in self._gradients(pool, trace, True):
+      norms['gradients_l2'] = math.hypot(norms['gradients_l2'], norm)
+      stored.result()
+      if not math.isfinite(norm):
+        self._require_whole_steps()
+        break
+      if (stage := self._stages[index]).owned:
+        *arrays, stats = stage.update(*arrays, *settings)
+        size = math.hypot(norms['weights_l2'], stats['weights_l2'])
+        norms['weights_l2'], self._is_half_updated = size, True
+        stored = pool.submit(self._store, index, *arrays)
+      del arrays
+    stored.result()
+    self._is_half_updated = False
+    return norms

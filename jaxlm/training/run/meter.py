@@ -1,0 +1,69 @@
+"""Averages and speeds of the training steps between two logs."""
+
+import collections
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxlm import costs, shapes
+from jaxlm import layers as tl
+from jaxlm.optimizers.trainers.base_trainer import Outcome, unpack
+from jaxlm.shapes import Tree
+
+
+class Meter:
+  """Adds up the outcomes of steps, for each task.
+
+  With `peak_flops`, those of all devices together, it also gives the MFU.
+  """
+
+  def __init__(self, peak_flops: float | None) -> None:
+    self._peak = peak_flops
+    self._flops: dict[Any, int] = {}
+    self._sums: dict[int, dict[str, float]] = {}
+    self.restart_clock()
+
+  def restart_clock(self) -> None:
+    """Leaves the time since the last step out of the speeds."""
+    self._clock = time.perf_counter()
+
+  def flops(self, model: tl.Layer, batch: Tree) -> int:
+    """Of a step on such a batch; 0 if they are not wanted."""
+    if not self._peak:
+      return 0
+    key = model, *jax.tree.leaves(shapes.abstract(batch))
+    if key not in self._flops:
+      stack, _ = unpack(batch, tl.Context())
+      self._flops[key] = costs.training_flops(model, stack)
+    return self._flops[key]
+
+  def add(self, task: int, outcome: Outcome, flops: int) -> None:
+    """Takes a step that has just finished."""
+    sums = self._sums.setdefault(task, collections.defaultdict(float))
+    readings: dict[str, Any] = {
+      **outcome.stats,
+      'loss': outcome.loss,
+      'tokens': sum(outcome.aux.totals[:1]),
+      'seconds': time.perf_counter() - self._clock,
+      'steps': 1,
+      'flops': flops,
+    }
+    for name, value in readings.items():
+      sums[name] += float(value)
+    self.restart_clock()
+
+  def drain(self) -> Iterator[tuple[int, dict[str, float]]]:
+    """Yields each task's index and statistics, and forgets them."""
+    for task in sorted(self._sums):
+      sums = self._sums.pop(task)
+      steps, seconds, tokens = map(sums.pop, ('steps', 'seconds', 'tokens'))
+      flops = sums.pop('flops')
+      stats = {name: total / steps for name, total in sums.items()}
+      stats['steps per second'] = steps / seconds
+      if tokens:
+        stats['tokens per second'] = tokens / seconds
+      if self._peak:
+        stats['MFU'] = flops / seconds / self._peak
+      yield task, stats

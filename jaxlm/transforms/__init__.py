@@ -1,0 +1,1 @@
+"""Functions from a model to another that shares its weights."""

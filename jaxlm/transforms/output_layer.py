@@ -1,0 +1,33 @@
+"""Finding the end of a model that treats each position alone."""
+
+from collections.abc import Callable
+
+from jaxlm.core import tree
+from jaxlm.core.layer import Layer
+from jaxlm.layers.combinators import Layers, Serial
+
+
+def is_serial(layer: Layer) -> bool:
+  return type(layer).forward is Serial.forward
+
+
+def has_weights(layers: Layer) -> bool:
+  return any(layer.weight_axes for _, layer in tree.walk(layers))
+
+
+def replace_head(
+  model: Layer, new: Callable[[Layer], Layers], tail: Layers = None
+) -> Layer:
+  """Swaps the layers at the end of a Serial that treat each position alone.
+
+  They are sought far enough back to have weights, and keep their names.
+  """
+  rest, head = list(model.sublayers), Serial(tail)
+  while rest and rest[-1].pointwise:
+    head = Serial(rest.pop(), head.sublayers)
+  if rest and is_serial(rest[-1]) and not has_weights(head):
+    end = replace_head(rest.pop(), new, head.sublayers)
+  else:
+    end = Serial(new(head))
+  name = None if model.transparent else model.path_name
+  return Serial(rest, end, name=name)
