@@ -11,12 +11,12 @@ import numpy as np
 from jaxlm import config, sharding
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved
-from jaxlm.core import binding, modes, tree
+from jaxlm.core import binding, tree
 from jaxlm.data import byte_groups
 from jaxlm.decoding import Sampling, checks
 from jaxlm.decoding.group_generation import GroupGenerator
 from jaxlm.decoding.lengths import Lengths
-from jaxlm.decoding.rows import until_stop
+from jaxlm.decoding.requests import until_stop
 from jaxlm.decoding.sealed import Sealed
 from jaxlm.kernels import hardware
 from jaxlm.transforms import quantization
@@ -63,9 +63,11 @@ class ByteModel(Sealed):
 
   def model(self, mode: str = 'eval') -> Any:
     """New layers with these weights."""
+    if self.quantize:
+      quantization.require_untrained(mode)
     model = self._model_fn(mode=mode)
     with config.using(self._config):
-      (quantization if self.quantize else modes).adopt(model, self._eval)
+      binding.load(model, self._eval)
     return model
 
   def generate(

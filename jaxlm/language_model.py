@@ -15,7 +15,7 @@ from jax import Array
 from jaxlm import checkpoints, config, sharding, tokenizers, verification
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, Stored, location, runs
-from jaxlm.core import binding, modes, tree
+from jaxlm.core import binding, passes, placement, tree
 from jaxlm.data.preparing import token_id
 from jaxlm.decoding import (
   Beam,
@@ -33,6 +33,7 @@ from jaxlm.importers import source as stored
 from jaxlm.kernels import hardware
 from jaxlm.shapes import ShapeDtype, splice_signatures
 from jaxlm.transforms import quantization
+from jaxlm.verification.running import REFUSALS, predict_mode
 
 ModelFn = Callable[..., tl.Layer]
 Stop = Collection[int | str] | int | str | None
@@ -44,6 +45,10 @@ class Attribution(NamedTuple):
   code: Any
   perplexity: float  # Of the text after the code.
   probability: float  # Of the code, given the text and a uniform prior.
+
+
+def _one_token(model: tl.Layer) -> Any:
+  return splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
 
 
 class LanguageModel(Sealed):
@@ -93,11 +98,17 @@ class LanguageModel(Sealed):
       end = self.tokenizer.end_token if self.tokenizer else None
       end_tokens = [] if end is None else [end]
     self.end_tokens = list(end_tokens)
-    self.control_codes, self._leads = list(control_codes), set(control_codes)
+    self.control_codes, self._control_ids = (
+      list(control_codes),
+      set(control_codes),
+    )
     if own := self.tokenizer:
       named = (int(own.encode(name)[0]) for name in own.control_codes)
       self.control_codes += [i for i in named if i not in control_codes]
-      self._leads = {*self.control_codes, *own.encode('').tolist()}  # And <s>.
+      self._control_ids = {
+        *self.control_codes,
+        *own.encode('').tolist(),
+      }  # And <s>.
     self.dtype, self._config = hardware.compute_dtype(dtype), config.frozen()
     self._model_fn = config.under(self._config, model_fn)
     self._eval = self._model_fn(mode='eval')
@@ -109,7 +120,7 @@ class LanguageModel(Sealed):
       self._load(weights, None if mesh is None else sharding.make_mesh(mesh))
     if trained_length is None and not isinstance(weights, Saved):
       trained_length = tree.trained_length(self._eval)
-    limited = modes.decoder(self._model_fn) or self._eval
+    limited = predict_mode(self._model_fn) or self._eval
     self._lengths = Lengths.of(limited, max_len, trained_length)
     self.max_len = self._lengths.max_len
     self._reads_whole = session.reads_whole(limited)
@@ -138,10 +149,9 @@ class LanguageModel(Sealed):
     )
     # The dtype of the matrices, if it is not their layers' own.
     self._held_as = self.dtype if is_imported or is_narrow else None
-    if isinstance(weights, tl.Layer):
-      modes.adopt(self._eval, weights, dtype=self._held_as)
-    else:
-      binding.load(self._eval, saved, origin, mesh=mesh, dtype=self._held_as)
+    source = weights if isinstance(weights, tl.Layer) else saved
+    places = mesh if source is saved else None
+    binding.load(self._eval, source, origin, mesh=places, dtype=self._held_as)
     if self.quantize:
       quantization.quantize(self._eval)
     if mesh is not None:
@@ -150,15 +160,40 @@ class LanguageModel(Sealed):
   def model(self, mode: str = 'eval') -> tl.Layer:
     """New layers with these weights. Output t predicts token t, as in Trax."""
     model = self._model_fn(mode=mode)
-    one_token = splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
-    signature = one_token if mode == 'predict' else None
+    signature = _one_token(model) if mode == 'predict' else None
     dtype = None if mode == 'train' else self._held_as
+    if self.quantize:
+      quantization.require_untrained(mode)
     with config.using(self._config):
-      if self.quantize:
-        quantization.adopt(model, self._eval, signature)
-      else:
-        modes.adopt(model, self._eval, signature, dtype)
+      binding.load(model, self._eval, input_signature=signature, dtype=dtype)
     return model
+
+  def set_weights(self, weights: tl.Layer | Mapping[str, Any]) -> None:
+    """Replaces the weights, and compiles nothing.
+
+    They take the dtype, the quantization and the devices of the old ones, and
+    hold for calls that begin afterwards. Layers from `model` keep their own.
+
+    Args:
+      weights: The same model in any mode, such as one that is being trained, or
+        a dictionary of every weight as `tl.named` gives it.
+    """
+    if not isinstance(weights, tl.Layer | Mapping):
+      raise TypeError(
+        'set_weights takes a layer or a dictionary of named weights, not '
+        f'{type(weights).__name__}.'
+      )
+    old = tl.named(self._eval), self._eval.state
+    with config.using(self._config), passes.scratch() as trial:
+      binding.bind(self._eval, weights, 'the new weights')
+      if self.quantize:
+        quantization.quantize(self._eval)
+      new = tl.named(self._eval), self._eval.state
+      named, self._eval.state = placement.placed_like(new, old)
+      tree.assign(self._eval, 'weights', named)
+      if '_decoder' in vars(self):
+        binding.bind(self._decoder, self._eval, dtype=self._held_as)
+    trial.commit()
 
   def logits(self, tokens: Any, source: Any = None) -> Array:
     """[batch, length] ids -> logits, in which row t predicts token t + 1."""
@@ -278,7 +313,7 @@ class LanguageModel(Sealed):
       n_top=logprobs,
       batch_size=batch_size,
       draft=self._guesser(draft),
-      n_guesses=draft_length,
+      draft_length=draft_length,
       truncate=truncate,
     ):
       found[row.index] = Completion(*map(operator.iadd, found[row.index], new))
@@ -319,7 +354,7 @@ class LanguageModel(Sealed):
       latency=0.03,
       n_top=logprobs,
       draft=self._guesser(draft),
-      n_guesses=draft_length,
+      draft_length=draft_length,
       truncate=truncate,
     ):
       if any(new):
@@ -384,9 +419,14 @@ class LanguageModel(Sealed):
   @functools.cached_property
   def _decoder(self) -> tl.Layer:
     model = self._model_fn(mode='predict')
-    if not modes.mirror(model, self._eval):
-      model = self.model('predict')
     with config.using(self._config):
+      binding.load(
+        model,
+        self._eval,
+        input_signature=_one_token(model),
+        dtype=self._held_as,
+        same_function=True,
+      )
       verification.require_decodes(self._eval, model)
     return model
 
@@ -397,22 +437,23 @@ class LanguageModel(Sealed):
       self._decoder,
       self.tokenizer,
       self.dtype,
-      self._leads,
+      self._control_ids,
       self._lengths,
       self.end_tokens,
       max(self._n_outputs, *(table.vocab_size for table in tables), 0),
+      self._n_outputs,
     )
 
   @functools.cached_property
   def _scorer(self) -> Scorer:
     @functools.cache
     def decoder() -> tl.Layer | None:
-      with contextlib.suppress(*modes.REFUSALS):
+      with contextlib.suppress(*REFUSALS):
         return None if self._reads_whole else self._decoder
       return None
 
     window = self._lengths.window
-    return Scorer(self._eval, decoder, window, self.dtype, self._leads)
+    return Scorer(self._eval, decoder, window, self.dtype, self._control_ids)
 
   def _sources(self, source: Any, n_rows: int) -> list[np.ndarray]:
     rows = [] if source is None else checks.listed(source)

@@ -16,8 +16,9 @@ from jaxlm.core import binding, passes, placement
 from jaxlm.costs.devices import GIB
 from jaxlm.data.text import require_sizes
 from jaxlm.decoding import checks, sampling, steps
+from jaxlm.kernels import hardware
 from jaxlm.optimizers.trainers import blocks
-from jaxlm.optimizers.trainers.base_trainer import make_context, unpack
+from jaxlm.optimizers.trainers.execution import unpack
 from jaxlm.shapes import Tree
 from jaxlm.training import trainer_lib
 
@@ -138,10 +139,13 @@ def plan(
     mesh=mesh,
     compute_dtype=dtype,
     attention_kernel=kernel,
-    **{name: own[name] for name in ('n_microbatches', 'scan', 'remat')},
+    **{
+      name: own[name]
+      for name in ('n_microbatches', 'scan', 'remat', 'trainable')
+    },
   )
   step, inputs = trainer.trace(batch), trainer.arguments(batch)
-  (*values, slots), rows, *_ = inputs
+  (*values, slots), rows, frozen, *_ = inputs
   scratch = costs.scratch_bytes(
     step.jaxpr, inputs, len(jax.tree.leaves(inputs[0]))
   )
@@ -156,10 +160,10 @@ def plan(
     tl.n_weights(model),
     int(np.prod(stack[min(1, len(stack) - 1)].shape[:2])),
     costs.training_flops(whole, stack),
-    costs.bytes_per_device(values),
+    costs.bytes_per_device((values, frozen)),
     costs.bytes_per_device(slots),
     scratch + costs.bytes_per_device(rows),
-    costs.bytes_per_device(inputs[0]) if own['scan'] else 0,
+    costs.bytes_per_device((inputs[0], frozen)) if own['scan'] else 0,
     cache,
     step,
     decoding,
@@ -213,7 +217,7 @@ def trace_decoding(
   ids, longest = shape((n_rows, 1), 'int32'), tl.max_len(model) or 1
   source = shape((n_rows, longest), 'int32') if model.n_in > 1 else None
   _init_shapes(model, ids if source is None else (source, ids))
-  context = make_context(dtype, None)
+  context = tl.Context(dtype=hardware.compute_dtype(dtype))
   places = list(placement.shardings(model, mesh).values())
   weights = binding.at_places(
     model.weights, jax.tree.unflatten(jax.tree.structure(model.weights), places)
@@ -237,15 +241,17 @@ def trace_decoding(
 
   def loop(weights: Tree, start: Tree, source: Any, rules: Tree) -> Tree:
     feed = steps.feeder(model, weights, source, context)
-    return steps.draw(feed, start, rules, jax.numpy.int32(16), 16)
+    return steps.sample(feed, start, rules, jax.numpy.int32(16), 16)
 
   vocab = shape(logits.shape[1:], bool)
-  cursor = steps.Cursor(
+  progress = steps.SamplingState(
     shape((n_rows, 2), 'uint32'),
     shape(logits.shape, bool),
     shape((n_rows,), 'int32'),
   )
-  start = laid_out((state, steps.Drawn(ids), cursor))
-  rules = shapes.abstract(steps.Rules(sampling.Sampling(), vocab, vocab))
+  start = laid_out((state, steps.Sampled(ids), progress))
+  rules = shapes.abstract(
+    steps.SamplingConfig(sampling.Sampling(), vocab, vocab)
+  )
   traced = jax.jit(loop).trace(weights, start, laid_out(source), rules)
   return traced, costs.bytes_per_device(start[0])

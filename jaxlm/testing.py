@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
-from jaxlm.core import modes, tree
-from jaxlm.decoding import session
+from jaxlm.core import binding, tree
 from jaxlm.shapes import Tree
 from jaxlm.verification import comparing
 from jaxlm.verification.comparing import Tolerance
@@ -42,7 +41,7 @@ class _Subject:
       shapes.signature([*self.sources, self.target])
     )
     if weights is not None:
-      modes.adopt(model, weights, self.signature)
+      binding.load(model, weights, input_signature=self.signature)
     else:
       model.init(self.signature, jax.random.PRNGKey(seed))
       # Weights that start at zero would hide the layers before them.
@@ -85,11 +84,11 @@ def _schedules(
   }
   if padded:
     # Rows run at different speeds, with padding before, between and after.
-    slots = np.arange(-(-3 * length // 5) * 5)
-    valid = np.stack([rng.permutation(slots) < length for _ in range(batch)])
-    valid[0] = slots < length
-    valid[-1] = slots[::-1] < length
-    schedules['with ragged, padded rows'] = np.split(valid, len(slots) // 5, 1)
+    places = np.arange(-(-3 * length // 5) * 5)
+    valid = np.stack([rng.permutation(places) < length for _ in range(batch)])
+    valid[0] = places < length
+    valid[-1] = places[::-1] < length
+    schedules['with ragged, padded rows'] = np.split(valid, len(places) // 5, 1)
   return schedules
 
 
@@ -107,8 +106,9 @@ def assert_eval_equals_predict(
 ) -> dict[str, float]:
   """Decodes token by token, in uneven chunks, and with ragged, padded rows.
 
-  Padding is left out for a model with state, as the samplers leave it out. A
-  row is let off, with a warning, from where a tie in `tl.choose` is overturned.
+  Padding is left out for a model whose state advances, as the samplers leave it
+  out. A row is let off, with a warning, from where a tie in `tl.choose` is
+  overturned.
 
   Args:
     model_fn: Builds a model or a single layer, given `mode`.
@@ -129,11 +129,11 @@ def assert_eval_equals_predict(
   subject = _Subject(model_fn, inputs, weights, mesh, seed, length)
   model, target = subject.model, subject.target
   decoder = model_fn(mode='predict')
-  modes.adopt(decoder, model)
+  binding.load(decoder, model)
   shift = token_shift(model)[1] if shift is None else shift
   whole, stepwise = (Runner(m, subject.sources) for m in (model, decoder))
   schedules = _schedules(
-    target.shape, session.takes_padding(decoder), subject.rng
+    target.shape, not tree.state_advances(decoder), subject.rng
   )
   return {
     how: comparing.require_close(
@@ -166,7 +166,7 @@ def assert_causal(
   subject = _Subject(model_fn, inputs, weights, mesh, seed, length)
   model, target = subject.model, subject.target
   trained = model_fn(mode='train')
-  modes.adopt(trained, model)
+  binding.load(trained, model)
   shifts = token_shift(model)[1] > 0
   other = subject.rng.permutation(target.ravel()).reshape(target.shape)
   places = np.broadcast_to(np.arange(target.shape[1]), target.shape[:2])

@@ -1,27 +1,34 @@
-"""Moving a layer's values to and from checkpoints."""
+"""Weights by name: giving a layer those of a checkpoint, a layer or a dict.
 
+`bind` is the one way in which weights move between models. `load` first gives
+a new layer its shapes.
+"""
+
+import json
 import os
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm import checkpoints, hosts, shapes, sharding
-from jaxlm.core import passes, placement, settings, tree
+from jaxlm.core import passes, placement, tree
 from jaxlm.core.initialization import InitPass
+from jaxlm.core.node import Node
+from jaxlm.kernels.int8 import is_int8
 from jaxlm.shapes import Tree
 
-if TYPE_CHECKING:
-  from jaxlm.core.layer import Layer
-
 Path = str | os.PathLike[str]
+Source = checkpoints.Saved | Node | Mapping[str, Any]
+Settings = dict[str, list[Any]]
 
 
 def save(
-  layer: 'Layer', path: Path, weights_only: bool, input_signature: Tree
+  layer: Node, path: Path, weights_only: bool, input_signature: Tree
 ) -> None:
+  """Writes a layer's named weights and state as one file."""
   saved = values_of(layer)
   weights, signature = saved.weights, input_signature or saved.signature
   if tree.is_quantized(layer):
@@ -45,61 +52,124 @@ def save(
 
 
 def load(
-  layer: 'Layer',
-  saved: checkpoints.Saved,
-  path: Path,
+  layer: Node,
+  source: Source,
+  origin: Path = 'the other mode',
   weights_only: bool = False,
   input_signature: Tree = None,
   mesh: Mesh | None = None,
   dtype: Any = None,
+  same_function: bool = False,
 ) -> None:
-  """Initialises a layer with saved values, which errors say are from `path`.
+  """Initialises a layer without drawing weights, and then `bind`s it.
 
-  Weights go straight to their places on `mesh`, and matrices to `dtype`.
+  Args:
+    layer: In any mode. If anything fails, it is left as it was.
+    source: As for `bind`, and so are the other arguments but these two.
+    origin: Names the source in errors.
+    weights_only: Whether the state starts fresh.
+    input_signature: By default, the source's.
+    mesh: Where the weights go.
+    dtype: Of the matrices, in place of their layers' own.
+    same_function: Whether `source` is a layer that the same function built,
+      which spares most models a trace of the whole.
   """
-  signature = input_signature or saved.signature or layer.input_signature
-  if signature is None:
-    raise ValueError(f'{path} does not say its inputs; give input_signature.')
+  if same_function and isinstance(source, Node) and _copy_leaves(layer, source):
+    return
+  if isinstance(source, Node) and not (
+    input_signature or tree.unwrap(source).input_signature
+  ):
+    raise ValueError(f'{source.name} has no weights yet; call its init first.')
+  signature = input_signature or _saved(source).signature
+  if (signature := signature or layer.input_signature) is None:
+    raise ValueError(f'{origin} does not say its inputs; give input_signature.')
   if input_signature is None and isinstance(signature, tuple | list):
     # A Loop saves the whole batch, of which the model takes the top.
     signature = shapes.splice_signatures(signature[: layer.n_in])
-
-  # In a pass of its own, so that a mismatch leaves the layer as it was.
-  trial = passes.Pass(parent=passes.current_pass())
-  with passes.inside(passes.Call(trial, None)):
-    InitPass.for_loading(layer, signature)
-    fill(layer, saved, path, weights_only, mesh, dtype)
-  for own, slot in trial.slots.items():
-    vars(passes.resolve(own)).update(vars(slot))
+  with passes.scratch() as trial:
+    InitPass(layer, shapes_only=True).initialise(signature)
+    bind(layer, source, origin, weights_only, mesh, dtype)
+  trial.commit()
 
 
-def values_of(layer: 'Layer') -> checkpoints.Saved:
-  weights, state = tree.named(layer), tree.named(layer, 'state')
+def _copy_leaves(layer: Node, source: Node) -> bool:
+  """Copies weights by path, unless a layer's init might do more than draw."""
+  twins = dict(tree.unique(source).values())
+  layers = dict(tree.unique(layer).values())
+  is_pure = all(x.pure_init or not x.has_own_init for x in layers.values())
+  has_state = tree.signatures(layer, 'state') or tree.signatures(
+    source, 'state'
+  )
+  leaves = {
+    path: each
+    for path, each in layers.items()
+    if not each.sublayers and (each.has_own_init or tree.has_weights(each))
+  }
+  if has_state or not is_pure or leaves.keys() - twins.keys():
+    return False
+  for path, each in leaves.items():
+    tree.scatter(each, 'weights', tree.gather(twins[path], 'weights'))
+  return True
+
+
+def unbind(layer: Node, source: Node) -> None:
+  """Leaves only shapes in `layer`, so that `source` can free old weights."""
+  for own in tree.unique(layer).keys() - tree.unique(source).keys():
+    own.weights = shapes.abstract(tree.held(own, 'weights'))
+
+
+def values_of(layer: Node) -> checkpoints.Saved:
+  """A layer's named arrays, with all else that a checkpoint says of them."""
+  weights, state = tree.stored(layer), tree.named(layer, 'state')
   signature = layer.input_signature or tree.unwrap(layer).input_signature
-  declared, length = settings.of(layer), tree.trained_length(layer)
+  declared, length = settings_of(layer), tree.trained_length(layer)
   return checkpoints.Saved(weights, state, signature, None, declared, length)
 
 
-def fill(
-  layer: 'Layer',
-  saved: checkpoints.Saved,
-  path: Path,
+def _saved(source: Source) -> checkpoints.Saved:
+  if isinstance(source, Node):
+    return values_of(source)
+  if isinstance(source, checkpoints.Saved):
+    return source
+  arrays = {
+    k: x if hasattr(x, 'shape') else np.asarray(x) for k, x in source.items()
+  }
+  return checkpoints.Saved(arrays, {}, None)
+
+
+def bind(
+  layer: Node,
+  source: Source,
+  origin: Path = 'the other mode',
   weights_only: bool = False,
   mesh: Mesh | None = None,
   dtype: Any = None,
 ) -> None:
-  """Replaces an initialised layer's values with the saved ones."""
-  wanted = tree.signatures(layer)
-  weights = saved.weights
+  """Gives an initialised layer other weights, of the same names and shapes.
+
+  Args:
+    layer: In any mode.
+    source: A checkpoint; a dictionary such as `tl.named` gives; or a layer in
+      any mode, which also gives any state of the same name and shape.
+    origin: Names the source in errors.
+    weights_only: Whether the layer keeps its own state.
+    mesh: Where the weights go. By default they stay where they are.
+    dtype: Of the matrices, in place of their layers' own.
+  """
+  saved, wanted = _saved(source), tree.signatures(layer, split_int8=False)
+  weights, state = saved.weights, saved.state
   if isinstance(weights, list):
-    weights = _by_position(weights, list(wanted), path, 'weights')
+    weights = _by_position(weights, list(wanted), origin, 'weights')
     weights = _from_trax(layer, weights)
-  require_names(weights, wanted, path)
-  if dtype is not None:
-    matrices = (name for name, w in wanted.items() if len(np.shape(w)) > 1)
-    wanted |= {n: shapes.ShapeDtype(wanted[n].shape, dtype) for n in matrices}
-  weights, state = checked(weights, wanted, path), saved.state
-  settings.require_same(layer, saved.settings, path)
+  # `tl.named` gives a weight in 8 bits as four arrays.
+  is_split = tree.is_quantized(layer) and len(weights) > len(wanted)
+  wanted = tree.signatures(layer) if is_split else wanted
+  require_names(weights, wanted, origin)
+  if dtype is not None and not is_split:
+    matrices = (name for name, w in wanted.items() if w.ndim > 1)
+    wanted |= {n: wanted[n].update(dtype=dtype) for n in matrices}
+  weights = checked(weights, wanted, origin)
+  require_same_settings(layer, saved.settings, origin)
   wanted = at_places(wanted, mesh and placement.shardings(layer, mesh))
   if saved.fetch is not None:
     weights, state = saved.fetch(wanted)
@@ -108,25 +178,35 @@ def fill(
   fresh = tree.signatures(layer, 'state')
   state = {} if weights_only or not fresh else state
   if isinstance(state, list):
-    names = [
-      name
-      for prefix, leaf in tree.unique(layer).values()
-      # Trax's Dropout keeps its rate in the state.
-      for name in ([prefix] if leaf.name == 'Dropout' else fresh)
-      if f'{name}.'.startswith(f'{prefix}.') and not leaf.sublayers
-    ]
-    state = _by_position(state, names, path, 'state (try weights_only=True)')
-  tree.assign(layer, 'state', placed(checked(state, fresh, path), fresh))
-  tree.assign(layer, 'weights', weights)
+    names = _trax_state_names(layer, fresh)
+    state = _by_position(state, names, origin, 'state (try weights_only=True)')
+  if isinstance(source, Node):  # Another mode's state may be another thing.
+    fit = (
+      n for n in fresh if n in state and fresh[n].shape == np.shape(state[n])
+    )
+    state = {name: state[name] for name in fit}
+  tree.assign(layer, 'state', placed(checked(state, fresh, origin), fresh))
+  tree.assign(layer, 'weights', weights, is_split)
   tree.set_trained_length(layer, saved.trained_length)
 
 
-def _from_trax(layer: 'Layer', weights: dict[str, Any]) -> dict[str, Any]:
+def _trax_state_names(layer: Node, names: Collection[str]) -> list[str]:
+  """A name for each array of state in a Trax checkpoint of the layer."""
+  return [
+    name
+    for path, each in tree.unique(layer).values()
+    for name in ([path] if each.has_trax_state else names)
+    if f'{name}.'.startswith(f'{path}.') and not each.sublayers
+  ]
+
+
+def _from_trax(layer: Node, weights: dict[str, Any]) -> dict[str, Any]:
   with passes.scratch():
     tree.assign(layer, 'weights', weights)
     for _, each in tree.unique(layer).values():
       if not each.sublayers:
-        each.weights = each.from_trax(each.weights)
+        own = each.from_trax(tree.gather(each, 'weights'))
+        tree.scatter(each, 'weights', own)
     return tree.named(layer)
 
 
@@ -144,6 +224,7 @@ def _by_position(
 def require_names(
   arrays: Collection[str], wanted: Collection[str], path: Path
 ) -> None:
+  """Raises unless the arrays from `path` have just the names wanted."""
   if missing := [name for name in wanted if name not in arrays]:
     raise ValueError(f'These are missing from {path}: {tree.some(missing)}.')
   if extra := [name for name in arrays if name not in wanted]:
@@ -186,8 +267,55 @@ def placed(found: dict[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
   # The largest go first, while there is most room for a copy on the way.
   for name in sorted(found, key=lambda name: -found[name].size):
     array, dtype, place = found[name], wanted[name].dtype, wanted[name].sharding
+    if is_int8(array):
+      continue
     if isinstance(array, checkpoints.Stored):
       found[name] = sharding.put(array.read(dtype), place).block_until_ready()
     else:
       found[name] = sharding.put(array.astype(dtype, copy=False), place)
   return found
+
+
+def settings_of(model: Node) -> Settings:
+  """The `weight_settings` of a tree, as {'block_0.Attention.n_heads': [8]}.
+
+  Shapes do not show them: weights trained with two heads also fit a model with
+  eight, and compute something else there.
+
+  A key names the place of the layer that declares the setting, and not its
+  class, so a subclass may stand in for it. The list has a value for each such
+  layer there. Layers after the last weights do not count.
+  """
+  uses = list(tree.walk(model))
+  while uses and not uses[-1][1].has_own_init:
+    uses.pop()
+  found: Settings = {}
+  for path, layer in uses:
+    place = ''.join(path.rpartition('.')[:2])
+    for name, value in layer.weight_settings.items():
+      found.setdefault(place + name, []).append(value)
+  return json.loads(json.dumps(found, default=float))
+
+
+def require_same_settings(
+  model: Node, saved: Settings | None, origin: Any
+) -> None:
+  """Raises if the weights from `origin` were trained under other settings."""
+  if saved is None:
+    return
+  own, changes = settings_of(model), dict[str, str]()
+  for key in {**saved, **own}:
+    if saved.get(key) != own.get(key):
+      change = (
+        f'{key} was {_shown(saved.get(key))} and is {_shown(own.get(key))}'
+      )
+      changes.setdefault(key.rpartition('.')[2], change)  # One for all blocks.
+  if changes:
+    raise ValueError(
+      f'The weights of {origin} would mean something else in this model: '
+      f'{"; ".join(changes.values())}. Build it as they were trained.'
+    )
+
+
+def _shown(values: list[Any] | None) -> str:
+  return 'absent' if values is None else ', '.join(map(repr, values))

@@ -19,9 +19,11 @@ class Context:
       mean nothing, and the other outputs do not depend on it.
     segments: Changes value where a packed row starts a new document.
     dtype: The dtype of matrix products; None keeps that of their operands.
-    capacity: A promise to decode at most so many positions, which lets caches
-      be smaller than `max_len`.
+    capacity: The most positions that will be decoded, and so the size that a
+      growing cache needs. If it is None, a layer goes by its own `max_len`.
     kernel: For causal attention; by default the platform's.
+    counted: False where a training row is padded to the length of its batch.
+      Only `add_loss` and `add_metric` heed it, so kernels need no mask.
   """
 
   valid: Array | np.ndarray | None = None
@@ -33,8 +35,10 @@ class Context:
   kernel: str | None = dataclasses.field(
     default=None, metadata={'static': True}
   )
+  counted: Array | np.ndarray | None = None
 
   def for_another_sequence(self) -> 'Context':
+    """Keeps the precision and the kernel, and nothing of the chunk's rows."""
     return Context(dtype=self.dtype, kernel=self.kernel)
 
   @property
@@ -89,9 +93,9 @@ class Context:
     if self.is_plain:
       return [line[:, n - i : n - i + length] for i in lags], line[:, length:]
 
-    rows, slots = jnp.arange(batch)[:, None], n + self.indices(length)
-    line = line.at[rows, self.mask(slots, n + length)].set(x, mode='drop')
-    delayed = [line[rows, slots - lag] for lag in lags]
+    rows, places = jnp.arange(batch)[:, None], n + self.indices(length)
+    line = line.at[rows, self.mask(places, n + length)].set(x, mode='drop')
+    delayed = [line[rows, places - lag] for lag in lags]
     if self.segments is not None:
       positions = self.positions(length)
       delayed = [_where(positions >= i, delayed[i], 0) for i in lags]
@@ -101,12 +105,3 @@ class Context:
 def _where(condition: Any, x: Array, fill: float) -> Array:
   condition = jnp.expand_dims(condition, range(2, x.ndim))
   return jnp.where(condition, x, jnp.asarray(fill, x.dtype))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class PositionCounter:
-  """How many real tokens a decoding layer has seen, and how many it can."""
-
-  count: Array  # [batch, 1]
-  limit: int | None = dataclasses.field(metadata={'static': True})

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,9 @@ from jax import Array
 from jax.extend import core
 
 from jaxlm import shapes, sharding
-from jaxlm.core import passes, tree
+from jaxlm.core import passes, printing, tree
+from jaxlm.core.node import Node
 from jaxlm.shapes import Tree
-
-if TYPE_CHECKING:
-  from jaxlm.core.layer import Layer
 
 
 class InitPass:
@@ -29,13 +27,13 @@ class InitPass:
 
   def __init__(
     self,
-    root: 'Layer',
+    root: Node,
     keep: bool = False,
     shapes_only: bool = False,
     mesh: Any = None,
   ) -> None:
     self._drawn = passes.Pass(parent=passes.current_pass(), init=self)
-    self._layers = tree.unique(root)
+    self._root, self._layers = root, tree.unique(root)
     self._keep, self._shapes_only = keep, shapes_only
     self._mesh = mesh if mesh is not None and mesh.size > 1 else None
     self._programs: dict[Any, Any] = {}
@@ -43,21 +41,22 @@ class InitPass:
     with core.take_current_trace() as trace:
       self._trace = trace
 
-  @classmethod
-  def for_loading(cls, layer: 'Layer', signature: Tree) -> None:
-    """Gives `layer` fresh state, and weights of which only shapes are sure."""
-    initialiser = cls(layer, shapes_only=True)
-    initialiser.draw(layer, shapes.signature(signature), layer._rng)
-    initialiser.commit()
+  def initialise(self, signature: Tree) -> None:
+    """Draws the values of the whole tree for such inputs, and stores them."""
+    root = self._root
+    self.draw(root, shapes.signature(signature), root.default_key)
+    self._drawn.commit(self._layers)
+    # The pass and this object refer to each other, and so outlive their use.
+    self._drawn.variables.clear()
 
-  def trace(self, layer: 'Layer', signature: Tree, key: Array | None) -> Tree:
+  def trace(self, layer: Node, signature: Tree, key: Array | None) -> Tree:
     """Initialises all that a call of `layer` reaches; gives its signature."""
     # What the layers write as they run is abstract, so it goes to a spare pass.
     with passes.inside(passes.Call(passes.Pass(self._drawn, init=self), key)):
       outputs = jax.eval_shape(lambda x: layer(x), shapes.abstract(signature))
     return shapes.signature(outputs)
 
-  def draw(self, layer: 'Layer', signature: Tree, key: Array | None) -> None:
+  def draw(self, layer: Node, signature: Tree, key: Array | None) -> None:
     """As `trace`, but a lone layer needs no `forward`."""
     if layer.sublayers:
       self.trace(layer, signature, key)
@@ -65,7 +64,7 @@ class InitPass:
       self._draw_own(layer, signature, passes.Call(self._drawn, key))
 
   def draw_nested(
-    self, layer: 'Layer', signature: Tree, call: passes.Call, key: Array | None
+    self, layer: Node, signature: Tree, call: passes.Call, key: Array | None
   ) -> None:
     """Serves an `init` that another layer calls from its own."""
     if key is None and layer.own_variables in self._layers:
@@ -78,41 +77,42 @@ class InitPass:
     self.draw(layer, signature, key)
     self._shapes_only = shapes_only
 
-  def commit(self) -> None:
-    """Hands the layers what was drawn for them."""
-    for own in self._layers:
-      vars(passes.resolve(own)).update(vars(self._drawn.slot(own)))
-    # The pass and this object refer to each other, and so outlive their use.
-    self._drawn.slots.clear()
+  def note_state(self, layer: Node, before: list[Any], state: Tree) -> None:
+    """Records whether `forward` left the arrays of a layer's state alone."""
+    variables = self._drawn.resolve(layer.own_variables)
+    changed = [*map(id, before)] != [*map(id, jax.tree.leaves(state))]
+    variables.state_changed = variables.state_changed or changed
 
-  def prepare(self, layer: 'Layer', signature: Tree, call: passes.Call) -> None:
+  def prepare(self, layer: Node, signature: Tree, call: passes.Call) -> None:
     """Gives `layer` its values, just before the abstract pass runs it."""
     if not self._draw_own(layer, signature, call):
       return
     for own in tree.unique(layer):
-      call.run.slots.pop(own, None)
-      slot = call.run.slot(own)
-      slot.weights = jax.tree.map(_stand_in, slot.weights)
+      call.run.variables.pop(own, None)
+      variables = call.run.resolve(own)
+      variables.weights = jax.tree.map(_stand_in, variables.weights)
 
-  def _draw_own(
-    self, layer: 'Layer', signature: Tree, call: passes.Call
-  ) -> bool:
+  def _draw_own(self, layer: Node, signature: Tree, call: passes.Call) -> bool:
     if layer.own_variables in self._done:
       return False
     self._done.add(layer.own_variables)
     layer.input_signature = signature
-    slot = self._drawn.slot(layer.own_variables)
+    variables = self._drawn.resolve(layer.own_variables)
     # A layer outside the tree, such as a frozen teacher, is not ours to redraw.
     keep = self._keep or layer.own_variables not in self._layers
-    if keep and slot.initialised:
+    if keep and variables.initialised:
       return False
-    adopted, length = slot.weights if keep else (), slot.trained_length
-    slot.weights, slot.state, slot.cache = (), (), {}
+    adopted, length = (
+      variables.weights if keep else (),
+      variables.trained_length,
+    )
+    variables.weights, variables.state, variables.cache = (), (), {}
+    variables.state_changed = None
 
     def draw(key: Array | None = None) -> Tree:
       call.own_key = call.own_key if key is None else key
       layer.init_weights_and_state(signature)
-      return slot.weights, slot.state
+      return variables.weights, variables.state
 
     path, _ = self._layers.get(layer.own_variables, (call.path, layer))
     call = dataclasses.replace(
@@ -120,24 +120,24 @@ class InitPass:
     )
     # Under the caller's trace, the values outlive the abstract pass.
     with (
-      layer.blamed('init_weights_and_state', path, signature),
+      printing.blamed(layer, 'init_weights_and_state', path, signature),
       core.set_current_trace(self._trace),
       passes.inside(call),
     ):
       if self._shapes_only and layer.pure_init:
         weights, _ = jax.eval_shape(draw)
       elif self._mesh and (layer.pure_init or layer.traceable_init):
-        weights, slot.state = self._in_parts(layer, draw, call.rng)
+        weights, variables.state = self._in_parts(layer, draw, call.rng)
       else:
         weights, _ = draw()
-    slot.weights, slot.trained_length = (
+    variables.weights, variables.trained_length = (
       (adopted, length) if jax.tree.leaves(adopted) else (weights, 0)
     )
-    slot.initialised = True
+    variables.initialised = True
     return True
 
   def _in_parts(
-    self, layer: 'Layer', draw: Callable[[Array], Tree], key: Array
+    self, layer: Node, draw: Callable[[Array], Tree], key: Array
   ) -> Tree:
     """`draw(key)`, compiled to leave its results on the mesh."""
     try:

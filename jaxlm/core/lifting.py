@@ -1,72 +1,98 @@
-"""Sublayers as pure functions, for scans and custom gradients."""
+"""Sublayers as pure functions, for scans, checkpoints and custom gradients.
+
+A wrapper lifts its sublayer, calls it inside a JAX transform on `arguments()`,
+and hands the result to `finish`. It threads nothing else.
+"""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from jax import Array
 
 from jaxlm.core import passes, tree
-from jaxlm.core.choices import Choice
+from jaxlm.core.auxiliary import Choices, Result
 from jaxlm.core.context import Context
-from jaxlm.core.layer import Layer, Result
+from jaxlm.core.layer import Layer
 from jaxlm.shapes import Tree
 
-Choices = dict[tuple[str, int], Choice]
+
+class Arguments(NamedTuple):
+  """All that a layer reads besides its inputs.
+
+  Attributes:
+    weights: Laid out as `layer.weights`.
+    state: Laid out as `layer.state`.
+    key: That of the whole pass. The layer's own derives from it and its path.
+    context: Describes the chunk.
+    choices: Those that `tl.choose` has to repeat.
+  """
+
+  weights: Tree
+  state: Tree
+  key: Array | None
+  context: Context
+  choices: Choices | None = None
 
 
 class Lifted:
-  """A layer at its place in a tree: it keeps its paths, and so its keys."""
+  """A layer as a pure function that keeps its paths, and so its keys.
+
+  Args:
+    layer: Any layer.
+    scope: That of its caller, from which it takes its names.
+  """
 
   def __init__(self, layer: Layer, scope: passes.Scope) -> None:
     self.layer, self.scope = layer, scope.copy()
-    # The walk also takes these names, so that later layers get others.
     self.paths = [path for path, _ in tree.walk(layer, scope)]
 
+  def arguments(self) -> Arguments:
+    """What a plain call of the layer from the running `forward` would read."""
+    call, paths = passes.running(), set(self.paths)
+    known = call.run.known_choices
+    return Arguments(
+      tree.gather(self.layer, 'weights'),
+      self.layer.state,
+      call.key,
+      call.context,
+      {key: known[key] for key in known if key[0] in paths},
+    )
+
   def __call__(
-    self,
-    x: Tree,
-    weights: Tree,
-    state: Tree,
-    key: Array | None,
-    context: Context,
-    choices: Choices | None = None,
-    outputs: dict[str, Tree] | None = None,
-  ) -> tuple[Result, Choices]:
-    """As `Layer.apply`. It repeats `choices`, and returns all that it made."""
-    made = dict(choices or {})
-    run = passes.Pass(passes.current_pass(), outputs=outputs, choices=made)
-    run.inputs, run.keeps_chunks = x, True
-    with passes.inside(passes.Call(run, key, context, self.scope.copy())):
-      self.layer.weights, self.layer.state = weights, state
+    self, x: Tree, args: Arguments, captures: bool | None = None
+  ) -> Result:
+    """Runs the layer. By default it captures outputs if its caller does."""
+    outer = passes.current_pass()
+    if captures is None:
+      captures = outer is not None and outer.captures
+    run = passes.Pass(outer, captures=captures, keeps_chunks=True, inputs=x)
+    run.known_choices = args.choices or {}
+    call = passes.Call(run, args.key, args.context, self.scope.copy())
+    with passes.inside(call):
+      self.layer.weights, self.layer.state = args.weights, args.state
       y = self.layer(x)
       run.require_no_cache_outside(tree.unique(self.layer))
-      return Result(y, self.layer.state, run.aux), made
+      return Result(y, self.layer.state, run.aux)
 
-  def known_choices(self) -> Choices:
-    """This layer's share of those that the running pass has to repeat."""
-    known, paths = passes.running().run.choices or {}, set(self.paths)
-    return {key: known[key] for key in known if key[0] in paths}
+  def finish(self, result: Result) -> Tree:
+    """Keeps a result's state and auxiliary outputs, and returns its outputs."""
+    self.layer.state = result.state
+    passes.running().run.aux.merge(result.aux)
+    return result.outputs
+
+
+def lift(layer: Layer) -> Lifted:
+  """Lifts a sublayer of the layer whose `forward` is running."""
+  return Lifted(layer, passes.running().scope)
 
 
 def unroll(
   layer: Layer, scope: passes.Scope, opens: Callable[[Layer], bool]
 ) -> Iterator[Lifted]:
-  """The layers inside those that `opens` accepts, in order."""
+  """Lifts the layers inside those that `opens` accepts, in order."""
   if not opens(layer):
     yield Lifted(layer, scope)
     return
   _, inner = scope.enter(layer.path_name, layer.transparent)
   for sublayer in layer.sublayers:
     yield from unroll(sublayer, inner, opens)
-
-
-def record(choices: Choices) -> None:
-  """Hands the running pass the choices that a detached layer made."""
-  if (made := passes.running().run.choices) is not None:
-    made.update(choices)
-
-
-def is_allowed(layer: Layer) -> bool:
-  """False where saving memory has no point, or would hide a layer's outputs."""
-  run = passes.running().run
-  is_watched = run.init is not None or run.outputs is not None
-  return not is_watched and 'predict' not in tree.modes(layer)

@@ -2,22 +2,20 @@
 
 import collections
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
-from jaxlm import sharding
+from jaxlm import hosts, sharding
 from jaxlm.core import tree
+from jaxlm.core.node import Node
 from jaxlm.shapes import Tree
-
-if TYPE_CHECKING:
-  from jaxlm.core.layer import Layer
 
 _log = logging.getLogger('jaxlm')
 
 
-def shardings(layer: 'Layer', mesh: Any) -> dict[str, NamedSharding]:
+def shardings(layer: Node, mesh: Any) -> dict[str, NamedSharding]:
   """Where each named weight belongs on `mesh`."""
   return {
     name: sharding.weight_sharding(mesh, value.shape, axes)
@@ -25,7 +23,7 @@ def shardings(layer: 'Layer', mesh: Any) -> dict[str, NamedSharding]:
   }
 
 
-def log_replicated(layer: 'Layer', mesh: Any) -> None:
+def log_replicated(layer: Node, mesh: Any) -> None:
   """Names the weights that are split less than their rules ask."""
   names = collections.defaultdict(list)
   for name, value, axes in tree.entries(layer, 'weights'):
@@ -35,14 +33,28 @@ def log_replicated(layer: 'Layer', mesh: Any) -> None:
     _log.warning('%s, so that is replicated in %s.', cause, tree.some(found))
 
 
-def place(layer: 'Layer', mesh: sharding.MeshLike) -> None:
+def place(layer: Node, mesh: sharding.MeshLike) -> None:
   """Moves a layer's weights and state onto a mesh."""
   mesh = sharding.make_mesh(mesh)
   log_replicated(layer, mesh)
   tree.assign(
     layer, 'weights', sharding.put(tree.named(layer), shardings(layer, mesh))
   )
-  layer.state = sharding.put(layer.state, sharding.replicated(mesh))
+  state = sharding.put(tree.gather(layer, 'state'), sharding.replicated(mesh))
+  tree.scatter(layer, 'state', state)
+
+
+def placed_like(new: Tree, old: Tree) -> Tree:
+  """Puts arrays where others are, so that nothing compiles again for them."""
+
+  def put(x: Any, like: Any) -> Any:
+    if getattr(like, 'committed', False):
+      return sharding.put(x, like.sharding)
+    # An array stays committed to its devices unless it goes through the host.
+    is_committed = getattr(x, 'committed', False)
+    return jax.device_put(hosts.fetch(x) if is_committed else x)
+
+  return jax.tree.map(put, new, old)
 
 
 def _host() -> Any:
@@ -60,4 +72,5 @@ def on_cpu(values: Tree) -> Tree:
 
 
 def on_accelerator(values: Tree) -> Tree:
+  """Moves arrays to the first device."""
   return jax.device_put(values, jax.local_devices()[0])

@@ -1,29 +1,55 @@
-"""A tree of layers as text."""
+"""Layers as text: a printed tree, and errors that say which layer failed."""
 
+import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import jax
 
-from jaxlm import shapes
+from jaxlm import config, shapes
 from jaxlm.core import passes, tree
+from jaxlm.core.errors import LayerError, failure_site
+from jaxlm.core.node import Node
 from jaxlm.shapes import Tree
-
-if TYPE_CHECKING:
-  from jaxlm.core.layer import Layer
 
 
 def describe(arrays: Tree) -> str:
+  """Shapes and dtypes, such as 'int32[2, 5], float32[2]'."""
   signature = shapes.signature(arrays)
   return ', '.join(map(str, jax.tree.leaves(signature))) or 'nothing'
 
 
-def locate(layer: 'Layer', path: str) -> str:
+def locate(layer: Node, path: str) -> str:
   """How an error names a layer."""
   return f'{layer.name} (at {path}, created in {layer.site})'
 
 
-def render(layer: 'Layer') -> str:
+@contextlib.contextmanager
+def blamed(layer: Node, method: str, path: str, inputs: Tree) -> Iterator[None]:
+  """Runs a layer's method under its gin config, and names it in any error."""
+  try:
+    with config.using(layer.gin_config):
+      yield
+  except LayerError:
+    raise
+  except Exception as error:
+    unready = (
+      method == 'forward'
+      and layer.has_own_init
+      and not passes.resolve(layer.own_variables).initialised
+      and not tree.has_weights(layer)
+    )
+    cause = (
+      'it has no weights yet. Call init(signature) on the model, and list '
+      'every layer that another calls among its sublayers.'
+      if unready
+      else f'{type(error).__name__}: {error}{failure_site(error, method)}'
+    )
+    raise LayerError(
+      f'{locate(layer, path)} failed in {method} on {describe(inputs)}: {cause}'
+    ) from error
+
+
+def render(layer: Node) -> str:
   """One line a layer; after `init`, with output shapes and weight counts."""
   rows = list(_rows(layer, '', set()))
   width = max(len(text) for text, _ in rows)
@@ -31,7 +57,7 @@ def render(layer: 'Layer') -> str:
 
 
 def _rows(
-  layer: 'Layer', indent: str, seen: set[passes.Variables]
+  layer: Node, indent: str, seen: set[passes.Variables]
 ) -> Iterator[tuple[str, str]]:
   text = (
     indent + (f'{layer.given_name}: ' if layer.given_name else '') + layer.name

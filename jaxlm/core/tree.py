@@ -2,21 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Container, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 
 from jaxlm import shapes, sharding
 from jaxlm.core import passes
-from jaxlm.core.context import PositionCounter
-from jaxlm.kernels.int8 import Int8
+from jaxlm.core.cache import WithCache
+from jaxlm.core.node import Node
+from jaxlm.kernels.int8 import is_int8
 from jaxlm.shapes import Tree
 
-if TYPE_CHECKING:
-  from jaxlm.core.layer import Layer
-
 T = TypeVar('T')
+N = TypeVar('N', bound=Node)
 Kind = Literal['weights', 'state']
 KINDS: tuple[Kind, Kind] = ('weights', 'state')
 
@@ -25,16 +25,9 @@ class Shared(NamedTuple):
   """Stands in for a shared layer's values at each use after the first."""
 
 
-class WithCache(NamedTuple):
-  """The state of a layer that has begun to decode."""
-
-  state: Tree
-  cache: dict[str, Tree]
-
-
 @dataclasses.dataclass(frozen=True)
-class Deferred:
-  """An array that is made whenever it is asked for."""
+class LazyArray:
+  """An array that is computed whenever it is read, as a row of a stack is."""
 
   shape: tuple[int, ...]
   dtype: Any
@@ -45,24 +38,25 @@ class Deferred:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lent:
-  """In a slot, for a tree of Deferred arrays that another layer keeps."""
+class View:
+  """A layer's weights or state as LazyArrays, which another layer holds."""
 
   values: Tree
 
 
-def held(slot: passes.Variables, kind: Kind) -> Tree:
-  values = getattr(slot, kind)
-  return values.values if isinstance(values, Lent) else values
+def held(variables: passes.Variables, kind: Kind) -> Tree:
+  """A layer's own weights or state, with any LazyArray left unread."""
+  values = getattr(variables, kind)
+  return values.values if isinstance(values, View) else values
 
 
 def _read(value: Any) -> Any:
-  return value.read() if isinstance(value, Deferred) else value
+  return value.read() if isinstance(value, LazyArray) else value
 
 
 def walk(
-  layer: 'Layer', scope: passes.Scope | None = None
-) -> Iterator[tuple[str, 'Layer']]:
+  layer: N, scope: passes.Scope | None = None
+) -> Iterator[tuple[str, N]]:
   """Yields the path of every use of every layer, depth first."""
   path, scope = (scope or passes.Scope()).enter(
     layer.path_name, layer.transparent
@@ -72,43 +66,48 @@ def walk(
     yield from walk(sublayer, scope)
 
 
-def unique(layer: 'Layer') -> dict[passes.Variables, tuple[str, 'Layer']]:
+def unique(layer: N) -> dict[passes.Variables, tuple[str, N]]:
   """Every layer once, under the path of its first use."""
-  found: dict[passes.Variables, tuple[str, Layer]] = {}
+  found: dict[passes.Variables, tuple[str, N]] = {}
   for path, each in walk(layer):
     found.setdefault(each.own_variables, (path, each))
   return found
 
 
-def unwrap(layer: 'Layer') -> 'Layer':
+def unwrap(layer: N) -> N:
   """Looks through wrappers, whose values are simply their sublayer's."""
   return unwrap(layer.sublayers[0]) if layer.is_wrapper else layer
 
 
-def gather(layer: 'Layer', kind: Kind, seen: set[passes.Variables]) -> Tree:
+def gather(
+  layer: Node, kind: Kind, seen: set[passes.Variables] | None = None
+) -> Tree:
   """A leaf's own values, or a tuple with an entry for each sublayer."""
-  layer = unwrap(layer)
+  layer, seen = unwrap(layer), set() if seen is None else seen
   if layer.own_variables in seen:
     return Shared()
   seen.add(layer.own_variables)
-  slot = passes.resolve(layer.own_variables)
-  slot.exposed = True
+  variables = passes.resolve(layer.own_variables)
+  variables.exposed = True
   if layer.sublayers:
     values = tuple(gather(sub, kind, seen) for sub in layer.sublayers)
   else:
-    values = getattr(slot, kind)
-    if isinstance(values, Lent):
+    values = getattr(variables, kind)
+    if isinstance(values, View):
       values = jax.tree.map(_read, values.values)
-  if kind == 'state' and slot.cache:
-    return WithCache(values, slot.cache)
+  if kind == 'state' and variables.cache:
+    return WithCache(values, variables.cache)
   return values
 
 
 def scatter(
-  layer: 'Layer', kind: Kind, values: Tree, seen: dict[passes.Variables, Tree]
+  layer: Node,
+  kind: Kind,
+  values: Tree,
+  seen: dict[passes.Variables, Tree] | None = None,
 ) -> None:
   """The inverse of `gather`."""
-  layer = unwrap(layer)
+  layer, seen = unwrap(layer), {} if seen is None else seen
   if isinstance(values, Shared):
     return
   if layer.own_variables in seen:
@@ -117,14 +116,16 @@ def scatter(
       raise ValueError(f'{layer.name} is shared, but got two sets of {kind}.')
     return
   seen[layer.own_variables] = values
-  slot = passes.resolve(layer.own_variables)
-  slot.exposed = True
+  variables = passes.resolve(layer.own_variables)
+  variables.exposed = True
   if kind == 'state':
-    values, slot.cache = values if type(values) is WithCache else (values, {})
+    values, variables.cache = (
+      values if type(values) is WithCache else (values, {})
+    )
   else:
-    slot.trained_length = None
+    variables.trained_length = None
   if not layer.sublayers:
-    setattr(slot, kind, () if values is None else values)
+    setattr(variables, kind, () if values is None else values)
     return
   if values is None or (isinstance(values, tuple | list) and not values):
     values = [()] * len(layer.sublayers)
@@ -139,121 +140,186 @@ def scatter(
     scatter(sublayer, kind, entry, seen)
 
 
-def entries(
-  layer: 'Layer', kind: Kind, exposes: bool = False
+def _own_entries(
+  layer: Node, path: str, kind: Kind, split_int8: bool
 ) -> Iterator[tuple[str, Any, sharding.Axes]]:
-  for own, (path, leaf) in unique(layer).items():
-    slot = passes.resolve(own)
-    slot.exposed |= exposes
-    declared = iter(leaf.weight_axes.items() if kind == 'weights' else ())
-    for keys, value in jax.tree.leaves_with_path(held(slot, kind), _is_int8):
-      default = jax.tree_util.keystr(keys, simple=True, separator='.')
-      name, axes = next(declared, (default, ()))
-      whole = f'{path}.{name}' if name else path
-      if _is_int8(value):
-        inputs = leaf.int8_inputs[name]
-        outputs = tuple(x for i, x in enumerate(axes) if i not in inputs)
-        yield whole, value.values, (*outputs, axes[inputs[0]])
-        yield f'{whole}_scales', value.scales, outputs
-        yield f'{whole}_mean', value.mean, ()
-        yield f'{whole}_spreads', value.spreads, ()
-      else:
-        yield whole, value, axes
+  values = held(passes.resolve(layer.own_variables), kind)
+  declared = iter(layer.weight_axes.items() if kind == 'weights' else ())
+  for keys, value in jax.tree.leaves_with_path(values, is_int8):
+    default = jax.tree_util.keystr(keys, simple=True, separator='.')
+    name, axes = next(declared, (default, ()))
+    whole = f'{path}.{name}' if name else path
+    if is_int8(value) and split_int8:
+      outputs = tuple(x for i, x in enumerate(axes) if i not in value.inputs)
+      yield whole, value.values, (*outputs, *axes[value.inputs[0] :][:1])
+      yield f'{whole}_scales', value.scales, outputs
+      yield f'{whole}_mean', value.mean, ()
+      yield f'{whole}_spreads', value.spreads, ()
+    else:
+      yield whole, value, axes
 
 
-def _is_int8(value: Any) -> bool:
-  return isinstance(value, Int8)
+def own_names(layer: Node, path: str) -> list[str]:
+  """The names of the weights that the layer at `path` has, or has declared."""
+  found = [name for name, *_ in _own_entries(layer, path, 'weights', False)]
+  return found or [f'{path}.{name}' for name in layer.weight_axes]
 
 
-def is_quantized(layer: 'Layer') -> bool:
-  values = (held(passes.resolve(own), 'weights') for own in unique(layer))
-  return any(map(_is_int8, jax.tree.leaves(list(values), _is_int8)))
+def entries(
+  layer: Node, kind: Kind, exposes: bool = False, split_int8: bool = True
+) -> Iterator[tuple[str, Any, sharding.Axes]]:
+  """Yields the name, value and logical axes of each array of a tree.
+
+  Args:
+    layer: The tree.
+    kind: 'weights' or 'state'.
+    exposes: Whether the caller keeps the values, so they must not be donated.
+    split_int8: Whether a weight in 8 bits comes as its four arrays, or whole.
+  """
+  for own, (path, each) in unique(layer).items():
+    passes.resolve(own).exposed |= exposes
+    yield from _own_entries(each, path, kind, split_int8)
+
+
+def _all_weights(layer: Node) -> list[Any]:
+  values = [held(passes.resolve(own), 'weights') for own in unique(layer)]
+  return jax.tree.leaves(values, is_int8)
+
+
+def has_weights(layer: Node) -> bool:
+  """Whether any layer of a tree holds a weight yet."""
+  return bool(_all_weights(layer))
+
+
+def is_quantized(layer: Node) -> bool:
+  """Whether any weight of a tree is held in 8 bits."""
+  return any(map(is_int8, _all_weights(layer)))
 
 
 def named(
-  layer: 'Layer', kind: Kind = 'weights', but: Container[str] = ()
+  layer: Node, kind: Kind = 'weights', but: Container[str] = ()
 ) -> dict[str, Any]:
   """Each array by its name, such as 'block_0.FeedForward.up.kernel'.
 
   The order is Trax's, and the names are the same in every mode. The decode
   cache is not included.
+
+  Args:
+    layer: An initialised layer.
+    kind: 'weights' or 'state'.
+    but: Names to leave out.
   """
   found = entries(layer, kind, exposes=True)
   return {name: _read(value) for name, value, _ in found if name not in but}
 
 
-def signatures(layer: 'Layer', kind: Kind = 'weights') -> dict[str, Any]:
+def stored(layer: Node) -> dict[str, Any]:
+  """As `named`, but a weight in 8 bits is one Int8."""
+  found = entries(layer, 'weights', exposes=True, split_int8=False)
+  return {name: _read(value) for name, value, _ in found}
+
+
+def signatures(
+  layer: Node, kind: Kind = 'weights', split_int8: bool = True
+) -> dict[str, jax.ShapeDtypeStruct]:
   """The shapes of `named`, which take no memory."""
-  return {name: shapes.abstract(x) for name, x, _ in entries(layer, kind)}
+  narrow = jax.dtypes.canonicalize_dtype
+  return {
+    name: jax.ShapeDtypeStruct(x.shape, narrow(x.dtype))
+    if is_int8(x)
+    else shapes.abstract(x)
+    for name, x, _ in entries(layer, kind, split_int8=split_int8)
+  }
 
 
-def weight_axes(layer: 'Layer') -> list[sharding.Axes]:
+def weight_axes(layer: Node) -> list[sharding.Axes]:
+  """The logical axes of each array of `named`."""
   return [axes for _, _, axes in entries(layer, 'weights')]
 
 
-def assign(layer: 'Layer', kind: Kind, values: Mapping[str, Any]) -> None:
-  """The inverse of `named`. Arrays that `values` lacks stay as they are."""
-  found = entries(layer, kind, exposes=True)
+def matching(layer: Node, pattern: str | Sequence[str]) -> list[str]:
+  """The names of the weights that match a glob, or whose layers' paths do."""
+  names, found = list(signatures(layer)), set[str]()
+  for glob in [pattern] if isinstance(pattern, str) else pattern:
+    either = glob, f'{glob}.*'
+    own = {name for name in names if any(fnmatchcase(name, x) for x in either)}
+    if not own:
+      raise ValueError(
+        f'No weight matches {glob!r}. Their names are like {some(names)}.'
+      )
+    found |= own
+  return [name for name in names if name in found]
+
+
+def assign(
+  layer: Node, kind: Kind, values: Mapping[str, Any], split_int8: bool = True
+) -> None:
+  """The inverse of `named`, with no checks. Arrays that `values` lacks stay."""
+  found = entries(layer, kind, True, split_int8)
   arrays = iter([values[n] if n in values else _read(x) for n, x, _ in found])
+  is_leaf = None if split_int8 else is_int8
   for own in unique(layer):
-    slot = passes.resolve(own)
-    setattr(slot, kind, jax.tree.map(lambda _: next(arrays), held(slot, kind)))
+    variables = passes.resolve(own)
+    old = held(variables, kind)
+    new = jax.tree.map(lambda _: next(arrays), old, is_leaf=is_leaf)
+    setattr(variables, kind, new)
 
 
-def trained_length(layer: 'Layer') -> int | None:
+def trained_length(layer: Node) -> int | None:
   """The tokens in the longest row that a tree's weights have trained on.
 
   It is 0 for new weights, and None if some were assigned with no such record.
   """
-  slots = map(passes.resolve, unique(layer))
+  every = map(passes.resolve, unique(layer))
   lengths: list[Any] = [
-    x.trained_length for x in slots if jax.tree.leaves(held(x, 'weights'))
+    x.trained_length for x in every if jax.tree.leaves(held(x, 'weights'))
   ]
   return None if None in lengths else max(lengths, default=0)
 
 
-def set_trained_length(layer: 'Layer', length: int | None) -> None:
+def set_trained_length(layer: Node, length: int | None) -> None:
   for own in unique(layer):
     passes.resolve(own).trained_length = length
 
 
 def some(names: list[str]) -> str:
+  """The first few names, for an error."""
   more = f' and {len(names) - 3} more' if len(names) > 3 else ''
   return ', '.join(names[:3]) + more
 
 
-def n_weights(layer: 'Layer') -> int:
+def n_weights(layer: Node) -> int:
+  """How many numbers a tree's weights have. A shared layer counts once."""
   return sum(math.prod(x.shape) for x in signatures(layer).values())
 
 
-def modes(layer: 'Layer') -> set[str]:
+def modes(layer: Node) -> set[str]:
   """The modes that the layers in a tree were built in."""
   return {each.mode for _, each in walk(layer) if each.mode is not None}
 
 
-def is_built_in(layer: 'Layer') -> bool:
-  """Whether a tree has only jaxlm's classes, about which more is known."""
-  return all(type(x).__module__.startswith('jaxlm.') for _, x in walk(layer))
+def state_advances(layer: Node) -> bool:
+  """Whether any layer's `state` moves on with the tokens that it decodes.
+
+  Such state cannot skip padding, or follow a row to another place in a batch.
+  """
+
+  def advances(each: Node) -> bool:
+    variables = passes.resolve(each.own_variables)
+    if each.state_advances is not None:
+      return each.state_advances
+    has_state = bool(jax.tree.leaves(held(variables, 'state')))
+    return has_state and variables.state_changed is not False
+
+  return any(advances(each) for _, each in walk(layer))
 
 
-def find(layer: 'Layer', kind: type[T]) -> list[T]:
+def find(layer: Node, kind: type[T]) -> list[T]:
   """Every use in a tree of a class of layer."""
   return [each for _, each in walk(layer) if isinstance(each, kind)]
 
 
-def max_len(layer: 'Layer') -> int | None:
+def max_len(layer: Node) -> int | None:
   """The longest sequence that every layer in a tree can take."""
   limits = (each.max_len for _, each in walk(layer))
   return min(filter(None, limits), default=None)
-
-
-def room(state: Tree) -> tuple[int, int] | None:
-  """How many more tokens a decoder can be fed, and the limit that says so."""
-  leaves = jax.tree.leaves(
-    state, is_leaf=lambda x: isinstance(x, PositionCounter)
-  )
-  clocks = [c for c in leaves if isinstance(c, PositionCounter) and c.limit]
-  return min(
-    ((c.limit - int(c.count.max()), c.limit) for c in jax.device_get(clocks)),
-    default=None,
-  )

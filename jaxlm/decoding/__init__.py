@@ -1,8 +1,9 @@
 """Prefill, steps, sampling and search, for any model built in predict mode."""
 
 from jaxlm.decoding.beams import Beam
+from jaxlm.decoding.engine import Engine
 from jaxlm.decoding.generation import Generator
-from jaxlm.decoding.rows import Completion, Token
+from jaxlm.decoding.requests import Completion, Request, Token
 from jaxlm.decoding.samplers import (
   autoregressive_sample,
   autoregressive_sample_stream,

@@ -1,7 +1,8 @@
-"""Sampling from a session, in a compiled loop that reuses its cache."""
+"""The engine's batch on the device: a compiled loop that reuses its caches."""
 
+import functools
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,16 +12,18 @@ from jax import Array
 from jaxlm import hosts
 from jaxlm import layers as tl
 from jaxlm.decoding import sampling, speculation, steps
-from jaxlm.decoding.session import Session
+from jaxlm.decoding.requests import Request
+from jaxlm.decoding.session import Session, id_mask
 from jaxlm.shapes import Tree
 
 _MAX_STEPS = 256  # In one call of the compiled loop.
 _MAX_TOP = 2**22  # Alternatives that such a call may list, over all its rows.
 _pick = jax.jit(steps.pick, static_argnums=3)
 _where = jax.jit(steps.where)
+_take = jax.jit(lambda values, rows: jax.tree.map(lambda x: x[rows], values))
 
 
-def _max_steps(last: steps.Drawn) -> int:
+def _max_steps(last: steps.Sampled) -> int:
   n_listed = len(last.tokens) * (last.n_top or 1)
   return min(max(_MAX_TOP // n_listed, 1), _MAX_STEPS)
 
@@ -28,108 +31,137 @@ def _max_steps(last: steps.Drawn) -> int:
 def _steps(
   model: tl.Layer,
   weights: Tree,
-  start: steps.Start,
+  carry: steps.Carry,
   inputs: tuple[Array | None, tl.Context],
-  rules: steps.Rules,
+  config: steps.SamplingConfig,
   n_steps: Array,
   n_busy: Array,
 ) -> Any:
   feed = steps.feeder(model, weights, *inputs)
-  return steps.draw(feed, start, rules, n_steps, _max_steps(start[1]), n_busy)
+  return steps.sample(
+    feed, carry, config, n_steps, _max_steps(carry[1]), n_busy
+  )
 
 
 class Batch:
-  """Draws tokens for a session's rows. Those past a row's end are garbage.
+  """Samples tokens for a fixed number of rows. A free row's are garbage.
 
   Args:
-    session: Its state moves on with the tokens.
-    settings: How to choose each token.
-    stop: Ids that finish a row.
-    ban: Ids that are never chosen.
-    latency: Roughly the seconds that one `run` may take.
+    sessions: The model's and then any draft's. Their states move on.
     n_top: If given, tokens have log-probabilities and so many alternatives.
   """
 
   def __init__(
-    self,
-    session: Session,
-    settings: sampling.Sampling,
-    stop: Collection[int] = (),
-    ban: Collection[int] = (),
-    latency: float = 0.5,
-    n_top: int | None = None,
+    self, sessions: Sequence[Session], n_top: int | None = None
   ) -> None:
-    self.session, self._latency, self._n_steps = session, latency, 1
-    self._rules = jax.device_put(
-      steps.Rules(settings, *session.masks(ban, stop))
-    )
-    self._n_top = n_top and min(n_top, session.vocab_size)
-    self._head: Any = None  # The tokens that are not fed yet, and the cursor.
+    self.sessions = list(sessions)
+    self._n_top = n_top and min(n_top, sessions[0].vocab_size)
+    self._n_drafted: dict[int, int] = {}  # A row's tokens that the draft read.
+    self._pace = 0.0  # Steps a second.
+    # The tokens that are not fed yet, the SamplingState and the SamplingConfig.
+    self._rows: Any = None
 
-  def begin(
-    self,
-    keys: np.ndarray,
-    counts: Sequence[int] | np.ndarray,
-    seen: Sequence[Any] = (),
-    is_new: np.ndarray | None = None,
-  ) -> steps.Drawn:
-    """Gives the first tokens, which do not wait for the loop to compile.
+  @property
+  def size(self) -> int:
+    return len(self.sessions[0].logits)
 
-    Args:
-      keys: uint32[batch, 2]. Token i of a row uses its key plus (0, i).
-      counts: How many tokens each row wants.
-      seen: The ids of each row that the repetition penalty starts with.
-      is_new: On later calls, the rows that begin; the others go on.
+  def fit(self, others: Sequence[Session]) -> bool:
+    """Resizes the caches to take rows of `others`; False if it cannot."""
+    pairs = list(zip(self.sessions, others, strict=True))
+    if not all(own.can_take_rows_of(other) for own, other in pairs):
+      return False
+    for own, other in pairs:
+      own.resize_like(other)
+    return True
+
+  def grow(self, size: int) -> None:
+    """Adds free rows."""
+    places = np.minimum(np.arange(size, dtype=np.int32), self.size - 1)
+    is_old = np.arange(size) < self.size
+    self.sessions = [each.select(places, keeps=False) for each in self.sessions]
+    shard = self.sessions[0].shard
+    last, state, config = _take(self._rows, shard(places))
+    remaining = state.remaining * shard(is_old)
+    self._rows = last, state._replace(remaining=remaining), config
+
+  def replace(self, others: Sequence[Session], places: np.ndarray) -> None:
+    """Row i becomes the others' row `places[i]`, unless that is -1."""
+    for own, other in zip(self.sessions, others, strict=True):
+      own.replace(other, places)
+
+  def begin(self, requests: Mapping[int, Request]) -> steps.Sampled:
+    """Starts a request in each of some rows, and gives their first tokens.
+
+    Those do not wait for the loop to compile.
     """
-    session = self.session
-    was_seen = np.zeros(session.logits.shape, bool)
-    for row, ids in zip(was_seen, seen, strict=False):
-      row[[i for i in set(ids) if i < len(row)]] = True
-    rows = session.shard((keys, was_seen, np.asarray(counts, np.int32)))
-    head = _pick(session.logits, steps.Cursor(*rows), self._rules, self._n_top)
-    if self._head is not None:
-      head = _where(session.shard(is_new), head, self._head)
-    self._head = head
-    return jax.tree.map(np.array, hosts.fetch(head[0]))
+    session, size = self.sessions[0], self.size
+    keys, counts = np.zeros((size, 2), np.uint32), np.zeros(size, np.int32)
+    seen, is_banned, is_stop = np.zeros((3, *session.logits.shape), bool)
+    settings = np.tile(
+      np.array(sampling.Sampling(temperature=0), 'float32'), (size, 1)
+    )
+    mask = functools.cache(lambda ids: id_mask(ids, session.vocab_size))
+    for row, request in requests.items():
+      keys[row], counts[row] = request.key, request.budget
+      seen[row] = id_mask(request.tokens, session.vocab_size)
+      is_banned[row], is_stop[row] = mask(request.ban), mask(request.stop_ids)
+      settings[row], self._n_drafted[row] = (
+        request.sampling,
+        len(request.tokens),
+      )
+    state, config = session.shard(
+      (
+        steps.SamplingState(keys, seen, counts),
+        steps.SamplingConfig(
+          sampling.Sampling(*settings.T), is_banned, is_stop
+        ),
+      )
+    )
+    rows = *_pick(session.logits, state, config, self._n_top), config
+    if self._rows is not None:
+      is_new = session.shard(np.isin(np.arange(size), list(requests)))
+      rows = _where(is_new, rows, self._rows)
+    self._rows = rows
+    return jax.tree.map(np.array, hosts.fetch(rows[0]))
 
-  def run(self, n_busy: int = 1, limit: int = _MAX_STEPS) -> steps.Drawn:
-    """Takes up to `limit` steps, while `n_busy` rows are unfinished."""
-    n_steps = min(self._n_steps, limit, _max_steps(self._head[0]))
+  def run(self, latency: float, n_busy: int = 1) -> steps.Sampled:
+    """Decodes for about `latency` seconds, while `n_busy` rows want tokens."""
+    n_steps = np.clip(latency * self._pace, 1, _max_steps(self._rows[0]))
     began = time.perf_counter()
-    n, drawn = self._advance(_steps, np.int32(n_steps), np.int32(n_busy))
-    pace = n / (time.perf_counter() - began)
-    n_steps = int(np.clip(self._latency * pace, 1, _MAX_STEPS))
-    self._n_steps = hosts.gather(n_steps)[0]
-    return jax.tree.map(lambda x: x[:, :n], drawn)
+    n, sampled = self._advance(_steps, np.int32(n_steps), np.int32(n_busy))
+    # Every host must take as many steps.
+    self._pace = hosts.gather(int(n / (time.perf_counter() - began)))[0]
+    return jax.tree.map(lambda x: x[:, :n], sampled)
 
-  def verify(self, guesses: Any) -> tuple[steps.Drawn, np.ndarray]:
+  def verify(self, guesses: Any) -> tuple[steps.Sampled, np.ndarray]:
     """Each row's next tokens, to the first that was not guessed; how many."""
-    n, drawn = self._advance(speculation.verify, self.session.shard(guesses))
-    return drawn, n
+    guesses = self.sessions[0].shard(guesses)
+    n, sampled = self._advance(speculation.verify, guesses)
+    return sampled, n
 
-  def guess(self, draft: Session, news: np.ndarray, n_guesses: int) -> Array:
-    """What a draft would draw next, once it has read the rows' `news`."""
+  def guess(self, requests: Mapping[int, Request], n_guesses: int) -> Array:
+    """[batch, n_guesses] tokens that the draft would sample next."""
+    unread = np.full((self.size, n_guesses + 1), -1, np.int32)
+    for row, request in requests.items():
+      new = request.tokens[self._n_drafted[row] :]
+      unread[row, : len(new)], self._n_drafted[row] = new, len(request.tokens)
+    draft, (_, state, config) = self.sessions[1], self._rows
     program = draft.program(speculation.propose, n_guesses, donate_argnums=1)
     guesses, draft.state = program(
       draft.weights,
       draft.state,
       draft.inputs,
-      self._rules,
-      self._head[1],
-      draft.shard(news),
+      config,
+      state,
+      draft.shard(unread),
     )
     return guesses
 
   def _advance(self, function: Any, *args: Any) -> Any:
-    session = self.session
-    n, drawn, (session.state, *head) = session.program(
-      function, donate_argnums=1
-    )(
-      session.weights,
-      (session.state, *self._head),
-      session.inputs,
-      self._rules,
-      *args,
+    session, (*head, config) = self.sessions[0], self._rows
+    program = session.program(function, donate_argnums=1)
+    n, sampled, (session.state, *head) = program(
+      session.weights, (session.state, *head), session.inputs, config, *args
     )
-    self._head = tuple(head)
-    return hosts.fetch((n, drawn))
+    self._rows = *head, config
+    return hosts.fetch((n, sampled))

@@ -6,7 +6,6 @@ that do not end live on. A row is done when it has `n_beams` finished beams and
 no live one scores better than the worst of them.
 """
 
-import functools
 import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -18,8 +17,8 @@ from jax import Array
 
 from jaxlm import hosts
 from jaxlm import layers as tl
+from jaxlm.core import cache
 from jaxlm.decoding import checks, session, steps
-from jaxlm.layers.attention.kv_cache import KVCache
 from jaxlm.shapes import Tree
 
 MAX_BEAMS = 4096
@@ -45,27 +44,6 @@ class _Beams(NamedTuple):
 def _best(beams: Tree, scores: Array, n: int) -> Tree:
   rows, (_, picks) = jnp.arange(len(scores))[:, None], jax.lax.top_k(scores, n)
   return jax.tree.map(lambda x: x[rows, picks], beams)
-
-
-def _follow(x: Array, parents: Array) -> Array:
-  """Gives each beam of a [beams, batch, ...] state the value of its parent."""
-  if x.ndim > 1 and x.shape[1] == len(parents):
-    return x[parents.T, jnp.arange(len(parents))]
-  return x[parents[0]]  # It is the same for all rows, or there is only one.
-
-
-def _reorder(prompt: Tree, state: Tree, parents: Array) -> Tree:
-  """`_follow`, which for a cache of keys can skip what all beams share."""
-  follow = functools.partial(_follow, parents=parents)
-
-  def reorder(old: Any, new: Any) -> Any:
-    if isinstance(new, KVCache):
-      return new.map_after(old.last.min(), follow)
-    return follow(new)
-
-  return jax.tree.map(
-    reorder, prompt, state, is_leaf=lambda x: isinstance(x, KVCache)
-  )
 
 
 def _search(
@@ -107,7 +85,7 @@ def _search(
     new = new._replace(scores=scores, log_probs=sums)
     live, parents, token = _best((new, parents, token), sums, n_beams)
     is_done |= ~(live.scores[:, 0] > finished.scores[:, -1])
-    state = _reorder(start[1], state, parents)
+    state = cache.reorder_beams(start[1], state, parents)
     return i + 1, is_done, live, finished, feed(state, token.T[..., None])
 
   never = jnp.full((batch, n_beams), -jnp.inf, jnp.float32)
@@ -139,7 +117,7 @@ def search(
   batch: session.Session,
   n_beams: int,
   max_new_tokens: int,
-  room: np.ndarray,
+  budgets: np.ndarray,
   max_len: int | None,
   ends: Collection[int] = (),
   ban: Collection[int] = (),
@@ -147,16 +125,20 @@ def search(
 ) -> list[list[Beam]]:
   """Each row's beams, end tokens included, from the best to the worst.
 
-  They rank by log-probability over length ** `length_penalty`. `room` says how
-  many tokens each row can add before the model's context of `max_len` is full.
+  They rank by log-probability over length ** `length_penalty`. `budgets` say
+  how many tokens each row can add before the model's context of `max_len` is
+  full.
   """
-  counts = np.minimum(room, max_new_tokens).astype(np.int32)
+  counts = np.minimum(budgets, max_new_tokens).astype(np.int32)
   longest = checks.as_count('max_new_tokens', int(counts.max()), 1, MAX_TOKENS)
   sizes = n_beams, len(ends), session.bucket(longest)
   # A step holds the old beams and the new, with the tokens of each candidate.
   n_bytes = 4 * sizes[2] * (2 + len(ends))
-  batch.require_memory(2 * n_beams * len(room), f'n_beams={n_beams}', n_bytes)
-  rules = *batch.masks(ban, ends), counts, np.float32(length_penalty)
+  batch.require_memory(
+    2 * n_beams * len(budgets), f'n_beams={n_beams}', n_bytes
+  )
+  masks = (session.id_mask(ids, batch.vocab_size) for ids in (ban, ends))
+  rules = *masks, counts, np.float32(length_penalty)
   found = hosts.fetch(
     batch.program(_search, *sizes)(
       batch.weights, (batch.logits, batch.state), batch.inputs, rules

@@ -37,11 +37,13 @@ def blaming(index: int, n_prompts: int) -> Iterator[None]:
 
 
 def has_shift(model: tl.Layer) -> bool:
-  return bool(tree.find(model, tl.ShiftRight) or tree.find(model, tl.Shifted))
+  return any(
+    layer.shifts_tokens_by is not None for _, layer in tree.walk(model)
+  )
 
 
 def has_start_token(model: tl.Layer) -> bool:
-  return not tree.find(model, tl.Shifted)
+  return all(layer.has_start_token for _, layer in tree.walk(model))
 
 
 def require_shift(model: tl.Layer) -> None:

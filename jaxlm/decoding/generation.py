@@ -1,9 +1,9 @@
-"""Any number of prompts, continued to any length by sliding the window."""
+"""Prompts as text or ids, turned into the engine's requests and its results."""
 
 import collections
 import functools
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,23 +12,21 @@ from jaxlm import layers as tl
 from jaxlm import sharding
 from jaxlm.core import tree
 from jaxlm.decoding import beams, checks, sampling, session
-from jaxlm.decoding.batches import Batch
 from jaxlm.decoding.checks import Prompt
+from jaxlm.decoding.engine import Decoder, Engine, plan_budgets
 from jaxlm.decoding.lengths import Lengths
-from jaxlm.decoding.rows import Row, window_at
+from jaxlm.decoding.requests import Completion, Request
 from jaxlm.decoding.sampling import Sampling
-from jaxlm.decoding.slots import Pieces, Prefilled, Slots
-from jaxlm.shapes import power_of_two
+from jaxlm.layers.combinators import as_stack
+from jaxlm.shapes import ShapeDtype, splice_signatures
 from jaxlm.tokenizers import Detokenizer, Tokenizer
 
-_AHEAD = 1024  # The most new tokens that a cache is made for at first.
 # For each device that the batch is split over:
 _ROWS = 32  # The default batch.
-_READ_AT_ONCE = 1024  # Tokens in a prefill, unless one prompt has more.
-_BATCHES_AT_ONCE = 32  # These are finished first, so that results keep coming.
 # In a batch of beam search, unless one prompt has more:
 _BEAMS_AT_ONCE, _BEAM_PROMPT_TOKENS = 128, 2**14
-_ROWS_AT_ONCE = 1024  # At least; later rows are not made until these are done.
+# Later requests are not made until so many are done, or 32 batches of them.
+_REQUESTS_AT_ONCE = 1024
 MAX_GUESSES = 128  # Each has its logits.
 
 
@@ -36,17 +34,19 @@ class Generator:
   """Continues prompts with a model in predict mode.
 
   When a row's window is full, the model starts afresh from its newer half.
-  A row that opens with one of `leads`, such as a control code, keeps that.
+  A row that opens with one of `control_ids`, such as a control code, keeps
+  that.
 
   Args:
     model: In predict mode, with its weights.
     tokenizer: Without one, prompts are ids.
     dtype: Of matrix products.
-    leads: Ids that stay first in a row when its window slides.
+    control_ids: Ids that stay first in a row when its window slides.
     lengths: By default, all that the model's layers can read.
     end_tokens: The first stands for an empty prompt, if neither the model nor
       the tokenizer has a start token. By default, the tokenizer's.
     n_ids: If given, an id from this one up is refused before anything runs.
+    n_outputs: The size of the model's logits, which bounds `stop` and `ban`.
   """
 
   def __init__(
@@ -54,15 +54,20 @@ class Generator:
     model: tl.Layer,
     tokenizer: Tokenizer | None = None,
     dtype: Any = None,
-    leads: Collection[int] = (),
+    control_ids: Collection[int] = (),
     lengths: Lengths | None = None,
     end_tokens: Sequence[int] = (),
     n_ids: int = 2**31,
+    n_outputs: int | None = None,
   ) -> None:
     checks.require_shift(model)
     self._model, self._tokenizer, self._dtype = model, tokenizer, dtype
     self._lengths, self._n_ids = lengths or Lengths.of(model), n_ids
-    self._window, self._leads = self._lengths.window, leads
+    self._window, self._control_ids = self._lengths.window, control_ids
+    if n_outputs is None:
+      one_token = splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
+      n_outputs = as_stack(model.output_signature(one_token))[0].shape[-1]
+    self._n_outputs = n_outputs
     self._empty: list[int] | None = []  # What an empty prompt becomes.
     if not checks.has_start_token(model):
       own = tokenizer
@@ -97,6 +102,84 @@ class Generator:
       raise ValueError('This model has no start token, so it needs a prompt.')
     return ids if len(ids) else np.array(self._empty, np.int32)
 
+  def requests(
+    self,
+    prompts: Sequence[Prompt],
+    wanted: Sequence[int],
+    settings: Sampling = Sampling(),
+    stop: Collection[int | str] = (),
+    ban: Collection[int] = (),
+    seed: int = 0,
+    encoded: Sequence[np.ndarray] | None = None,
+  ) -> Iterator[Request]:
+    """Checks the arguments, and yields a request for each prompt when asked.
+
+    Args:
+      prompts: Strings or lists of ids.
+      wanted: The most new tokens for each, from `checks.limits`.
+      settings: For all of them, as are the next three.
+      stop: Ids and strings that end a request.
+      ban: Ids that are never sampled.
+      seed: Gives each request a key, with its prompt.
+      encoded: What `encode` gave for the prompts, if it has been called.
+    """
+    if seed < 0:
+      raise ValueError('seed and logprobs cannot be negative.')
+    seed, settings = checks.as_count('seed', seed), settings.checked()
+    texts = [s for s in stop if isinstance(s, str)]
+    if '' in texts:
+      raise ValueError('A stop string cannot be empty.')
+    ends = checks.id_set([s for s in stop if not isinstance(s, str)], 'stop')
+    rules = settings, frozenset(ends), texts, self._banned(ban, ends)
+    encoded = self.encode(prompts) if encoded is None else encoded
+    repeats = checks.repeats(ids.tobytes() for ids in encoded)
+
+    def make(i: int, prompt: Prompt, ids: np.ndarray) -> Request:
+      hashes = sampling.prompt_hashes(ids[None])
+      [key] = sampling.row_keys(seed % 2**32, hashes, [next(repeats)])
+      row: list[int] = ids.tolist()
+      tokens, source = ([], row) if self._model.n_in > 1 else (row, [])
+      request = Request(tokens, wanted[i], key, *rules, source, index=i)
+      request.start = max(len(tokens) - self._window + 1, 0)
+      request.as_text = isinstance(prompt, str)
+      if self._tokenizer and not set(row[:1]) & set(self._control_ids):
+        self._tokenizer.check_prompt(row)
+      if request.as_text or texts:
+        tokenizer = checks.required(self._tokenizer)
+        request.detokenizer = Detokenizer(tokenizer, tokens)
+      return request
+
+    return map(make, itertools.count(), prompts, encoded)
+
+  def engine(
+    self,
+    batch_size: int | None = None,
+    latency: float = 0.5,
+    n_top: int | None = None,
+    draft: "Generator | Literal['lookup'] | None" = None,
+    draft_length: int = 0,
+  ) -> Engine:
+    """An idle Engine for this model, which takes what `requests` makes."""
+    if (n_top or 0) < 0:
+      raise ValueError('seed and logprobs cannot be negative.')
+    n_top = n_top if n_top is None else checks.as_count('logprobs', n_top)
+    if draft is not None:
+      draft_length = checks.as_count(
+        'draft_length', draft_length, 1, MAX_GUESSES
+      )
+    return Engine(
+      Decoder(self._model, self._dtype),
+      self._batch_size(batch_size),
+      self._window,
+      self._control_ids,
+      latency,
+      n_top,
+      Decoder(draft._model, draft._dtype)
+      if isinstance(draft, Generator)
+      else draft,
+      draft_length,
+    )
+
   def __call__(
     self,
     prompts: Sequence[Prompt],
@@ -105,52 +188,28 @@ class Generator:
     stop: Collection[int | str] = (),
     ban: Collection[int] = (),
     seed: int = 0,
-    latency: float = 0.5,
-    n_top: int | None = None,
-    batch_size: int | None = None,
-    draft: "Generator | Literal['lookup'] | None" = None,
-    n_guesses: int = 0,
     truncate: bool = False,
-  ) -> Pieces:
-    """Yields a prompt's row and more of its continuation, as text or ids.
+    batch_size: int | None = None,
+    **options: Any,
+  ) -> Iterator[tuple[Request, Completion]]:
+    """Yields a prompt's request and more of its continuation, as text or ids.
 
-    `wanted` is from `checks.limits`. Tokens are listed only with an `n_top`.
+    The arguments are those of `requests`, `encode` and `engine`.
     """
-    if min(seed, n_top or 0) < 0:
-      raise ValueError('seed and logprobs cannot be negative.')
-    seed = checks.as_count('seed', seed)
-    n_top = n_top if n_top is None else checks.as_count('logprobs', n_top)
-    settings = settings.checked()
-    stop_texts = [s for s in stop if isinstance(s, str)]
-    stop_ids = checks.id_set(
-      [s for s in stop if not isinstance(s, str)], 'stop'
-    )
-    if '' in stop_texts:
-      raise ValueError('A stop string cannot be empty.')
-    if stop_texts:  # Only the host sees those, and till then a slot is wasted.
-      latency = min(latency, 0.03)
     encoded = self.encode(prompts, truncate)
-    size = min(self._batch_size(batch_size), len(prompts))
-    readers = [self, draft] if isinstance(draft, Generator) else [self]
-    if draft is None:
-      n_guesses = 0
-    else:
-      n_guesses = checks.as_count('draft_length', n_guesses, 1, MAX_GUESSES)
-      self._check_draft(readers[-1], encoded, wanted)
-
-    def start(first: session.Session) -> Batch:
-      banned = self._banned(ban, stop_ids, first.vocab_size)
-      return Batch(first, settings, stop_ids, banned, latency, n_top)
-
-    rows = self._rows(prompts, encoded, wanted, seed, bool(stop_texts))
-    n_rows = _BATCHES_AT_ONCE * size
-    while some := list(itertools.islice(rows, max(n_rows, _ROWS_AT_ONCE))):
-      for part in self._parts(some, n_rows):
-        # A row that has filled its window or cache goes on in the next round.
-        while part := [row for row in part if row.wanted]:
-          n_slots = min(size, power_of_two(len(part)))
-          slots = Slots(n_slots, start, stop_ids, stop_texts, n_guesses)
-          yield from slots.decode(self._prefill(part, n_slots, readers))
+    requests = self.requests(
+      prompts, wanted, settings, stop, ban, seed, encoded
+    )
+    size = max(min(self._batch_size(batch_size), len(prompts)), 1)
+    engine = self.engine(size, **options)
+    if (draft := options.get('draft')) is not None:
+      self._check_draft(self if draft == 'lookup' else draft, encoded, wanted)
+    n_at_once = max(32 * size, _REQUESTS_AT_ONCE)
+    while some := list(itertools.islice(requests, n_at_once)):
+      for request in some:
+        engine.submit(request)
+      while not engine.is_idle:
+        yield from engine.step()
 
   def beam_search(
     self,
@@ -165,80 +224,76 @@ class Generator:
     """Each prompt's beams, as text or ids and without end tokens."""
     if any(isinstance(each, str) for each in stop):
       raise ValueError('Beam search stops at ids, and not at strings.')
-    ends = checks.id_set(stop, 'stop')
     n_beams, n_tokens = beams.checked(n_beams, max_new_tokens, length_penalty)
     encoded, wanted = self.encode(prompts, truncate), [n_tokens] * len(prompts)
-    rows = list(self._rows(prompts, encoded, wanted, 0, False))
+    rows = list(
+      self.requests(prompts, wanted, stop=stop, ban=ban, encoded=encoded)
+    )
     # The window does not slide, so the cut leaves room for the new tokens.
     kept = max(self._window - n_tokens, self._window // 2)
+    pads = tree.unwrap(self._model).masks_source_padding
+    by_width = collections.defaultdict(list)
     for row in rows:
       row.start = max(len(row.tokens) - kept, 0) if truncate else 0
+      by_width[None if pads else len(row.source)].append(row)
     longest = max(map(len, encoded), default=0) + 1
     size = min(_BEAMS_AT_ONCE // n_beams, _BEAM_PROMPT_TOKENS // longest)
     size = self._batch_size(max(size, 1) * self._n_shards)
-    results: dict[Row, list[beams.Beam]] = {}
-    for alike in self._parts(rows, len(rows)):
+    results: dict[Request, list[beams.Beam]] = {}
+    for alike in by_width.values():
       for first in range(0, len(alike), size):
         batch = alike[first : first + size]
-        end = self._make_room(batch, checks.NO_LIMIT)
-        started = self._read(self._windows(batch), batch, end)
-        banned = self._banned(ban, ends, started.vocab_size)
-        room = np.array([row.room for row in batch])
-        found = beams.search(
-          started,
-          n_beams,
-          n_tokens,
-          room,
-          self._lengths.max_len,
-          ends,
-          banned,
-          length_penalty,
-        )
+        found = self._search(batch, n_beams, n_tokens, length_penalty)
         results |= dict(zip(batch, found, strict=True))
     return [
-      [
-        beams.Beam(self._output(row, [i for i in ids if i not in ends]), p)
-        for ids, p in results[row]
-      ]
+      [beams.Beam(self._output(row, ids), p) for ids, p in results[row]]
       for row in rows
     ]
 
-  def _output(self, row: Row, ids: list[int]) -> str | list[int]:
-    if not row.as_text:
-      return ids
-    return Detokenizer(checks.required(self._tokenizer), row.tokens).push(
-      ids, True
+  def _search(
+    self,
+    rows: list[Request],
+    n_beams: int,
+    n_tokens: int,
+    length_penalty: float,
+  ) -> list[list[beams.Beam]]:
+    length = plan_budgets(rows, self._window, checks.NO_LIMIT)
+    started = session.Session(
+      self._model,
+      [row.prompt(self._window, self._control_ids) for row in rows],
+      session.pad_sources(self._model, [row.source for row in rows]),
+      self._dtype,
+      length,
+    )
+    return beams.search(
+      started,
+      n_beams,
+      n_tokens,
+      np.array([row.budget for row in rows]),
+      self._lengths.max_len,
+      rows[0].stop_ids,
+      rows[0].ban,
+      length_penalty,
     )
 
-  def _banned(
-    self, ban: Collection[int], stop: Collection[int], vocab_size: int
-  ) -> list[int]:
-    ban = checks.id_set(ban, 'ban')
-    if any(i >= vocab_size for i in (*ban, *stop)):
-      raise ValueError(f'stop and ban take ids below {vocab_size}.')
-    return [*ban, *checks.unknown_ids(self._tokenizer, vocab_size, stop)]
+  def _output(self, row: Request, ids: list[int]) -> str | list[int]:
+    ids = [i for i in ids if i not in row.stop_ids]
+    if not row.as_text:
+      return ids
+    detokenizer = Detokenizer(checks.required(self._tokenizer), row.tokens)
+    return detokenizer.push(ids, True)
 
-  def _rows(
-    self,
-    prompts: Sequence[Prompt],
-    encoded: Sequence[np.ndarray],
-    wanted: Sequence[int],
-    seed: int,
-    stops_on_text: bool,
-  ) -> Iterator[Row]:
-    repeats = checks.repeats(ids.tobytes() for ids in encoded)
-    for i, (prompt, ids) in enumerate(zip(prompts, encoded, strict=True)):
-      hashes = sampling.prompt_hashes(ids[None])
-      [key] = sampling.row_keys(seed % 2**32, hashes, [next(repeats)])
-      row: list[int] = ids.tolist()
-      tokens, source = ([], row) if self._model.n_in > 1 else (row, [])
-      as_text, detokenizer = isinstance(prompt, str), None
-      if self._tokenizer is not None and not set(row[:1]) & set(self._leads):
-        self._tokenizer.check_prompt(row)
-      if as_text or stops_on_text:
-        detokenizer = Detokenizer(checks.required(self._tokenizer), tokens)
-      start = max(len(tokens) - self._window + 1, 0)
-      yield Row(i, tokens, source, key, wanted[i], detokenizer, as_text, start)
+  def _banned(
+    self, ban: Collection[int], stop: Collection[int]
+  ) -> frozenset[int]:
+    """`ban`, and the outputs that the tokenizer has no token for."""
+    ban, size = checks.id_set(ban, 'ban'), self._n_outputs
+    if any(i >= size for i in (*ban, *stop)):
+      raise ValueError(f'stop and ban take ids below {size}.')
+    banned = frozenset([*ban, *checks.unknown_ids(self._tokenizer, size, stop)])
+    if len(banned) == size:
+      raise ValueError('Every id is banned.')
+    return banned
 
   @functools.cached_property
   def _n_shards(self) -> int:
@@ -248,7 +303,7 @@ class Generator:
   def _batch_size(self, given: int | None) -> int:
     size = _ROWS * self._n_shards if given is None else given
     size = checks.as_count('batch_size', size, 1)
-    return size if session.takes_padding(self._model) else 1
+    return 1 if tree.state_advances(self._model) else size
 
   def _check_draft(
     self,
@@ -256,7 +311,7 @@ class Generator:
     prompts: Sequence[np.ndarray],
     wanted: Sequence[int],
   ) -> None:
-    if not all(session.takes_padding(x._model) for x in (self, draft)):
+    if any(tree.state_advances(x._model) for x in (self, draft)):
       raise ValueError(
         "A wrong guess cannot be taken back from a layer's own `state`. Keep "
         'it in `cache`, or decode without a draft.'
@@ -275,73 +330,3 @@ class Generator:
         f'The draft reads {lengths.window} tokens, and this request needs '
         f'{needed}. Ask for fewer, or take a draft with a longer max_len.'
       )
-
-  def _parts(self, rows: list[Row], size: int) -> Iterable[list[Row]]:
-    """Each has `size` distinct prompts, whose sources can share an array."""
-    pads = tree.unwrap(self._model).masks_source_padding
-    ranks: dict[Hashable, int] = {}
-    parts = collections.defaultdict(list)
-    for row in rows:
-      rank = ranks.setdefault((*row.source, *row.tokens), len(ranks))
-      parts[rank // size, None if pads else len(row.source)].append(row)
-    return parts.values()
-
-  def _make_room(self, rows: list[Row], ahead: int) -> int:
-    """Slides full windows, sets each row's room, and returns the last end.
-
-    A room is at most `ahead`, or as long as the longest row if that is more.
-    """
-    for row in rows:
-      if len(row.tokens) - row.start >= self._window:
-        row.start = len(row.tokens) - self._window // 2
-    lengths = [len(row.tokens) - row.start + 1 for row in rows]
-    ahead = max(ahead, *lengths)
-    for row, length in zip(rows, lengths, strict=True):
-      row.room = min(row.wanted, ahead, self._window + 1 - length)
-    return max(n + row.room for row, n in zip(rows, lengths, strict=True))
-
-  def _windows(self, rows: list[Row]) -> list[tuple[int, ...]]:
-    windows = (
-      window_at(row.tokens, row.start, self._window, self._leads)
-      for row in rows
-    )
-    return [(0, *window.tolist()) for window in windows]
-
-  def _read(
-    self, windows: Sequence[Any], rows: Sequence[Row], end: int, width: int = 0
-  ) -> session.Session:
-    source = None
-    if self._model.n_in > 1:
-      source = session.pad_sources(self._model, [r.source for r in rows], width)
-    return session.Session(self._model, windows, source, self._dtype, end)
-
-  def _prefill(
-    self, rows: list[Row], size: int, readers: Sequence['Generator']
-  ) -> Iterator[Prefilled]:
-    """Reads each distinct prompt once, with others of about its length."""
-    end = self._make_room(rows, _AHEAD)
-    width = max(len(row.source) for row in rows)
-    twins = collections.defaultdict(list)
-    for row, window in zip(rows, self._windows(rows), strict=True):
-      twins[window, tuple(row.source)].append(row)
-    queue = [(window, same) for (window, _), same in twins.items()]
-    queue.sort(key=lambda item: -len(item[0]))
-    most = min(size, power_of_two(len(queue)))
-    while queue:
-      length = session.bucket(len(queue[0][0])) + width
-      n = min(max(_READ_AT_ONCE // length, 1) * self._n_shards, most)
-      group, queue = queue[:n], queue[n:]
-      waiting = [(i, row) for i, (_, same) in enumerate(group) for row in same]
-      group += group[-1:] * (n - len(group))  # One shape for each length.
-      windows, firsts = zip(*((w, same[0]) for w, same in group), strict=True)
-      yield Prefilled(
-        _compatible([x._read(windows, firsts, end, width) for x in readers]),
-        collections.deque(waiting),
-      )
-
-
-def _compatible(sessions: list[session.Session]) -> list[session.Session]:
-  own, draft = sessions[0].vocab_size, sessions[-1].vocab_size
-  if draft != own:
-    raise ValueError(f'The draft has {draft} ids, and the model has {own}.')
-  return sessions

@@ -5,29 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlm import layers as tl
 from jaxlm.data import byte_groups
-from jaxlm.decoding import session, steps
-from jaxlm.kernels import hardware
+from jaxlm.decoding import session
 from jaxlm.layers.losses.byte_group_metrics import to_bytes
 from jaxlm.models.llaminate import ByteGroupModel
-from jaxlm.shapes import Tree
 
 
-def _next_group(
-  model: ByteGroupModel,
-  weights: Tree,
-  state: Tree,
-  groups: Array,
-  context: tl.Context,
-  noise: Array,
-) -> tuple[Array, Tree]:
-  logits, state, _ = steps.prefill(model, weights, state, groups, None, context)
-  return to_bytes(jax.nn.sigmoid(logits[0] + noise), model.binary), state
+@functools.partial(jax.jit, static_argnums=2)
+def _sample(logits: Array, noise: Array, binary: bool) -> Array:
+  return to_bytes(jax.nn.sigmoid(logits[0] + noise), binary)
 
 
 class GroupGenerator:
@@ -35,15 +24,11 @@ class GroupGenerator:
 
   def __init__(self, model: ByteGroupModel, window: int, dtype: Any) -> None:
     self._model, self._window, self._dtype = model, window, dtype
-    self._weights = jax.device_put(model.weights)
-    self._next = hardware.jit(
-      functools.partial(_next_group, model), donate_argnums=1
-    )
 
   def __call__(
     self, prompt: str, temperature: float, rng: np.random.Generator
   ) -> Iterator[str]:
-    """Yields each position's new characters. Bits are drawn independently.
+    """Yields each position's new characters. Bits are sampled independently.
 
     A prompt that is longer than the window loses its beginning.
     """
@@ -55,25 +40,22 @@ class GroupGenerator:
     # characters replace the first that the model predicts.
     whole, known = np.split(data, [len(data) // size * size])
     groups, window = list(whole.reshape(-1, size)), self._window
-    start, n_fed = max(len(groups) - window, 0), 0
+    start, prefill = max(len(groups) - window, 0), None
     while True:
       if len(groups) - start > window:
-        start, n_fed = len(groups) - max(window // 2, 1), 0
-      if not n_fed:
-        state = jax.tree.map(jnp.copy, model.state)
-      new = np.array(groups[start + n_fed :])
-      length = 1 if n_fed else session.bucket(len(new))
-      chunk = np.pad(new, [(0, length - len(new)), (0, 0)])[None]
-      context = tl.Context(
-        np.arange(length)[None] < len(new), dtype=self._dtype
-      )
+        start, prefill = len(groups) - max(window // 2, 1), None
+      if prefill is None:
+        rows = [np.array(groups[start:])]
+        prefill = session.Session(model, rows, None, self._dtype, window)
+      else:
+        prefill.feed(groups[-1][None, None])
       noise = temperature * rng.logistic(size=size * (8 if model.binary else 1))
-      group, state = self._next(self._weights, state, chunk, context, noise)
+      group = _sample(prefill.logits, noise, model.binary)
       groups.append(np.concatenate([known, np.asarray(group)[len(known) :]]))
       text, end, _ = byte_groups.to_text(groups[-1][len(known) :]).partition(
         '\0'
       )
-      known, n_fed = known[:0], n_fed + len(new)
+      known = known[:0]
       yield text
       if end:
         return

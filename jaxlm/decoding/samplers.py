@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm import verification
-from jaxlm.core import tree
+from jaxlm.core import cache, tree
 from jaxlm.decoding import beams, checks, session
-from jaxlm.decoding.batches import Batch
+from jaxlm.decoding.engine import Decoder, Engine
 from jaxlm.decoding.lengths import Lengths
+from jaxlm.decoding.requests import Request
 from jaxlm.decoding.sampling import NEXT_KEY, Sampling, choose
 
 _ENDLESS = 2**31 - 1
@@ -87,7 +88,7 @@ def autoregressive_sample(
     eval_mode,
     eval_min_length,
     count,
-    [eos_id],
+    [int(eos_id)],
   )
   while new.shape[1] < count and not (new == eos_id).any(1).all():
     new = np.hstack([new, next(blocks)])
@@ -111,7 +112,7 @@ def beam_search(
   `length_penalty`. The other arguments are those of `autoregressive_sample`.
   """
   prompt, source = _start(model, inputs, batch_size, start_id, eval_mode=False)
-  if batch_size > 1 and not session.takes_padding(model):
+  if batch_size > 1 and tree.state_advances(model):
     raise ValueError(
       "Beam search cannot tell the rows apart in a layer's own `state`, so "
       'this model needs batch_size=1.'
@@ -119,12 +120,12 @@ def beam_search(
   n_beams, max_length = beams.checked(n_beams, max_length, length_penalty)
   length = _fitting(model, prompt).shape[1] + max_length
   batch = session.Session(model, list(prompt), source, length=length)
-  room, limit = tree.room(batch.state) or (_ENDLESS - 1, None)
+  left, limit = cache.positions_left(batch.state) or (_ENDLESS - 1, None)
   rows = beams.search(
     batch,
     n_beams,
     max_length,
-    np.full(batch_size, room + 1),
+    np.full(batch_size, left + 1),
     limit,
     [eos_id] if 0 <= eos_id < batch.vocab_size else [],
     length_penalty=length_penalty,
@@ -201,19 +202,25 @@ def _blocks(
   if eval_mode:
     yield from _rerun(model, prompt, source, settings, keys, eval_min_length)
     return
-  length = None if count == _ENDLESS else prompt.shape[1] + count
-  started = session.Session(model, list(prompt), source, length=length)
-  room, limit = tree.room(started.state) or (_ENDLESS, None)
-  batch = Batch(started, settings, stop, latency=latency)
-  first = batch.begin(keys, [min(count, room + 1)] * len(prompt)).tokens
+  engine = Engine(Decoder(model), len(prompt), window=None, latency=latency)
+  for i, (start_id, *tokens) in enumerate(prompt.tolist()):
+    request = Request(tokens, count, keys[i], settings, frozenset(stop))
+    request.source = [] if source is None else source[i].tolist()
+    request.start_id, request.ends_with_batch = start_id, True
+    engine.submit(request)
+
+  def step() -> np.ndarray:
+    rows = [new.output for _, new in engine.step()]
+    return np.array(rows, np.int32).reshape(len(prompt), -1)
+
   # As in Trax, everything is compiled by the time of the first token.
-  tokens = np.hstack([first, batch.run().tokens])
+  tokens = np.hstack([step(), step()])
   while tokens.size:
     yield tokens
-    tokens = batch.run().tokens
+    tokens = step()
   raise ValueError(
-    f"The sample has reached the model's max_len={limit}. Ask for fewer "
-    'tokens, or use jaxlm.LanguageModel, which slides its window.'
+    f"The sample has reached the model's max_len={engine.max_len}. Ask for "
+    'fewer tokens, or use jaxlm.LanguageModel, which slides its window.'
   )
 
 

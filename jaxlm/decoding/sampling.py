@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -71,9 +72,23 @@ def row_keys(seed: Any, hashes: Any, repeats: Any) -> Any:
   return xp.stack([first, hashes], axis=1)
 
 
-def penalise(logits: Array, seen: Array, penalty: Array) -> Array:
+def _column(setting: Any) -> Array:
+  """A setting of each row, or of all, to go with [batch, vocab] logits."""
+  return jnp.expand_dims(setting, -1)
+
+
+def penalise(logits: Array, seen: Any, penalty: Any) -> Array:
+  """Makes the tokens that have been `seen`, bool[batch, vocab], less likely."""
+  penalty = _column(penalty)
   return jnp.where(
     seen, logits * jnp.where(logits < 0, penalty, 1 / penalty), logits
+  )
+
+
+def _only_where(rows: Array, f: Callable[[Array], Array], x: Array) -> Array:
+  """`f(x)` in some rows and `x` in the others. With no such row, it is free."""
+  return jax.lax.cond(
+    rows.any(), lambda x: jnp.where(rows, f(x), x), lambda x: x, x
   )
 
 
@@ -96,30 +111,30 @@ def _keep_top(logits: Array, mass: Array, target: Array) -> Array:
 
 def narrow(logits: Array, settings: Sampling) -> Array:
   """Applies temperature, top-k and top-p to [batch, vocab] logits."""
+  _, temperature, k, p = map(_column, settings)
 
   def top_k(logits: Array) -> Array:
-    return _keep_top(logits, jnp.ones(()), settings.top_k)
+    return _keep_top(logits, jnp.ones(()), k)
 
   def top_p(logits: Array) -> Array:
     # The margin keeps rounding from admitting a token past an exact boundary.
-    target = jnp.maximum(settings.top_p - 1e-6, 1e-30)
+    target = jnp.maximum(p - 1e-6, 1e-30)
     return _keep_top(logits, jax.nn.softmax(logits), target)
 
-  temperature = jnp.maximum(settings.temperature, 1e-30)  # Or 0 / 0.
+  temperature = jnp.maximum(temperature, 1e-30)  # Or 0 / 0.
   logits = (logits - logits.max(-1, keepdims=True)) / temperature
-  logits = jax.lax.cond(settings.top_k > 0, top_k, lambda x: x, logits)
-  return jax.lax.cond(settings.top_p < 1, top_p, lambda x: x, logits)
+  return _only_where(p < 1, top_p, _only_where(k > 0, top_k, logits))
 
 
-def choose(logits: Array, keys: Array, settings: Sampling) -> Array:
-  """Draws a token for each row, with that row's key: uint32[batch, 2]."""
+def choose(logits: Array, keys: Any, settings: Sampling) -> Array:
+  """Samples a token for each row, with that row's key: uint32[batch, 2]."""
 
-  def draw() -> Array:
+  def perturb(logits: Array) -> Array:
     typed = jax.random.wrap_key_data(keys, impl='threefry2x32')
     gumbel = functools.partial(jax.random.gumbel, shape=logits.shape[1:])
     return jax.vmap(gumbel)(typed) + narrow(logits, settings)
 
-  scores = jax.lax.cond(settings.temperature > 0, draw, lambda: logits)
+  scores = _only_where(_column(settings.temperature) > 0, perturb, logits)
   # On a CPU, two plain reductions are several times faster than argmax.
   ids, is_top = jnp.arange(scores.shape[1]), scores == scores.max(1)[:, None]
   return jnp.where(is_top, ids, ids[-1]).min(1)

@@ -14,10 +14,11 @@ from jaxlm import hosts, sharding
 from jaxlm import layers as tl
 from jaxlm.core import passes, tree
 from jaxlm.decoding import checks, session, steps
-from jaxlm.decoding.rows import window_at
+from jaxlm.decoding.requests import window_at
 from jaxlm.kernels import hardware
+from jaxlm.layers.combinators import is_serial
 from jaxlm.shapes import Tree, power_of_two
-from jaxlm.transforms.output_layer import is_serial, replace_head
+from jaxlm.transforms.output_layer import replace_head
 
 _LOGITS_AT_ONCE = 512  # Tokens.
 
@@ -64,7 +65,7 @@ class Scorer:
       a time. If it gives None, they are read whole.
     window: The most tokens that are scored together.
     dtype: Of matrix products.
-    leads: As for Generator.
+    control_ids: As for Generator.
   """
 
   def __init__(
@@ -73,10 +74,10 @@ class Scorer:
     decoder: Callable[[], tl.Layer | None],
     window: int,
     dtype: Any,
-    leads: Collection[int],
+    control_ids: Collection[int],
   ) -> None:
     self._model, self._decoder = model, decoder
-    self._window, self._leads = window, leads
+    self._window, self._control_ids = window, control_ids
     self._dtype, self._mesh = dtype, sharding.mesh_of(model.weights)
 
   def logits(self, tokens: np.ndarray, sources: Sequence[np.ndarray]) -> Array:
@@ -124,7 +125,7 @@ class Scorer:
         batch = group[first : first + size]
         batch += batch[-1:] * (size - len(batch))  # One shape for all.
         pieces = [
-          window_at(rows[i], start, window, self._leads)
+          window_at(rows[i], start, window, self._control_ids)
           for i, start, _ in batch
         ]
         picked = sources and [sources[i] for i, _, _ in batch]
@@ -149,7 +150,7 @@ class Scorer:
     chunks = []
     fed = np.pad(ids, [(0, 0), (1, 0)])[:, :-1]  # After the start token.
     n_source = max(map(len, sources), default=0)
-    capacity = session.capacity(model, length + session.bucket(n_source))
+    capacity = session.capacity(model, length, session.bucket(n_source))
     state = model.state
     for start in range(0, max(map(len, rows)), session.CHUNK):
       chunk = [x[:, start : start + session.CHUNK] for x in (fed, ids)]

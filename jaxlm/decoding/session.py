@@ -1,4 +1,4 @@
-"""Prompts that a model has read: their logits, and a cache to go on from."""
+"""Prefill: the logits after some prompts, and the caches to go on from."""
 
 import copy
 import dataclasses
@@ -12,13 +12,14 @@ import numpy as np
 import psutil
 from jax import Array
 
-from jaxlm import hosts, sharding
+from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
-from jaxlm.core import printing, tree
+from jaxlm.core import cache, printing, tree
 from jaxlm.decoding import steps
 from jaxlm.kernels import hardware
+from jaxlm.layers.combinators import is_serial
 from jaxlm.shapes import Tree, power_of_two
-from jaxlm.transforms.output_layer import has_weights, is_serial, replace_head
+from jaxlm.transforms.output_layer import has_weights, replace_head
 
 _MIN_CAPACITY = 256
 CHUNK = 2048  # Tokens that are read at once, if a row cannot be read whole.
@@ -46,32 +47,38 @@ def bucket(length: int, limit: int | None = None) -> int:
 def pad(rows: Sequence[Any], length: int) -> tuple[np.ndarray, np.ndarray]:
   """Rows of ids as one array with zeros at the right, and where it is real."""
   valid = np.arange(length) < np.array([len(row) for row in rows])[:, None]
-  ids = np.zeros(valid.shape, np.int32)
-  ids[valid] = np.concatenate(rows)
+  tokens = np.concatenate(rows)
+  ids = np.zeros((*valid.shape, *tokens.shape[1:]), np.int32)
+  ids[valid] = tokens
   return ids, valid
 
 
-def pad_sources(
-  model: tl.Layer, rows: Sequence[Any], length: int = 0
-) -> np.ndarray:
+def pad_sources(model: tl.Layer, rows: Sequence[Any], length: int = 0) -> Any:
+  """A two-input model's sources as one array, or None for another model."""
+  if model.n_in == 1:
+    return None
   length = max(length, *map(len, rows))
   if tree.unwrap(model).masks_source_padding:
     length = bucket(length, tl.max_len(model))
   return pad(rows, length)[0]
 
 
-def takes_padding(model: tl.Layer) -> bool:
-  """False if a layer keeps state as Trax's do, which padding might advance."""
-  return not tl.named(model, 'state')
+def id_mask(ids: Collection[int], vocab_size: int) -> np.ndarray:
+  """bool[vocab_size], true at those of `ids` that are in range."""
+  mask, known = np.zeros(vocab_size, bool), np.fromiter(ids, np.int64, len(ids))
+  mask[known[(known >= 0) & (known < vocab_size)]] = True
+  return mask
 
 
-def capacity(model: tl.Layer, length: int) -> int | None:
-  """A cache size for `length` tokens, if it is known to be enough.
+def capacity(
+  model: tl.Layer, length: int | None, source_width: int = 0
+) -> int | None:
+  """The positions that caches need, for rows of `length` tokens or of any.
 
-  A layer of the user's own might give attention more positions than tokens.
+  Some models join the source to the target, so it counts too.
   """
-  is_known = tree.is_built_in(model) and takes_padding(model)
-  return length if is_known and length < (tl.max_len(model) or 0) else None
+  lengths = filter(None, (length, tl.max_len(model)))
+  return min((n + source_width for n in lengths), default=None)
 
 
 def reads_whole(model: tl.Layer) -> bool:
@@ -97,21 +104,36 @@ def _prefill(model: tl.Layer, *args: Any) -> tuple[Array, Tree, Any]:
   return logits, jax.tree.map(jnp.copy, state), aux
 
 
+_Rows = tuple[Array, Tree, Array | None]  # Logits, the model's state, a source.
+_resize = jax.jit(cache.resize, static_argnums=1)
+
+
 @jax.jit
-def _take(values: Tree, places: Array) -> Tree:
-  return jax.tree.map(lambda x: x[places], values)
+def _take(rows: _Rows, places: Array) -> _Rows:
+  logits, state, source = rows
+  source = None if source is None else source[places]
+  return logits[places], cache.take_rows(state, places), source
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _replace(old: Tree, new: Tree, places: Array) -> Tree:
+def _replace(old: _Rows, new: _Rows, places: Array) -> _Rows:
   """Copies a row at a time, since few rows change and each is large."""
-  slots = jnp.argsort(places < 0)
+  changed = jnp.argsort(places < 0)
 
-  def move(i: Array, old: Tree) -> Tree:
-    slot = slots[i]
-    return jax.tree.map(lambda a, b: a.at[slot].set(b[places[slot]]), old, new)
+  def move(i: Array, old: _Rows) -> _Rows:
+    row, place = changed[i], places[changed[i]]
+    logits, source = jax.tree.map(
+      lambda a, b: a.at[row].set(b[place]), old[::2], new[::2]
+    )
+    return logits, cache.copy_row(old[1], row, new[1], place), source
 
   return jax.lax.fori_loop(0, (places >= 0).sum(), move, old)
+
+
+def _feed(
+  model: tl.Layer, weights: Tree, state: Tree, tokens: Array, inputs: Any
+) -> tuple[Array, Tree]:
+  return steps.feeder(model, weights, *inputs)(state, tokens)
 
 
 class Session:
@@ -122,7 +144,7 @@ class Session:
     prompts: Rows of ids, each with its start token.
     source: The first input of a two-input model.
     dtype: The dtype of matrix products.
-    length: If given, no row will grow longer, so the cache may be small.
+    length: If given, no row will grow longer, so caches may be small.
   """
 
   def __init__(
@@ -139,13 +161,15 @@ class Session:
       _require_no_training_layers(model)
     self.model, self.weights = model, sharding.put(model.weights, None)
     self._mesh = sharding.mesh_of(self.weights)
-    size = None
-    if length is not None:
-      length += 0 if source is None else source.shape[1]  # Some join the two.
-      size = capacity(model, max(_MIN_CAPACITY, power_of_two(length)))
+    self.length = length
+    self.source_width = width = 0 if source is None else source.shape[1]
+    if length is not None:  # Rounded, so that few sizes are compiled.
+      length = max(_MIN_CAPACITY, power_of_two(length + width)) - width
+    size = capacity(model, length, width)
     self._context = tl.Context(dtype=dtype, capacity=size)
 
-    longest, padded = max(map(len, prompts)), takes_padding(model)
+    # Padding would advance the state of a layer that keeps a position there.
+    longest, padded = max(map(len, prompts)), not tree.state_advances(model)
     if longest <= CHUNK or reads_whole(model):
       chunk = total = bucket(longest) if padded else longest
     else:
@@ -177,6 +201,34 @@ class Session:
     """Puts [batch, ...] arrays where the model's programs expect them."""
     return sharding.shard_batch(sharding.put(rows, None), self._mesh)
 
+  def feed(self, tokens: np.ndarray) -> None:
+    """Reads one more token for each row, [batch, 1, ...]."""
+    self.logits, self.state = self.program(_feed, donate_argnums=1)(
+      self.weights, self.state, self.shard(tokens), self.inputs
+    )
+
+  def can_take_rows_of(self, other: 'Session') -> bool:
+    """Whether `resize_like` would give each row the shapes of the other's."""
+    if (other._context, other.source_width) == (
+      self._context,
+      self.source_width,
+    ):
+      return True
+
+    def row(state: Tree) -> Tree:
+      resized = cache.resize(state, other._context.capacity or 0)
+      return cache.take_rows(resized, jnp.zeros(1, int))
+
+    own, theirs = (jax.eval_shape(row, x.state) for x in (self, other))
+    is_alike = shapes.abstract(own) == shapes.abstract(theirs)
+    return is_alike and self.source_width == other.source_width
+
+  def resize_like(self, other: 'Session') -> None:
+    """Grows the caches to the capacity of another session's."""
+    if other._context != self._context:
+      self.state = _resize(self.state, other._context.capacity or 0)
+    self._context, self.length = other._context, other.length
+
   def require_memory(self, n_rows: int, what: str, extra: int = 0) -> None:
     """Refuses more rows like these, with `extra` bytes each, than can fit."""
     # Sampling makes several arrays as large as the logits.
@@ -190,7 +242,7 @@ class Session:
       )
 
   def select(self, places: np.ndarray, keeps: bool) -> 'Session':
-    """A session of the rows at `places`; unless it `keeps`, this is spent."""
+    """A session of the rows at `places`. This one stays valid if `keeps`."""
     twin = copy.copy(self)
     if not np.array_equal(places, range(len(self.logits))):
       twin._rows = _take(self._movable(), self.shard(places))
@@ -211,13 +263,7 @@ class Session:
     self.logits, self.state, self._source = values
 
   def _movable(self) -> Tree:
-    for x in jax.tree.leaves(self.state):
-      if x.shape[:1] != self.logits.shape[:1]:
-        raise ValueError(
-          f"A layer's cache has an array of shape {x.shape}, which does not "
-          f'begin with the {len(self.logits)} rows. Put the batch axis first, '
-          'or pass batch_size=1.'
-        )
+    cache.require_rows(self.state, len(self.logits))
     return self._rows
 
   def program(
@@ -230,24 +276,12 @@ class Session:
       programs[key] = hardware.jit(bound, **options)
     return programs[key]
 
-  def masks(
-    self, ban: Collection[int], stop: Collection[int]
-  ) -> tuple[np.ndarray, np.ndarray]:
-    """Which ids are banned, and which finish a row."""
-    if (is_banned := _members(ban, self.vocab_size)).all():
-      raise ValueError('Every id is banned.')
-    return is_banned, _members(stop, self.vocab_size)
-
 
 def _require_no_training_layers(model: tl.Layer) -> None:
   """Such a layer would take each step for a whole sequence."""
   for path, layer in tree.walk(model):
-    if layer.mode == 'train' and not isinstance(layer, tl.Dropout):
+    if layer.mode == 'train' and not layer.is_noise:
       raise ValueError(
         f'{printing.locate(layer, path)} is in train mode. '
         "Pass it the model's mode."
       )
-
-
-def _members(ids: Collection[int], vocab_size: int) -> np.ndarray:
-  return np.isin(np.arange(vocab_size), list(ids))

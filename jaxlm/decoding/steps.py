@@ -1,17 +1,19 @@
-"""The compiled loop that draws tokens, for a session and for an export."""
+"""The compiled loop that samples tokens, for the engine and for an export."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm.core import passes
 from jaxlm.decoding import sampling
+from jaxlm.layers.combinators import is_serial
 from jaxlm.shapes import Tree
-from jaxlm.transforms.output_layer import is_serial, replace_head
+from jaxlm.transforms.output_layer import replace_head
 
 # From a state and [batch, 1] tokens to [batch, vocab] logits and a new state.
 Feed = Callable[[Tree, Array], tuple[Array, Tree]]
@@ -25,7 +27,7 @@ def run_model(
   source: Array | None,
   context: tl.Context,
 ) -> tuple[Array, Tree, Any]:
-  """Gives the logits, new state and aux of a one- or two-input model."""
+  """The logits, new state and `aux` of a one- or two-input model."""
   inputs = tokens if source is None else (source, tokens)
   outputs, state, aux = model.apply(inputs, weights, state, context=context)
   logits = outputs[0] if model.n_out > 1 else outputs
@@ -58,31 +60,34 @@ def feeder(
   model: tl.Layer, weights: Tree, source: Array | None, context: tl.Context
 ) -> Feed:
   def feed(state: Tree, token: Array) -> tuple[Array, Tree]:
-    # Finished rows run on. Nothing reads them, so their aux do not matter.
+    # Finished rows run on. Nothing reads them, so no range is checked.
     logits, state, _ = run_model(model, weights, state, token, source, context)
     return logits[:, 0], state
 
   return feed
 
 
-class Cursor(NamedTuple):
-  """What changes from one token to the next, besides the state."""
+class SamplingState(NamedTuple):
+  """What sampling carries from one token to the next, for each row."""
 
-  keys: Array  # [batch, 2]; the second word counts the row's tokens.
-  seen: Array  # [batch, vocab]
-  remaining: Array  # [batch], the tokens that each row still wants.
+  keys: Array | np.ndarray  # uint32[batch, 2]; the second word counts tokens.
+  seen: Array | np.ndarray  # bool[batch, vocab], for the repetition penalty.
+  remaining: Any  # int[batch], the tokens that each row still wants.
 
 
-class Rules(NamedTuple):
-  """What does not."""
+class SamplingConfig(NamedTuple):
+  """Sampling settings, passed as arrays so that a change compiles nothing.
+
+  Each has a batch axis in front, or else holds for all rows.
+  """
 
   settings: sampling.Sampling
-  is_banned: Any  # [vocab]
-  is_stop: Any
+  is_banned: Array | np.ndarray  # bool[vocab]
+  is_stop: Array | np.ndarray  # bool[vocab]
 
 
-class Drawn(NamedTuple):
-  """[batch, steps] tokens and, if asked for, what the model made of them."""
+class Sampled(NamedTuple):
+  """[batch, steps] tokens and, if asked for, their log-probabilities."""
 
   tokens: Any
   log_probs: Any = None
@@ -93,16 +98,16 @@ class Drawn(NamedTuple):
   def n_top(self) -> int | None:
     return None if self.top_ids is None else self.top_ids.shape[-1]
 
-  def blank(self, size: int) -> 'Drawn':
+  def blank(self, size: int) -> 'Sampled':
     """Room for `size` steps like this one."""
     return jax.tree.map(lambda x: jnp.zeros_like(x).repeat(size, 1), self)
 
-  def put(self, i: Array, step: 'Drawn') -> 'Drawn':
+  def put(self, i: Array, step: 'Sampled') -> 'Sampled':
     return jax.tree.map(lambda a, x: a.at[:, i].set(x[:, 0]), self, step)
 
 
-# A state, and what `pick` gave, which has not been fed yet.
-Start = tuple[Tree, Drawn, Cursor]
+# The loop's carry: the model's state, and what `pick` gave and is not fed yet.
+Carry = tuple[Tree, Sampled, SamplingState]
 
 
 def where(rows: Array, new: Tree, old: Tree) -> Tree:
@@ -111,34 +116,41 @@ def where(rows: Array, new: Tree, old: Tree) -> Tree:
 
 
 def pick(
-  logits: Array, cursor: Cursor, rules: Rules, n_top: int | None = None
-) -> tuple[Drawn, Cursor]:
+  logits: Array,
+  progress: SamplingState,
+  config: SamplingConfig,
+  n_top: int | None = None,
+) -> tuple[Sampled, SamplingState]:
   """Draws one step's tokens from [batch, vocab] logits."""
-  settings = rules.settings
-  changed = sampling.penalise(logits, cursor.seen, settings.repetition_penalty)
-  changed = jnp.where(rules.is_banned, -jnp.inf, changed)
-  token = sampling.choose(changed, cursor.keys, settings)
-  drawn = Drawn(token[:, None])
+  settings = config.settings
+  changed = sampling.penalise(
+    logits, progress.seen, settings.repetition_penalty
+  )
+  changed = jnp.where(config.is_banned, -jnp.inf, changed)
+  token = sampling.choose(changed, progress.keys, settings)
+  sampled = Sampled(token[:, None])
   if n_top is not None:
     log_probs = jax.nn.log_softmax(logits)
-    own = jnp.take_along_axis(log_probs, drawn.tokens, 1)
+    own = jnp.take_along_axis(log_probs, sampled.tokens, 1)
     top = (x[:, None] for x in jax.lax.top_k(log_probs, n_top))
-    drawn = Drawn(drawn.tokens, own, *top)
-  return drawn, Cursor(
-    cursor.keys + sampling.NEXT_KEY,
-    cursor.seen | (drawn.tokens == jnp.arange(logits.shape[1])),
-    jnp.where(jnp.asarray(rules.is_stop)[token], 0, cursor.remaining - 1),
+    sampled = Sampled(sampled.tokens, own, *top)
+  is_token = sampled.tokens == jnp.arange(logits.shape[1])
+  stops = (is_token & config.is_stop).any(1)
+  return sampled, SamplingState(
+    progress.keys + sampling.NEXT_KEY,
+    progress.seen | is_token,
+    jnp.where(stops, 0, progress.remaining - 1),
   )
 
 
-def draw(
+def sample(
   feed: Feed,
-  start: Start,
-  rules: Rules,
+  start: Carry,
+  config: SamplingConfig,
   n_steps: Array | int,
   size: int,
   n_busy: Array | int = 1,
-) -> tuple[Array, Drawn, Start]:
+) -> tuple[Array, Sampled, Carry]:
   """Takes `n_steps`, or stops when fewer than `n_busy` rows are unfinished.
 
   Returns how many it took; their tokens, in arrays with room for `size`; and
@@ -146,14 +158,14 @@ def draw(
   """
 
   def unfinished(carry: Any) -> Array:
-    i, _, (_, _, cursor) = carry
-    return (i < n_steps) & ((cursor.remaining > 0).sum() >= n_busy)
+    i, _, (_, _, progress) = carry
+    return (i < n_steps) & ((progress.remaining > 0).sum() >= n_busy)
 
   def step(carry: Any) -> Any:
-    i, drawn, (state, last, cursor) = carry
+    i, sampled, (state, last, progress) = carry
     logits, state = feed(state, last.tokens)
-    new, cursor = pick(logits, cursor, rules, last.n_top)
-    return i + 1, drawn.put(i, new), (state, new, cursor)
+    new, progress = pick(logits, progress, config, last.n_top)
+    return i + 1, sampled.put(i, new), (state, new, progress)
 
   carry = jnp.int32(0), start[1].blank(size), start
   return jax.lax.while_loop(unfinished, step, carry)

@@ -55,8 +55,8 @@ class Sampler:
     self.max_len = max_len or min(trained, _DEFAULT_MAX_LEN)
     self.weights = jax.device_get(tl.named(self._model))
     self._state = jax.device_get(self._model.state)
-    longest = (self.max_len + 1) * (1 + lm.takes_source)
-    capacity = session.capacity(self._model, longest)
+    width = self.max_len * lm.takes_source
+    capacity = session.capacity(self._model, self.max_len + 1, width)
     self._context = functools.partial(
       tl.Context, dtype=lm.dtype, capacity=capacity
     )
@@ -118,7 +118,7 @@ class Sampler:
 
     vocab = np.arange(logits.shape[1])
     unknown = checks.unknown_ids(lm.tokenizer, len(vocab), lm.end_tokens)
-    rules = steps.Rules(
+    rules = steps.SamplingConfig(
       settings, np.isin(vocab, unknown), np.isin(vocab, lm.end_tokens)
     )
     is_own = jnp.arange(size) < n_own[:, None]
@@ -131,11 +131,11 @@ class Sampler:
     hashes = sampling.prompt_hashes(ids, valid)
     repeats = jnp.tril(hashes[:, None] == hashes, -1).sum(1)
     keys = sampling.row_keys(seed, hashes, repeats)
-    cursor = steps.Cursor(keys, seen, jnp.full_like(n_own, length))
-    first, cursor = steps.pick(logits, cursor, rules)
-    _, rest, _ = steps.draw(
+    progress = steps.SamplingState(keys, seen, jnp.full_like(n_own, length))
+    first, progress = steps.pick(logits, progress, rules)
+    _, rest, _ = steps.sample(
       functools.partial(jax.vmap(feed_row), source=sources),
-      (state, first, cursor),
+      (state, first, progress),
       rules,
       (length - 1) * verdicts.all(),
       size - 1,
@@ -151,7 +151,7 @@ class Sampler:
     self, weights: Tree, ids: Array, lengths: Array, sources: Array | None
   ) -> tuple[Array, Tree, Array]:
     """Each row's logits and state, and whether its ids are in range."""
-    pads = session.takes_padding(self._model)
+    pads = not tree.state_advances(self._model)
     chunk = _CHUNK if pads and sources is None else 1
     tokens = jnp.pad(ids, [(0, 0), (1, chunk)])  # After the start token.
 
@@ -170,7 +170,7 @@ class Sampler:
         keep: Any = functools.partial(jnp.where, start > n)
         new_logits = keep(logits, new_logits)
         new_state = new_state if pads else jax.tree.map(keep, state, new_state)
-      return new_logits[0], new_state, fits & aux.hold()
+      return new_logits[0], new_state, fits & aux.in_range()
 
     def read_all(start: Any, past: Any, axis: int | None = 0) -> Any:
       each = jax.vmap(read, (None, axis, 0, 0, 0))

@@ -106,7 +106,7 @@ def to_tensorflow(layer: tl.Layer, by_row: bool = False) -> Any:
     is_empty = not (
       each.own_variables.initialised or jax.tree.leaves(each.weights)
     )
-    if each._has_own_init and is_empty:
+    if each.has_own_init and is_empty:
       raise ValueError(f'{each.name} has no weights yet; call its init first.')
   if by_row and (
     jax.tree.leaves(layer.state) or 'predict' in tree.modes(layer)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlm import config, importers
 from jaxlm import layers as tl
 from jaxlm.checkpoints import safetensors_file
-from jaxlm.core import settings, tree
+from jaxlm.core import binding, tree
 from jaxlm.export import tokenizer, transformers_config
 from jaxlm.importers.decoder import Decoder, Layout, Place
 from jaxlm.importers.families import FAMILIES
@@ -71,7 +71,7 @@ def _require_same(
 ) -> None:
   """Gin can give any layer a setting for which a config has no key."""
   exported = LanguageModel(written.model_fn(), written.read())
-  ours, theirs = (settings.of(x.model('eval')) for x in (lm, exported))
+  ours, theirs = (binding.settings_of(x.model('eval')) for x in (lm, exported))
   for key, values in ours.items():
     if theirs.get(key, values) != values:
       raise _refusal(f'they cannot have {key}={values[0]!r}')
@@ -102,7 +102,7 @@ def _describe(model: tl.Layer) -> Decoder:
       "it is not a DecoderLM (Trax's Transformers have a bias on their logits, "
       'and its other models have other layers)'
     )
-  if not tree.is_built_in(model):
+  if not model.is_stock:
     raise _refusal('it has layers of your own')
   for key in ('window', 'qk_norm'):
     if given[key]:

@@ -10,7 +10,7 @@ import gin
 from jaxlm import config, models  # noqa: F401  (Stored configs name them.)
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, runs
-from jaxlm.core import settings as layer_settings
+from jaxlm.core import binding
 from jaxlm.tokenizers import Tokenizer
 
 
@@ -51,7 +51,7 @@ class Source:
     if saved.settings is None:
       with contextlib.suppress(ValueError):  # There may be no description.
         model = self.model_fn(imports)(mode='eval')
-        return saved._replace(settings=layer_settings.of(model))
+        return saved._replace(settings=binding.settings_of(model))
     return saved
 
   def model_fn(

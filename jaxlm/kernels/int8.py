@@ -1,7 +1,8 @@
 """Matrices in 8 bits, as differences from a mean row, scaled both ways."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,27 @@ _TOP = 127
 _FINE = 2 * _TOP  # Steps of an input's second byte, in one of its first.
 
 
-class Int8(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Int8:
+  """A weight in 8 bits: values * scales * spreads + mean, with inputs last."""
+
   values: Array  # int8[*outputs, inputs]
   scales: Array  # float32[*outputs]
   mean: Array  # float32[inputs]
   spreads: Array  # float32[inputs]
+  # The shape and dtype that it had, and the axes that became the last.
+  shape: tuple[int, ...] = dataclasses.field(metadata={'static': True})
+  dtype: Any = dataclasses.field(metadata={'static': True})
+  inputs: tuple[int, ...] = dataclasses.field(metadata={'static': True})
+
+  @property
+  def size(self) -> int:
+    return self.values.size
+
+
+def is_int8(value: Any) -> TypeGuard[Int8]:
+  return isinstance(value, Int8)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -30,7 +47,18 @@ def quantize(weight: Array, inputs: tuple[int, ...]) -> Int8:
   # What those weights do not share is small, and so needs finer steps.
   spreads = rows.std(range(rows.ndim - 1))
   rows, scales = _scaled((rows - mean) / jnp.where(spreads, spreads, 1))
-  return Int8(jnp.rint(rows).astype(jnp.int8), scales[..., 0], mean, spreads)
+  arrays = jnp.rint(rows).astype(jnp.int8), scales[..., 0], mean, spreads
+  return Int8(*arrays, weight.shape, weight.dtype, inputs)
+
+
+def dequantize(weight: Array | Int8) -> Array:
+  """The array that an Int8 stands for. Any other weight is left as it is."""
+  if not isinstance(weight, Int8):
+    return weight
+  rows = weight.values * weight.scales[..., None] * weight.spreads + weight.mean
+  sizes = [weight.shape[axis] for axis in weight.inputs]
+  rows = rows.reshape(*weight.scales.shape, *sizes).astype(weight.dtype)
+  return jnp.moveaxis(rows, range(-len(sizes), 0), weight.inputs)
 
 
 def _scaled(rows: Array) -> tuple[Array, Array]:
@@ -67,5 +95,7 @@ def _in_integers(rows: Array, matrix: Array) -> Array:
 
 def take(weight: Int8, ids: Array) -> Array:
   """Rows of a table; NaN for an id past its end."""
-  values, scales = (jnp.take(x, ids, axis=0) for x in weight[:2])
+  values, scales = (
+    jnp.take(x, ids, axis=0) for x in (weight.values, weight.scales)
+  )
   return values * scales[..., None] * weight.spreads + weight.mean

@@ -1,7 +1,7 @@
 """Layers, under Trax's names: `from jaxlm import layers as tl`."""
 
 from jaxlm import aliases
-from jaxlm.core.choices import choose
+from jaxlm.core.cache import LayerCache
 from jaxlm.core.context import Context
 from jaxlm.core.errors import LayerError
 from jaxlm.core.layer import (
@@ -12,6 +12,7 @@ from jaxlm.core.layer import (
   Layer,
 )
 from jaxlm.core.placement import on_accelerator, on_cpu, place
+from jaxlm.core.replacing import replace
 from jaxlm.core.tree import max_len, n_weights, named
 from jaxlm.layers.activations import (
   Elu,
@@ -75,9 +76,11 @@ from jaxlm.layers.basic import (
   one_hot,
   to_list,
 )
+from jaxlm.layers.choices import choose
 from jaxlm.layers.chunks import Chunk, ChunkPositions
 from jaxlm.layers.combinators import (
   Add,
+  Block,
   Branch,
   Concatenate,
   Drop,
@@ -159,8 +162,8 @@ from jaxlm.layers.recurrent.cells import (
   GRUCell,
   LSTMCell,
   Recurrent,
-  Scan,
 )
+from jaxlm.layers.recurrent.time_scan import Scan
 from jaxlm.layers.reversible.residuals import (
   ReversibleConcatenatePair,
   ReversibleHalfResidual,
@@ -183,6 +186,7 @@ from jaxlm.layers.sparse.sparse_dense import (
   SparseDenseWithOptions,
 )
 from jaxlm.layers.sparse.sparse_feed_forward import BlockSparseFF, SparseFF
+from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.layers.wrappers import Accelerate, Cache
 
 aliases.add(

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxlm import sharding
 from jaxlm.config import configurable
+from jaxlm.core import tree
 from jaxlm.core.layer import Layer
 from jaxlm.kernels import int8, matmul
 from jaxlm.layers import initializers as init
@@ -39,7 +40,10 @@ def _product(dtype: Any) -> Any:
 
 @configurable
 class Dense(Leaf):
-  """x @ kernel + bias. `axes` are the kernel's logical axes."""
+  """[..., d] -> x @ kernel + bias, [..., n_units].
+
+  `axes` are the logical axes of the kernel, which say how a mesh splits it.
+  """
 
   pointwise = True
 
@@ -52,19 +56,22 @@ class Dense(Leaf):
     use_bfloat16: bool = False,
     axes: Axes = ('embed', 'mlp'),
   ) -> None:
-    weights = {'kernel': Weight(kernel_initializer, (None, n_units), axes)}
+    weights = {
+      'kernel': Weight(
+        kernel_initializer, (None, n_units), axes, input_axes=(0,)
+      )
+    }
     if use_bias:
       weights['bias'] = Weight(bias_initializer, (n_units,), axes[1:])
-    self.int8_inputs = {'kernel': (0,)}
     module = nn.Dense(n_units, use_bias)
     super().__init__(
       module, f'Dense_{n_units}', weights, weight_dtype(use_bfloat16)
     )
 
   def forward(self, x: Array) -> Array:
-    dtype, params = self.context.dtype, self.params
-    if isinstance(params['kernel'], int8.Int8):
-      y = matmul.project(x, params['kernel'], dtype) + params.get('bias', 0)
+    dtype, params = self.context.dtype, self.stored
+    if int8.is_int8(params['kernel']):
+      y = self.project(x) + params.get('bias', 0)
     else:  # The bias is added at its own precision, and its gradient summed so.
       y = self.run_module(x, dot_general=_product(dtype))
     y = y.astype(dtype or y.dtype)
@@ -85,7 +92,10 @@ class Embedding(Leaf):
     ),
   ) -> None:
     table = Weight(
-      kernel_initializer, (vocab_size, d_feature), ('vocab', 'embed')
+      kernel_initializer,
+      (vocab_size, d_feature),
+      ('vocab', 'embed'),
+      input_axes=(1,),
     )
     super().__init__(
       nn.Embed(vocab_size, d_feature),
@@ -93,7 +103,7 @@ class Embedding(Leaf):
       {'embedding': table},
       weight_dtype(use_bfloat16),
     )
-    self.vocab_size, self.int8_inputs = vocab_size, {'embedding': (1,)}
+    self.vocab_size = vocab_size
 
   def forward(self, ids: Array) -> Array:
     if not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -102,9 +112,9 @@ class Embedding(Leaf):
     complaint = f'id {{value}} is outside the vocabulary of {size} ids.'
     self.require_below(size, ids, complaint)
     # Under a caller's own jit, a negative id must give NaN and not wrap round.
-    ids, params = jnp.where(ids < 0, size, ids.astype(int)), self.params
-    if isinstance(self.weights, int8.Int8):
-      rows = int8.take(self.weights, ids)
+    ids, params = jnp.where(ids < 0, size, ids.astype(int)), self.stored
+    if int8.is_int8(params['embedding']):
+      rows = int8.take(params['embedding'], ids)
     else:
       if ids.shape[1:] != (1,):  # A decode step moves its few rows instead.
         params = jax.tree.map(sharding.gathered, params, dict(self.weight_axes))
@@ -116,7 +126,7 @@ class Embedding(Leaf):
 class Unembedding(Layer):
   """Scores vectors against an Embedding's table: a tied output layer."""
 
-  transparent = pointwise = True
+  transparent = pointwise = pure_init = True
 
   def __init__(self, embedding: Embedding) -> None:
     super().__init__(sublayers=[embedding])
@@ -125,7 +135,9 @@ class Unembedding(Layer):
     self.sublayers[0].init(ShapeDtype(input_signature.shape[:-1], jnp.int32))
 
   def forward(self, x: Array) -> Array:
-    table = self.sublayers[0].weights
+    table = tree.gather(self.sublayers[0], 'weights')
+    if not int8.is_int8(table):
+      table = self.sublayers[0].weights
     logits = matmul.project_onto_rows(x, table, self.context.dtype)
     return sharding.constrain(logits, 'vocab')
 
@@ -170,6 +182,9 @@ def drop(x: Array, rate: float, shared_axes: Sequence[int], rng: Array) -> Tree:
 class Dropout(Layer):
   """Zeroes values at random in train mode, alike along `shared_axes`."""
 
+  # Trax keeps the rate in the state.
+  is_noise = has_trax_state = True
+
   def __init__(
     self,
     rate: float = 0.0,
@@ -194,6 +209,7 @@ def to_list(outputs: Tree) -> Tree:
 
 
 def one_hot(x: Any, n_categories: int, dtype: Any = jnp.float32) -> Array:
+  """Integers [...] -> [..., n_categories], with a 1 at each integer."""
   return jax.nn.one_hot(x, n_categories, dtype=dtype)
 
 
@@ -204,6 +220,8 @@ def logsoftmax_sample(log_probs: Any, temperature: float = 1.0) -> Any:
 
 
 def Flatten(n_axes_to_keep: int = 1) -> Layer:
+  """Merges all axes after the first `n_axes_to_keep` into one."""
+
   def flatten(x: Array) -> Array:
     if x.ndim <= n_axes_to_keep:
       raise ValueError(f'Expected more than {n_axes_to_keep} axes.')
@@ -214,6 +232,7 @@ def Flatten(n_axes_to_keep: int = 1) -> Layer:
 
 @configurable
 def LogSoftmax(axis: int = -1) -> Layer:
+  """Logits -> log-probabilities along `axis`, in float32."""
   layer = Fn('LogSoftmax', lambda x: jax.nn.log_softmax(x.astype(float), axis))
   layer.pointwise = axis == -1
   layer.weight_settings = {'activation': ['LogSoftmax', axis]}
@@ -222,42 +241,52 @@ def LogSoftmax(axis: int = -1) -> Layer:
 
 @configurable
 def Softmax(axis: int = -1) -> Layer:
+  """Logits -> probabilities along `axis`, in float32."""
   layer = Fn('Softmax', lambda x: jax.nn.softmax(x.astype(float), axis))
   layer.weight_settings = {'activation': ['Softmax', axis]}
   return layer
 
 
 def Mean(axis: Any = -1, keepdims: bool = False) -> Layer:
+  """The mean along `axis`."""
   return Fn('Mean', lambda x: jnp.mean(x, axis, keepdims=keepdims))
 
 
 def Sum(axis: Any = None, keepdims: bool = False) -> Layer:
+  """The sum along `axis`; by default, of the whole array."""
   return Fn('Sum', lambda x: jnp.sum(x, axis, keepdims=keepdims))
 
 
 def Max(axis: Any = -1, keepdims: bool = False) -> Layer:
+  """The largest value along `axis`."""
   return Fn('Max', lambda x: jnp.max(x, axis, keepdims=keepdims))
 
 
 def Min(axis: Any = -1, keepdims: bool = False) -> Layer:
+  """The smallest value along `axis`."""
   return Fn('Min', lambda x: jnp.min(x, axis, keepdims=keepdims))
 
 
 def ArgMax(axis: int = -1) -> Layer:
+  """The index of the largest value along `axis`."""
   return Fn('ArgMax', lambda x: jnp.argmax(x, axis))
 
 
 def ThresholdToBinary(threshold: float = 0.5) -> Layer:
+  """1 where the input is above `threshold` and else 0, as int32."""
   return Fn('ThresholdToBinary', lambda x: (x > threshold).astype(jnp.int32))
 
 
 def Negate() -> Layer:
+  """x -> -x."""
   return Fn('Negate', lambda x: -x)
 
 
 def ToFloat() -> Layer:
+  """Casts its input to float32."""
   return Fn('ToFloat', lambda x: x.astype(jnp.float32))
 
 
 def StopGradient() -> Layer:
+  """The identity, through which no gradient passes."""
   return Fn('StopGradient', lambda x: jax.lax.stop_gradient(x))

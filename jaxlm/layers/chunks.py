@@ -1,14 +1,15 @@
 """Wrappers that save memory by running a layer on pieces of its inputs."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.core import lifting, passes, tree
+from jaxlm.core.auxiliary import Mean
 from jaxlm.core.layer import Layer
-from jaxlm.layers.basic import Dropout
 from jaxlm.layers.combinators import Layers
-from jaxlm.layers.convolution import Conv
 from jaxlm.layers.losses import means
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree
@@ -20,19 +21,26 @@ class _InPieces(Wrapper):
   def _in_pieces(self, inputs: Tree, axis: int, size: int) -> Tree:
     layer, call = self.sublayer, passes.running()
     length = jax.tree.leaves(inputs)[0].shape[axis]
-    taps, decodes = call.run.outputs, 'predict' in tree.modes(layer)
-    only_whole = taps is not None and not call.run.keeps_chunks
+    decodes, captures = 'predict' in tree.modes(layer), call.run.captures
+    only_whole = captures and not call.run.keeps_chunks
     if size >= length or passes.initialising() or decodes or only_whole:
       return layer(inputs)
-    run, weights = lifting.Lifted(layer, call.scope), layer.weights
-    if taps is not None:
-      run(inputs, weights, layer.state, call.key, self.context, None, taps)
+    run = lifting.lift(layer)
+    args = run.arguments()
+    if captures:
+      call.run.aux.captured.update(run(inputs, args).aux.captured)
+    context, counted = args.context, args.context.counted
+    if counted is not None and counted.shape[axis] != length:
+      context = dataclasses.replace(
+        context, counted=None
+      )  # Another sequence's.
 
     @jax.checkpoint
     def step(state: Tree, piece: Tree) -> Tree:
       x, context, choices, key = piece
-      result, choices = run(x, weights, state, key, context, choices)
-      return result.state, (result.outputs, result.aux, choices)
+      own = lifting.Arguments(args.weights, state, key, context, choices)
+      y, state, aux = run(x, own, captures=False)
+      return state, (y, aux)
 
     def scan(start: int, end: int, size: int) -> Tree:
       def cut(x: Array) -> Array:
@@ -41,10 +49,10 @@ class _InPieces(Wrapper):
         x = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
         return jnp.moveaxis(x, axis, 0)
 
-      pieces = jax.tree.map(cut, (inputs, self.context, run.known_choices()))
+      pieces = jax.tree.map(cut, (inputs, context, args.choices))
       keys = jax.random.split(self.new_rng(), (end - start) // size)
-      layer.state, results = jax.lax.scan(step, layer.state, (*pieces, keys))
-      return results
+      layer.state, (y, aux) = jax.lax.scan(step, layer.state, (*pieces, keys))
+      return (y, aux.choices), dataclasses.replace(aux, choices={})
 
     def join(*parts: Array) -> Array:
       if parts[0].ndim == 1:  # A number for each piece.
@@ -56,16 +64,16 @@ class _InPieces(Wrapper):
     even = length - length % size
     results = [scan(0, even, size)]
     results += [scan(even, length, length - even)] if even < length else []
-    aux = jax.tree.map(lambda *x: jnp.concatenate(x), *(r[1] for r in results))
-    outputs, choices = jax.tree.map(join, *(r[::2] for r in results))
-    self.aux_outputs.absorb(aux)
-    lifting.record(choices)
-    if all(y.ndim > 1 for y in jax.tree.leaves(results[0][0])):
+    placed, reported = zip(*results, strict=True)
+    outputs, choices = jax.tree.map(join, *placed)
+    aux = jax.tree.map(lambda *x: jnp.concatenate(x), *reported)
+    self.aux_outputs.merge(dataclasses.replace(aux.pooled(), choices=choices))
+    if all(y.ndim > 1 for y in jax.tree.leaves(placed[0][0])):
       return outputs
     if layer.n_out != 1 or not means.is_mean(layer):
       raise ValueError(f'In chunks, {means.REQUIREMENT}')
-    total = aux.totals[0].sum()
-    return (outputs * aux.totals[0]).sum() / jnp.where(total, total, 1)
+    [weights] = aux.denominators
+    return Mean((outputs * weights).sum(), weights.sum()).value
 
 
 class Chunk(_InPieces):
@@ -114,5 +122,5 @@ class ChunkPositions(_InPieces):
 
 def _mixes_positions(layer: Layer) -> bool:
   """A layer that does has a mode, since it needs a cache in order to decode."""
-  has_mode = layer.mode is not None and not isinstance(layer, Dropout)
-  return (has_mode or isinstance(layer, Conv)) and not layer.pointwise
+  has_mode = layer.mode is not None and not layer.is_noise
+  return (has_mode or layer.mixes_positions) and not layer.pointwise

@@ -6,7 +6,7 @@ Serial, and None or [] means the identity.
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 
@@ -98,8 +98,36 @@ class Serial(Combinator):
     )
     self.pointwise = all(layer.pointwise for layer in layers)
 
+  def with_sublayers(self, sublayers: Sequence[Layer]) -> Self:
+    twin = super().with_sublayers(sublayers)
+    twin.pointwise = all(layer.pointwise for layer in sublayers)
+    return twin
+
   def forward(self, inputs: Tree) -> Tree:
     return bare(in_turn(self.sublayers, as_stack(inputs, self.n_in)))
+
+
+class Block(Serial):
+  """A named Serial that `scan` and `remat` take as a unit.
+
+  Neighbouring blocks that differ only in their names and weights share a loop.
+  """
+
+  is_block = True
+
+  def __init__(self, *sublayers: Layers, name: str) -> None:
+    super().__init__(*sublayers, name=name)
+
+
+def is_serial(layer: Layer) -> bool:
+  """Whether a layer runs as a plain Serial does."""
+  return type(layer).forward is Serial.forward
+
+
+def is_plain_list(layer: Layer) -> bool:
+  """Whether a layer is a Serial with no name or appearance of its own."""
+  is_anonymous = layer.transparent and layer.sublayers_to_print is None
+  return is_anonymous and type(layer) is Serial
 
 
 class Parallel(Combinator):
@@ -140,7 +168,7 @@ def Residual(
   residual = Serial(Branch(shortcut, body), Add(), name=name)
   if shortcut is not None:
     return residual
-  shown = body.sublayers if body.name == 'Serial' else [body]
+  shown = body.sublayers if is_plain_list(body) else [body]
   return residual.shown_as(name or 'Residual', shown)
 
 
@@ -194,26 +222,32 @@ def Select(
 
 
 def Dup() -> Layer:
+  """(a,) -> (a, a)."""
   return Select([0, 0], name='Dup')
 
 
 def Swap() -> Layer:
+  """(a, b) -> (b, a)."""
   return Select([1, 0], name='Swap')
 
 
 def Drop() -> Layer:
+  """Pops the top of the stack."""
   return Select([], n_in=1, name='Drop')
 
 
 def Add() -> Layer:
+  """(a, b) -> a + b."""
   return Fn('Add', lambda a, b: a + b)
 
 
 def SubtractTop() -> Layer:
+  """(top, under) -> under - top."""
   return Fn('SubtractTop', lambda top, under: under - top)
 
 
 def Multiply() -> Layer:
+  """(a, b) -> a * b."""
   return Fn('Multiply', lambda a, b: a * b)
 
 
@@ -224,6 +258,7 @@ def Gate() -> Layer:
 
 @configurable
 def Concatenate(n_items: int = 2, axis: int = -1) -> Layer:
+  """Joins the top `n_items` arrays along `axis`."""
   name = 'Concatenate' if axis == -1 else f'Concatenate_axis{axis}'
   return PureLayer(
     lambda xs: jnp.concatenate(as_stack(xs), axis), n_in=n_items, name=name
@@ -231,4 +266,5 @@ def Concatenate(n_items: int = 2, axis: int = -1) -> Layer:
 
 
 def Split(n_items: int = 2, axis: int = -1) -> Layer:
+  """Cuts an array into `n_items` equal parts along `axis`."""
   return Fn('Split', lambda x: bare(jnp.split(x, n_items, axis)), n_items)

@@ -12,8 +12,7 @@ from jaxlm.core.layer import Layer
 from jaxlm.layers import initializers as init
 from jaxlm.layers.basic import weight_dtype
 from jaxlm.layers.flax import Leaf
-from jaxlm.layers.weighted import Weight
-from jaxlm.shapes import Tree
+from jaxlm.layers.weighted import Weight, Weighted
 
 _SMALL = init.RandomNormalInitializer(1e-6)
 
@@ -21,6 +20,8 @@ _SMALL = init.RandomNormalInitializer(1e-6)
 @configurable
 class Conv(Leaf):
   """A convolution over as many axes as `kernel_size` has."""
+
+  mixes_positions = True
 
   def __init__(
     self,
@@ -64,6 +65,7 @@ def Conv1d(
   bias_initializer: init.Initializer = _SMALL,
   use_bias: bool = True,
 ) -> Layer:
+  """A Conv over [batch, length, channels]. It is not causal: see CausalConv."""
   return Conv(
     filters,
     (kernel_size,),
@@ -105,10 +107,8 @@ class CausalConv(Conv):
 
 
 @configurable
-class CausalDepthwiseConv(Layer):
+class CausalDepthwiseConv(Weighted):
   """Mixes each channel with its own past; row i of the kernel is delay i."""
-
-  pure_init = True
 
   def __init__(
     self,
@@ -117,14 +117,12 @@ class CausalDepthwiseConv(Layer):
     use_bfloat16: bool = False,
     mode: str = 'train',
   ) -> None:
-    super().__init__(mode=mode)
-    self.weight_axes = {'kernel': (None, None)}
-    self._size, self._dtype = kernel_size, weight_dtype(use_bfloat16)
-    self._initializer = kernel_initializer
+    kernel = Weight(kernel_initializer, (kernel_size, None), (None, None))
+    super().__init__({'kernel': kernel}, weight_dtype(use_bfloat16), mode=mode)
+    self._size = kernel_size
 
-  def init_weights_and_state(self, input_signature: Tree) -> None:
-    shape = (self._size, input_signature.shape[-1])
-    self.weights = init.draw(self._initializer, shape, self.rng, self._dtype)
+  def _weight_key(self, index: int) -> Array:
+    return self.rng
 
   def forward(self, x: Array) -> Array:
     delayed, self.cache = self.context.lookback(x, self._size - 1, self.cache)

@@ -75,6 +75,7 @@ class BatchNorm(Layer):
     mode: str = 'train',
   ) -> None:
     super().__init__(mode=mode)
+    self.mixes_rows = mode == 'train'
     self._axes = (axis,) if isinstance(axis, int) else tuple(axis)
     self._epsilon, self._momentum = epsilon, momentum
     self._center, self._scale = center, scale

@@ -27,7 +27,7 @@ class ShiftRight(Layer):
 
   def __init__(self, n_positions: int = 1, mode: str = 'train') -> None:
     super().__init__(name=f'ShiftRight({n_positions})', mode=mode)
-    self.n_positions = n_positions
+    self.n_positions = self.shifts_tokens_by = n_positions
     # A model may leave the usual shift out of predict mode.
     self.weight_settings = {} if n_positions == 1 else {'shift': n_positions}
 
@@ -53,6 +53,8 @@ class Shifted(Wrapper):
   The layer never sees what stands before a document, so its first token has
   position 0. The output that would predict that token is zero.
   """
+
+  shifts_tokens_by, has_start_token, one_position_per_token = 1, False, True
 
   def __init__(self, layer: Layers, mode: str = 'train') -> None:
     super().__init__(layer, mode)

@@ -1,6 +1,6 @@
 """Layers that declare their weights, in place of drawing them by hand."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,45 +8,98 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.core.layer import Layer
+from jaxlm.kernels import int8, matmul
 from jaxlm.layers.initializers import Initializer, draw
 from jaxlm.shapes import Tree
 from jaxlm.sharding import Axes
 
 
 class Weight(NamedTuple):
+  """The declaration of one weight of a `Weighted` layer.
+
+  Attributes:
+    initializer: A function of (shape, rng).
+    shape: None in it stands for the width of the layer's input. It may also be
+      a function from the input's signature to a shape.
+    axes: What each axis means, such as ('embed', 'mlp'), for sharding.
+    dtype: In place of the layer's.
+    input_axes: The axes that a product sums over, such as (0,) in x @ kernel.
+      With these, `quantize='int8'` holds the weight in 8 bits.
+  """
+
   initializer: Initializer
-  shape: tuple[int | None, ...]  # None stands for the width of the input.
+  shape: Sequence[int | None] | Callable[[Tree], Sequence[int]]
   axes: Axes = ()
-  dtype: Any = None  # In place of the layer's.
+  dtype: Any = None
+  input_axes: tuple[int, ...] = ()
 
 
 class Weighted(Layer):
-  """Its weights are a tuple in the order of `weights`, or one array bare."""
+  """A layer whose weights are declared, so that it writes only `forward`.
+
+  The weights get names, are drawn already sharded, are skipped when a
+  checkpoint will replace them, and can be quantized. `self.weights` is a tuple
+  in the order of the declaration, or one array bare.
+
+  Args:
+    weights: A Weight for each name.
+    dtype: That of the weights.
+    **layer: Layer's arguments, such as `mode`.
+  """
 
   pure_init = True
 
   def __init__(
-    self, weights: Mapping[str, Weight], dtype: Any = jnp.float32, **layer: Any
+    self,
+    weights: Mapping[str, Weight] = {},
+    dtype: Any = jnp.float32,
+    **layer: Any,
   ) -> None:
     super().__init__(**layer)
-    self.weight_axes = {name: weight.axes for name, weight in weights.items()}
-    self._specs, self._dtype = list(weights.values()), dtype
+    self._dtype = dtype
+    self.declare(weights)
+
+  def declare(self, weights: Mapping[str, Weight]) -> None:
+    """Sets the declarations, if `__init__` did not know them at first."""
+    self._specs = list(weights.values())
+    self.weight_axes = {name: each.axes for name, each in weights.items()}
+    self.int8_inputs = {
+      name: each.input_axes for name, each in weights.items() if each.input_axes
+    }
 
   def _input_width(self, input_signature: Tree) -> int:
-    return input_signature.shape[-1]
+    return jax.tree.leaves(input_signature)[0].shape[-1]
+
+  def _weight_key(self, index: int) -> Array:
+    return jax.random.fold_in(self.rng, index)
 
   def init_weights_and_state(self, input_signature: Tree) -> None:
     weights = []
-    for i, (initializer, shape, _, dtype) in enumerate(self._specs):
+    for i, spec in enumerate(self._specs):
+      shape = (
+        spec.shape(input_signature) if callable(spec.shape) else spec.shape
+      )
       sizes = [
         self._input_width(input_signature) if n is None else n for n in shape
       ]
-      rng = jax.random.fold_in(self.rng, i)
-      weights.append(draw(initializer, sizes, rng, dtype or self._dtype))
+      key, dtype = self._weight_key(i), spec.dtype or self._dtype
+      weights.append(draw(spec.initializer, sizes, key, dtype))
     self.weights = weights[0] if len(weights) == 1 else tuple(weights)
 
   @property
-  def params(self) -> dict[str, Array]:
-    """The weights by name."""
-    weights = (self.weights,) if len(self._specs) == 1 else self.weights
+  def stored(self) -> dict[str, Any]:
+    """The weights by name as they are held, so that one may be an Int8."""
+    weights = jax.tree.leaves(self._gathered_weights(), int8.is_int8)
     return dict(zip(self.weight_axes, weights, strict=True))
+
+  @property
+  def params(self) -> dict[str, Array]:
+    """The weights by name, as plain arrays."""
+    return {name: int8.dequantize(x) for name, x in self.stored.items()}
+
+  def project(self, x: Array, name: str = 'kernel') -> Array:
+    """x @ the [inputs, outputs] weight `name`, at the compute precision.
+
+    A weight in 8 bits is multiplied as it is, which `params` cannot offer.
+    """
+    return matmul.project(x, self.stored[name], self.context.dtype)

@@ -17,7 +17,8 @@ class Wrapper(Layer):
   """Has the inputs, outputs, weights and state of its sublayer."""
 
   transparent = is_wrapper = True
-  # Whether that is all that it does in training, where rows are plain anyway.
+  # Whether it only changes the context, and so does nothing on the plain rows
+  # of training.
   sets_context = False
 
   def __init__(self, layer: Layers, mode: str | None = None) -> None:
@@ -83,7 +84,9 @@ class Accelerate(Wrapper):
       layer.programs['apply'] = jax.jit(layer.apply)
     mesh = sharding.mesh_of(weights) or self._mesh
     x, context = sharding.shard_batch((x, context), mesh)
-    rng = next((k for k in (rng, self._rng) if k is not None), layer._rng)
+    rng = next(
+      (k for k in (rng, self.default_key) if k is not None), layer.default_key
+    )
     result = layer.programs['apply'](x, weights, state, rng, context)
     result.aux.enforce()
     return result.outputs, result.state

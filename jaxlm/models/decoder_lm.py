@@ -20,7 +20,7 @@ def DecoderBlock(
   dropout: float,
   mode: str,
 ) -> tl.Layer:
-  return tl.Serial(
+  return tl.Block(
     tl.Residual(norm(), attention, tl.Dropout(dropout, mode=mode)),
     tl.Residual(norm(), feed_forward, tl.Dropout(dropout, mode=mode)),
     name=f'block_{index}',

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from jaxlm import layers as tl
+from jaxlm.core import tree
 from jaxlm.layers.attention import heads
 from jaxlm.layers.basic import divide
 
@@ -185,7 +186,8 @@ class ConfigurableParts(Parts):
       raise ValueError(
         f"{layer.name} is not causal, so it can't be a decoder's."
       )
-    heads.fit(layer, self.max_len, self.n_source_positions)
+    for each in tree.find(layer, heads.Heads):
+      each.fit_to_model(self.max_len, self.n_source_positions)
     if self.attention_chunk_size:
       layer = tl.Chunk(layer, self.attention_chunk_size)
     if (layer.n_in, layer.n_out) != (2, 1):

@@ -41,6 +41,7 @@ def block(
   ]
   layers = [layer for half in halves for layer in half]
   whole = tl.ReversibleSerial(layers if last_swap else layers[:-1], name=name)
+  whole.is_block = True
   if not last_swap:
     whole.weight_settings = {'use_two_swaps_per_encoder_block': False}
   return whole

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from jaxlm import layers as tl
 from jaxlm.core import tree
+from jaxlm.layers.recurrent import cells
+from jaxlm.layers.sparse import sparse_dense, sparse_feed_forward
 
 L = TypeVar('L', bound=tl.Layer)
 
@@ -20,16 +22,25 @@ _PARTS: Any = (
   *(tl.LeakyRelu, tl.Relu, tl.Selu, tl.Sigmoid, tl.Softplus, tl.SquaredRelu),
   *(tl.Swish, tl.Tanh),
 )
+_TESTED = {x for x in vars(tl).values() if isinstance(x, type)} | {
+  *(sparse_dense.LocallyConnected, sparse_dense.LocalConv, sparse_dense.Either),
+  *(sparse_feed_forward.OneInN, cells.Blend),
+}
 
 
 def stock(model: L, *arguments: Any) -> L:
   """Marks a model as stock, unless one of its arguments makes other layers."""
-  # A user's subclass of a part shows only in the layers that it made.
-  if _is_stock(arguments) and tree.is_built_in(model):
-    model.stock_variables = [
-      layer.own_variables for _, layer in tree.walk(model)
-    ]
+  layers = [layer for _, layer in tree.walk(model)]
+  # A subclass of a part, or one that gin gave a part, shows only in the layers.
+  if _is_stock(arguments) and all(type(x) in _TESTED for x in layers):
+    model.stock_variables = [layer.own_variables for layer in layers]
   return model
+
+
+def tested(kind: type[L]) -> type[L]:
+  """Adds a class of layer to those that a stock model may have."""
+  _TESTED.add(kind)
+  return kind
 
 
 def _is_stock(argument: Any) -> bool:

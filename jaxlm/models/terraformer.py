@@ -23,7 +23,7 @@ from jaxlm.models.parts import (
   Sparsity,
   depth,
 )
-from jaxlm.models.stock import stock
+from jaxlm.models.stock import stock, tested
 from jaxlm.shapes import Tree
 
 
@@ -42,13 +42,14 @@ def _strip(x: Array, mask: Array) -> Array:
   return x[jnp.arange(len(x))[:, None], places]
 
 
+@tested
 class _AfterSource(Wrapper):
   """Tells a decoder of (*streams, mask, target) which joined tokens are real.
 
   In predict mode only the first call has a source.
   """
 
-  sets_context = True
+  sets_context = one_position_per_token = True
 
   def __init__(self, decoder: Any, max_len: int, mode: str) -> None:
     super().__init__(decoder, mode)

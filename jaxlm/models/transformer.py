@@ -26,7 +26,7 @@ def stack(
     return tl.Residual(parts.norm(), attention, parts.drop())
 
   blocks = [
-    tl.Serial(
+    tl.Block(
       residual(parts.attention(i, causal)),
       residual(parts.cross_attention()) if crosses else None,
       tl.Residual(parts.feed_forward()),

@@ -24,4 +24,5 @@ from jaxlm.sharding.traced import (
   has_three_axes,
   head_shapes,
   head_sharding,
+  traced_mesh,
 )

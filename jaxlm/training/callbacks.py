@@ -7,7 +7,7 @@ import jax
 
 from jaxlm import decoding
 from jaxlm import layers as tl
-from jaxlm.core import modes
+from jaxlm.core import binding
 from jaxlm.decoding.lengths import Lengths
 from jaxlm.shapes import ShapeDtype
 from jaxlm.tokenizers import Tokenizer
@@ -51,7 +51,9 @@ class Samples(TrainingStepCallback):
   ) -> None:
     super().__init__(loop)
     self._model = model_fn(mode='predict')
-    self._generator = decoding.Generator(self._model, tokenizer, leads=leads)
+    self._generator = decoding.Generator(
+      self._model, tokenizer, control_ids=leads
+    )
     self._prompt, self._period, self._n_tokens = prompt, period, n_tokens
     try:  # Fail now, and not at the first sample.
       [ids] = self._generator.encode([prompt], truncate=True)
@@ -63,12 +65,13 @@ class Samples(TrainingStepCallback):
     return step % self._period == 0
 
   def on_step_end(self, step: int) -> None:
-    modes.adopt(self._model, self._loop.model, ShapeDtype((1, 1), 'int32'))
+    one_token = ShapeDtype((1, 1), 'int32')
+    binding.load(self._model, self._loop.model, input_signature=one_token)
     pieces = self._generator(
       [self._prompt], [self._n_tokens], decoding.Sampling(temperature=0.8)
     )
     self._loop.log_sample(self._prompt + ''.join(p.output for _, p in pieces))
-    modes.release(self._model, self._loop.model)
+    binding.unbind(self._model, self._loop.model)
 
 
 class Histograms(TrainingStepCallback):

@@ -5,20 +5,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.core import passes, tree
+from jaxlm.core.auxiliary import AuxOutputs
 from jaxlm.kernels import hardware
 from jaxlm.layers.losses.means import is_mean
 from jaxlm.optimizers.trainers import blocks
-from jaxlm.optimizers.trainers.base_trainer import unpack
+from jaxlm.optimizers.trainers.execution import Execution, unpack
 from jaxlm.shapes import Tree
 from jaxlm.training.tasks import EvalTask
 from jaxlm.transforms import repeating
 from jaxlm.transforms.output_layer import replace_head
-from jaxlm.transforms.scanned import Scanned
+from jaxlm.transforms.scan_layer import Scanned
 
 
 class Evaluator:
@@ -32,13 +32,15 @@ class Evaluator:
     self,
     model: tl.Layer,
     task: EvalTask,
-    mesh: Mesh,
-    context: tl.Context,
-    scan: bool = False,
+    execution: Execution,
     loss_chunk_size: int = 0,
     n_microbatches: int = 1,
   ) -> None:
-    self._task, self._mesh, self._context = task, mesh, context
+    self._task, self._mesh, self._context = (
+      task,
+      execution.mesh,
+      execution.context,
+    )
     self._n_parts = n_microbatches if all(map(is_mean, task.metrics)) else 1
     # A Serial passes on the part of the stack that its layer does not take.
     self._holders: list[tl.Layer] = [*map(tl.Serial, (model, *task.metrics))]
@@ -56,9 +58,9 @@ class Evaluator:
         or tl.Serial(head, metric)
         for metric in self._metrics
       ]
-    self._trunk = repeating.rewrite(trunk, scan)
+    self._trunk = repeating.rewrite(trunk, execution.scan)
     self._run = hardware.jit(
-      self._measure, out_shardings=sharding.replicated(mesh)
+      self._measure, out_shardings=sharding.replicated(self._mesh)
     )
 
   def values(self) -> Tree:
@@ -78,11 +80,12 @@ class Evaluator:
         loop.collect()
       stack, _, aux = apply(self._trunk, batch)
       readings = []
-      for metric in self._metrics:
+      for i, metric in enumerate(self._metrics):
         outputs, _, more = apply(metric, stack)
-        total = more.totals[0] if len(more.totals) == 1 else 1.0
+        total = more.denominators[0] if len(more.denominators) == 1 else 1.0
         readings.append((jax.tree.leaves(outputs)[0].mean(), total))
-        aux.absorb(more)
+        # An output layer that runs for each metric reports only once.
+        aux.merge(AuxOutputs(ranges=more.ranges) if i else more)
     return jax.numpy.array(readings), aux
 
   def _parts(self, batch: Tree) -> list[Tree]:
@@ -92,7 +95,10 @@ class Evaluator:
     # Taking every nth row leaves each device its own rows.
     return [jax.tree.map(lambda x, i=i: x[i::n], batch) for i in range(n)]
 
-  def __call__(self, values: Tree, rng: jax.Array) -> list[tuple[str, float]]:
+  def __call__(
+    self, values: Tree, rng: jax.Array, with_reports: bool = True
+  ) -> list[tuple[str, float]]:
+    """The task's metrics, and then what layers report, over all batches."""
     values = sharding.onto(values, self._mesh)
     results = [
       [
@@ -110,7 +116,11 @@ class Evaluator:
       readings[..., 1] = 1
     means, totals = _pooled(readings).T
     averages = np.where(totals, means, np.nan).tolist()
-    return list(zip(self._task.metric_names, averages, strict=True))
+    found = list(zip(self._task.metric_names, averages, strict=True))
+    reports = [(x.losses, x.metrics) for _, x in itertools.chain(*results)]
+    sums = jax.tree.map(lambda *x: np.sum(x, 0), *jax.device_get(reports))
+    reported = AuxOutputs(*sums).values() if with_reports else {}
+    return found + [(name, float(value)) for name, value in reported.items()]
 
 
 def _pooled(readings: Any) -> np.ndarray:

@@ -12,16 +12,13 @@ import numpy as np
 
 from jaxlm import costs, hosts, optimizers, shapes, sharding, verification
 from jaxlm import layers as tl
-from jaxlm.core import modes, passes, placement, tree
+from jaxlm.core import binding, passes, placement, tree
 from jaxlm.importers.source import trained_length
 from jaxlm.kernels import precision
 from jaxlm.layers.combinators import as_stack
 from jaxlm.optimizers.trainers import blocks
-from jaxlm.optimizers.trainers.base_trainer import (
-  BaseTrainer,
-  Outcome,
-  make_context,
-)
+from jaxlm.optimizers.trainers.base_trainer import BaseTrainer, Outcome
+from jaxlm.optimizers.trainers.execution import Execution, Pattern
 from jaxlm.shapes import Tree
 from jaxlm.training.callbacks import TrainingStepCallback
 from jaxlm.training.evaluator import Evaluator
@@ -74,6 +71,8 @@ class Loop:
     peak_flops: Of one device, for the MFU; by default its data sheet's.
     deterministic: Whether a GPU repeats a step bit for bit, as a resumed run
       needs to. It is slower.
+    trainable: A glob over the names of `tl.named` and the paths of layers, or a
+      list of them. Other weights are frozen. By default all train.
   """
 
   def __init__(
@@ -103,7 +102,9 @@ class Loop:
     attention_kernel: str | None = None,
     peak_flops: float | None = None,
     deterministic: bool = False,
+    trainable: Pattern = None,
   ) -> None:
+    self._execution = execution = Execution.of(locals())
     self.model, self.eval_model = model, eval_model or model
     self.tasks = list(tasks) if isinstance(tasks, Sequence) else [tasks]
     self.eval_tasks = (
@@ -111,7 +112,7 @@ class Loop:
       if isinstance(eval_tasks, EvalTask)
       else list(eval_tasks or ())
     )
-    self.mesh = sharding.make_mesh(mesh, n_devices)
+    self.mesh = execution.mesh
     self.n_devices, self.step = self.mesh.size, 0
 
     first = self.tasks[0]
@@ -149,15 +150,6 @@ class Loop:
     resuming.seed_generators(random_seed)
     self._holding = holding_weights(use_memory_efficient_trainer)
     self._home = None if use_memory_efficient_trainer else self.mesh
-    options: Any = {
-      'adasum': adasum,
-      'mesh': self.mesh,
-      'compute_dtype': compute_dtype,
-      'attention_kernel': attention_kernel,
-      'scan': scan,
-      'remat': remat,
-      'deterministic': deterministic,
-    }
     self._trainers = []
     for task in self.tasks:
       with_loss = blocks.chunk_loss([model, task.loss_layer], loss_chunk_size)
@@ -166,17 +158,14 @@ class Loop:
           shapes.signature(task.sample_batch), init_key, True, self._home
         )
       self._trainers.append(
-        _trainer(with_loss, task, use_memory_efficient_trainer, options)
+        _trainer(with_loss, task, use_memory_efficient_trainer, execution)
       )
     if self.eval_model is not model:
-      modes.adopt(self.eval_model, model)
-    self._context = make_context(compute_dtype, attention_kernel)
+      binding.load(self.eval_model, model)
     evaluator = functools.partial(
       Evaluator,
       self.eval_model,
-      mesh=self.mesh,
-      context=self._context,
-      scan=scan,
+      execution=execution,
       loss_chunk_size=loss_chunk_size,
       n_microbatches=first.n_microbatches,
     )
@@ -252,7 +241,7 @@ class Loop:
     self, last: int, conclude: bool, signals: interrupts.Signals
   ) -> None:
     if not self._callbacks:  # Nothing can look, and they would take memory.
-      modes.release(self.eval_model, self.model)
+      binding.unbind(self.eval_model, self.model)
     self._meter.restart_clock()
     try:
       while self.step < last and not signals.poll():
@@ -332,13 +321,14 @@ class Loop:
 
   def _log_training(self) -> None:
     self._settle()
-    for index, stats in self._meter.drain():
+    for index, stats, reported in self._meter.drain():
       task = self.tasks[index]
       stats |= task.controls(self.step)
-      values = [(task.loss_name, stats['loss'])]
+      own_loss = stats['loss'] - stats.pop('added loss')
+      values = [(task.loss_name, own_loss), *reported.items()]
       if self._observer and index == 0:
         self._share_weights()
-        values += self._observer(self._observer.values(), self._key)
+        values += self._observer(self._observer.values(), self._key, False)
       values += [(f'training/{name}', value) for name, value in stats.items()]
       self._reporter.scalars(
         self.step, 'train', _label(task, self.tasks), values
@@ -395,7 +385,7 @@ class Loop:
   def _share_weights(self) -> None:
     tree.set_trained_length(self.model, self._experiment.trained_length)
     if self.eval_model is not self.model:
-      modes.share(self.eval_model, self.model)
+      binding.bind(self.eval_model, self.model)
 
   def save_checkpoint(self, basename: str = 'model') -> None:
     """Saves now. One with another name than 'model' is kept for good."""
@@ -453,12 +443,19 @@ class Loop:
         stack.enter_context(self._reporter.session(self.step, last_step))
       yield
 
+  def _frozen_note(self) -> str:
+    sizes = tree.signatures(self.model)
+    frozen = sizes.keys() - set(self._trainers[0].trainable)
+    n = sum(sizes[name].size for name in frozen)
+    return f' ({n:,} frozen)' if n else ''
+
   def describe(self) -> str:
     """Some lines on the model, the hardware and where the run stands."""
-    products = precision.name(self._context.dtype)
+    products = precision.name(self._execution.context.dtype)
     n_hosts = jax.process_count()
     lines = [
-      f'{tl.n_weights(self.model):,} weights, products in {products} on '
+      f'{tl.n_weights(self.model):,} weights{self._frozen_note()}, '
+      + f'products in {products} on '
       + sharding.describe(self.mesh)
       + (f' of {n_hosts} hosts' if n_hosts > 1 else '')
       + (f', resumed at step {self.step}.' if self._folder.latest else '.'),
@@ -476,12 +473,15 @@ def holding_weights(on_host: bool) -> Callable[[], Any]:
 
 
 def _trainer(
-  with_loss: tl.Layer, task: TrainTask, in_layers: bool, options: Any
+  with_loss: tl.Layer, task: TrainTask, in_layers: bool, execution: Execution
 ) -> BaseTrainer:
-  n, optimizer = task.n_microbatches, task.optimizer
+  n, optimizer, options = (
+    task.n_microbatches,
+    task.optimizer,
+    dict(vars(execution)),
+  )
   if not in_layers:
     return optimizers.Trainer(with_loss, optimizer, n_microbatches=n, **options)
-  options = dict(options)
   if n != 1 or options.pop('scan') or options.pop('remat'):
     raise ValueError(
       'use_memory_efficient_trainer takes no n_microbatches, scan or remat.'

@@ -25,6 +25,7 @@ from jaxlm.config import configurable
 from jaxlm.core import binding, tree
 from jaxlm.decoding.checks import has_start_token
 from jaxlm.optimizers.optimizer import as_optimizer
+from jaxlm.optimizers.trainers.execution import Execution, Pattern
 from jaxlm.shapes import Tree
 from jaxlm.training import fine_tuning, lr_schedules, unused
 from jaxlm.training.callbacks import Histograms, Profile, Samples
@@ -92,6 +93,7 @@ def train(
   peak_flops: float | None = None,
   deterministic: bool = False,
   command_line: Sequence[str] = (),
+  trainable: Pattern = None,
 ) -> Loop:
   """Trains up to step `steps`, resuming if it can, and returns the Loop.
 
@@ -150,7 +152,8 @@ def train(
     raise ValueError(
       'Set one of permanent_checkpoint_frequency and permanent_checkpoints_at.'
     )
-  mesh = sharding.make_mesh(mesh)
+  execution = Execution.of(locals())
+  mesh = execution.mesh
   n_shards = sharding.n_batch_shards(mesh)
   resuming.seed_generators(random_seed)  # A task reads a batch when it is made.
   inputs = inputs or default_inputs()
@@ -252,15 +255,9 @@ def train(
     random_seed=random_seed,
     loss_chunk_size=loss_chunk_size,
     use_memory_efficient_trainer=use_memory_efficient_trainer,
-    adasum=adasum,
     callbacks=callbacks,
-    mesh=mesh,
-    compute_dtype=compute_dtype,
-    scan=scan,
-    remat=remat,
-    attention_kernel=attention_kernel,
     peak_flops=peak_flops,
-    deterministic=deterministic,
+    **vars(execution),
     experiment=Experiment(
       tokenizer=owner.tokenizer if (owner := text or source) else None,
       data=dict(getattr(inputs, 'identity', {})),

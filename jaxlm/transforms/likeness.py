@@ -1,6 +1,5 @@
 """Whether two layers compute the same function of their weights."""
 
-import copy
 import functools
 import types
 from collections.abc import Container, Mapping
@@ -13,12 +12,10 @@ from jaxlm.core.layer import Layer
 
 # What a layer keeps that has no part in its outputs.
 _INCIDENTAL = {
-  'own_variables',
-  'site',
-  'programs',
-  'sublayers_to_print',
-  '_rng',
+  *('own_variables', 'site', 'programs', 'sublayers_to_print', 'default_key'),
+  '_replaced',
 }
+_NAMES = {'_name', 'given_name'}
 
 
 def are_alike(first: Layer, second: Layer) -> bool:
@@ -27,14 +24,14 @@ def are_alike(first: Layer, second: Layer) -> bool:
   That includes the shapes that `init` noted. In doubt, it says no.
   """
   own = {*tree.unique(first), *tree.unique(second)}
-  twin = copy.copy(second)
-  twin._name, twin.given_name = first.name, first.given_name
-  return _Comparison({*own, twin.own_variables}).holds(first, twin)
+  return _Comparison(own, unnamed=(first, second)).holds(first, second)
 
 
 class _Comparison:
-  def __init__(self, own: Container[passes.Variables]) -> None:
-    self._own = own
+  def __init__(
+    self, own: Container[passes.Variables], unnamed: Container[Layer]
+  ) -> None:
+    self._own, self._unnamed = own, unnamed
     self._begun: dict[tuple[int, int], Any] = {}
 
   def holds(self, a: Any, b: Any) -> bool:
@@ -52,7 +49,8 @@ class _Comparison:
 
   def _parts(self, x: Any) -> list[Any] | None:
     if isinstance(x, Layer):
-      settings = {k: v for k, v in vars(x).items() if k not in _INCIDENTAL}
+      skipped = _INCIDENTAL | (_NAMES if x in self._unnamed else set())
+      settings = {k: v for k, v in vars(x).items() if k not in skipped}
       # A layer that is not listed as a sublayer has values of its own.
       is_foreign = x.own_variables not in self._own and tree.signatures(x)
       return [settings, x.own_variables if is_foreign else None]

@@ -4,15 +4,14 @@ from collections.abc import Callable
 
 from jaxlm.core import tree
 from jaxlm.core.layer import Layer
-from jaxlm.layers.combinators import Layers, Serial
-
-
-def is_serial(layer: Layer) -> bool:
-  return type(layer).forward is Serial.forward
+from jaxlm.layers.combinators import Layers, Serial, is_serial
 
 
 def has_weights(layers: Layer) -> bool:
-  return any(layer.weight_axes for _, layer in tree.walk(layers))
+  """Whether any layer of a tree declares weights, or holds a matrix."""
+  return any(layer.weight_axes for _, layer in tree.walk(layers)) or any(
+    x.ndim > 1 for x in tree.signatures(layers).values()
+  )
 
 
 def replace_head(

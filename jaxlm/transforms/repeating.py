@@ -1,26 +1,28 @@
-"""A model whose blocks run in loops, or are recomputed for the gradient.
+"""Scan and remat: a model whose blocks run in loops, or are recomputed.
 
-A block is a Serial whose name ends in an underscore and a number. The new model
-has the old one's leaves, and gives the same outputs and gradients.
+The new model has the old one's leaves, and gives the same outputs and
+gradients.
 """
 
 import collections
-import copy
 import itertools
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from jaxlm.core import lifting, passes, tree
+from jaxlm.core import lifting, passes, replacing, tree
 from jaxlm.core.layer import Layer
-from jaxlm.layers.combinators import Parallel, Serial
-from jaxlm.layers.reversible.residuals import ReversibleSerial, is_stack
+from jaxlm.layers.reversible.residuals import (
+  ReversibleSerial,
+  is_stack,
+  runs_in_turn,
+)
+from jaxlm.layers.reversible.reversal import ReversibleLayer
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree
 from jaxlm.transforms import likeness
-from jaxlm.transforms.scanned import ReversibleScanned, Scanned
+from jaxlm.transforms.scan_layer import ReversibleScanned, Scanned
 
 Policy = str | Callable[..., Any] | None
 _POLICIES = {
@@ -35,25 +37,26 @@ class _Remat(Wrapper):
     self._policy = policy
 
   def forward(self, inputs: Tree) -> Tree:
-    layer, call = self.sublayer, passes.running()
-    run = lifting.Lifted(layer, call.scope)
-    (y, layer.state, aux), choices = jax.checkpoint(
-      lambda *args: run(*args), policy=self._policy
-    )(
-      inputs,
-      layer.weights,
-      layer.state,
-      call.key,
-      call.context,
-      run.known_choices(),
-    )
-    self.aux_outputs.absorb(aux)
-    lifting.record(choices)
-    return y
+    run = lifting.lift(self.sublayer)
+    checkpointed = jax.checkpoint(lambda *x: run(*x), policy=self._policy)
+    return run.finish(checkpointed(inputs, run.arguments()))
 
 
-def rewrite(model: Layer, scan: bool = False, remat: Policy = None) -> Layer:
-  """Takes an initialised model. A Scanned in the result has yet to collect."""
+def rewrite(
+  model: Layer,
+  scan: bool = False,
+  remat: Policy = None,
+  group: Callable[[Layer], Hashable] = lambda block: None,
+) -> Layer:
+  """Applies scan and remat to the blocks of an initialised model.
+
+  Args:
+    model: Is left as it is.
+    scan: Whether neighbouring blocks that are alike become one Scanned, which
+      has yet to `collect` their weights.
+    remat: What the gradient keeps of each block, or None for everything.
+    group: Blocks share a loop only if this gives them one value.
+  """
   if not (remat is None or callable(remat) or remat in _POLICIES):
     raise ValueError(
       "remat is None, 'full', 'matmuls' or one of jax.checkpoint_policies, not "
@@ -62,77 +65,104 @@ def rewrite(model: Layer, scan: bool = False, remat: Policy = None) -> Layer:
   if not scan and remat is None:
     return model
   policy = _POLICIES[remat] if isinstance(remat, str) else remat
-  return _Rewriter(model, scan, policy).visit(model)
+  blocks = _Blocks(model, group)
+
+  def visit(path: str, layer: Layer) -> Layer | None:
+    if layer in blocks.found:
+      return _Remat(layer, policy) if policy and not is_stack(layer) else layer
+    # These have gradients of their own, which expect their sublayers as built.
+    is_reversible = isinstance(layer, ReversibleLayer) and not is_stack(layer)
+    return layer if is_reversible or layer.has_backward else None
+
+  return replacing.rewrite(model, visit, blocks.in_loops if scan else None)
 
 
-def _core(layer: Layer) -> Layer | None:
-  """The block that a layer is, or that it does nothing but hold."""
-  if not _runs_in_turn(layer):
-    return None
-  if layer.transparent:
-    return _core(layer.sublayers[0]) if len(layer.sublayers) == 1 else None
-  return layer if re.search(r'_\d+$', layer.path_name) else None
+def _bare(layer: Layer) -> Layer:
+  """A layer without the unnamed Serials that do nothing but hold it."""
+  holds_one = layer.transparent and len(layer.sublayers) == 1
+  return (
+    _bare(layer.sublayers[0]) if holds_one and runs_in_turn(layer) else layer
+  )
 
 
-def _runs_in_turn(layer: Layer) -> bool:
-  return type(layer).forward in (Serial.forward, ReversibleSerial.forward)
+def _could_be_block(layer: Layer) -> bool:
+  """Whether it is a named Serial with weights that keeps its input shapes."""
+  before, after = (
+    [x.shape for x in jax.tree.leaves(signature)]
+    for signature in (layer.input_signature, layer.traced_outputs)
+  )
+  is_named = runs_in_turn(layer) and not layer.transparent
+  return is_named and before == after != [] and tree.has_weights(layer)
 
 
-class _Rewriter:
-  def __init__(self, model: Layer, scan: bool, policy: Any) -> None:
-    self._scan, self._policy = scan, policy
+def _steps(layer: Layer) -> Iterator[Layer]:
+  """A layer's sublayers, with those of unnamed Serials in their places."""
+  for each in layer.sublayers:
+    is_list = each.transparent and runs_in_turn(each)
+    yield from _steps(each) if is_list else [each]
+
+
+def _find_blocks(layers: Sequence[Layer]) -> Iterator[Layer]:
+  """The outermost blocks among some neighbouring layers, and within them.
+
+  Besides those that declare it, a named Serial is a block if a neighbour has
+  the same structure, or if it is not itself a sequence of several such.
+  """
+  outlines = {
+    each: [type(x) for _, x in tree.walk(each)]
+    for each in layers
+    if not each.is_block and _could_be_block(each)
+  }
+  for each in layers:
+    is_block = each.is_block
+    if each in outlines and not any(x.is_block for _, x in tree.walk(each)):
+      is_repeated = list(outlines.values()).count(outlines[each]) > 1
+      is_block = is_repeated or sum(map(_could_be_block, _steps(each))) < 2
+    yield from [each] if is_block else _find_blocks(list(_steps(each)))
+
+
+class _Blocks:
+  """The blocks of a model, and the loops that they can share."""
+
+  def __init__(self, model: Layer, group: Callable[[Layer], Hashable]) -> None:
+    self.found, self._group = set(_find_blocks([model])), group
     uses = list(tree.walk(model))
-    self._paths = {layer.own_variables: path for path, layer in uses}
+    self._paths = {layer: path for path, layer in uses}
     self._taken = {path for path, _ in uses}
-    self._counts = collections.Counter(layer.own_variables for _, layer in uses)
+    self._counts = collections.Counter(x.own_variables for _, x in uses)
 
-  def visit(self, layer: Layer) -> Layer:
-    if (block := _core(layer)) and self._policy and not is_stack(block):
-      return _Remat(layer, self._policy)
-    # Other layers may reach their sublayers by other ways.
-    if not (_runs_in_turn(layer) or isinstance(layer, Parallel | Wrapper)):
-      return layer
-    scans = self._scan and _runs_in_turn(layer)
-    parts = list((self._scanning if scans else self._each)(layer.sublayers))
-    if parts == list(layer.sublayers):
-      return layer
-    twin = copy.copy(layer)
-    twin._sublayers = parts
-    if isinstance(twin, Wrapper):
-      [twin.sublayer] = parts
-    return twin
-
-  def _each(self, layers: Sequence[Layer]) -> Iterator[Layer]:
-    return map(self.visit, layers)
-
-  def _scanning(self, layers: Sequence[Layer]) -> Iterator[Layer]:
-    kinds, start = self._kinds(layers), 0
-    while start < len(layers):
+  def in_loops(self, layer: Layer, parts: list[Layer]) -> list[Layer]:
+    """A layer's rewritten sublayers, with each run of like blocks as a loop."""
+    if not runs_in_turn(layer):
+      return parts
+    originals = [_bare(each) for each in layer.sublayers]
+    kinds, start, result = self._kinds(originals), 0, []
+    while start < len(parts):
       period, end = _longest_cycle(kinds, start)
       if not period:
-        yield self.visit(layers[start])
+        result.append(parts[start])
         start += 1
         continue
-      cuts = itertools.pairwise(range(start, end + 1, period))
-      turns = [[_core(x) or x for x in layers[i:j]] for i, j in cuts]
-      paths = [
-        [self._paths[block.own_variables] for block in turn] for turn in turns
-      ]
-      if is_stack(turns[0][0]):
-        yield ReversibleSerial(ReversibleScanned(turns, paths))
+      cuts = list(itertools.pairwise(range(start, end + 1, period)))
+      groups = [[_bare(x) for x in parts[i:j]] for i, j in cuts]
+      paths = [[self._paths[x] for x in originals[i:j]] for i, j in cuts]
+      if is_stack(originals[start]):
+        result.append(ReversibleSerial(ReversibleScanned(groups, paths)))
       else:
-        yield Scanned([list(self._each(turn)) for turn in turns], paths)
+        result.append(Scanned(groups, paths))
       start = end
+    return result
 
   def _kinds(self, layers: Sequence[Layer]) -> list[Layer | None]:
     """For each block that can be scanned, the first one that is like it."""
     firsts: list[Layer] = []
     kinds: list[Layer | None] = []
-    for block in map(_core, layers):
-      if block is None or not self._can_scan(block):
+    for block in layers:
+      if block not in self.found or not self._can_scan(block):
         kinds.append(None)
         continue
-      first = next((b for b in firsts if likeness.are_alike(b, block)), block)
+      peers = (x for x in firsts if self._group(x) == self._group(block))
+      first = next((x for x in peers if likeness.are_alike(x, block)), block)
       firsts += [block] if first is block else []
       kinds.append(first)
     return kinds
@@ -142,9 +172,9 @@ class _Rewriter:
     return (
       block.n_in == block.n_out
       # A second use of its name, or of any of its layers, needs its own path.
-      and self._paths[block.own_variables].rpartition('.')[2] == block.path_name
-      and f'{self._paths[block.own_variables]}_1' not in self._taken
-      and all(self._counts[slot] == 1 for slot in tree.unique(block))
+      and self._paths[block].rpartition('.')[2] == block.path_name
+      and f'{self._paths[block]}_1' not in self._taken
+      and all(self._counts[own] == 1 for own in tree.unique(block))
       # A custom gradient inside would outlive the loop's counter.
       and not any(tree.find(step.layer, ReversibleSerial) for step in steps)
     )
@@ -154,10 +184,10 @@ def _longest_cycle(kinds: Sequence[Any], start: int) -> tuple[int, int]:
   """The period and the end of a repeated pattern; 0 if none begins there."""
   best = 0, start
   for period in range(1, (len(kinds) - start) // 2 + 1):
-    turn, end = kinds[start : start + period], start + period
-    if None in turn or len(set(map(is_stack, turn))) > 1:
+    cycle, end = kinds[start : start + period], start + period
+    if None in cycle or len(set(map(is_stack, cycle))) > 1:
       break
-    while kinds[end : end + period] == turn:
+    while kinds[end : end + period] == cycle:
       end += period
     if end > max(best[1], start + period):
       best = period, end
@@ -167,10 +197,10 @@ def _longest_cycle(kinds: Sequence[Any], start: int) -> tuple[int, int]:
 def describe(model: Layer) -> str:
   """What `rewrite` has made of a model."""
   loops = tree.find(model, Scanned)
-  firsts = [block for loop in loops for block in loop.turns[0]]
+  firsts = [block for loop in loops for block in loop.groups[0]]
   parts = [
-    f'{len(loop.turns) * len(loop.turns[0])} blocks run in a loop of '
-    f'{len(loop.turns)} turns'
+    f'{len(loop.groups) * len(loop.groups[0])} blocks run in a loop of '
+    f'{len(loop.groups)} turns'
     for loop in loops
   ] or ['No blocks run in a loop']
   recomputes = any(tree.find(each, _Remat) for each in (model, *firsts))

@@ -16,12 +16,12 @@ import numpy as np
 
 from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
-from jaxlm.core import modes, printing, tree
+from jaxlm.core import binding, printing, tree
 from jaxlm.data import Packed
 from jaxlm.shapes import Tree
 from jaxlm.verification import comparing, shortening
 from jaxlm.verification.comparing import Tolerance
-from jaxlm.verification.running import Runner, token_shift
+from jaxlm.verification.running import Runner, predict_mode, token_shift
 
 _ROWS, _LENGTH = 4, 16
 _CAPACITY = 256  # Of a KV cache; enough for several positions a token.
@@ -142,7 +142,7 @@ def require_language_model(
   """
   if _is_stock(model) or (arrays := _arrays(batch, model)) is None:
     return
-  if (decoder := modes.decoder(model_fn)) is None:
+  if (decoder := predict_mode(model_fn)) is None:
     return
   if not token_shift(model)[1]:
     if is_text:
@@ -154,7 +154,8 @@ def require_language_model(
 
   def runners(dropped: Collection[str], sources: Any) -> Sequence[Runner]:
     whole, stepwise = (shortening.without(m, dropped) for m in (model, decoder))
-    modes.adopt(stepwise, whole, shapes.splice_signatures(one_token))
+    signature = shapes.splice_signatures(one_token)
+    binding.load(stepwise, whole, input_signature=signature)
     return [_runner(m, sources, True) for m in (whole, stepwise)]
 
   _verify_decoding(
@@ -182,7 +183,7 @@ def require_additive(model: tl.Layer, loss: tl.Layer, batch: Tree) -> None:
   @_jit
   def summed(rows: Tree, weights: Tree, state: Tree) -> jax.Array:
     outputs, _, aux = whole.apply(rows, weights, state)
-    return jax.tree.leaves(outputs)[0] * aux.totals[0]
+    return jax.tree.leaves(outputs)[0] * aux.denominators[0]
 
   try:
     a, b, c, d = hosts.fetch(
@@ -222,12 +223,13 @@ def require_decodes(model: tl.Layer, decoder: tl.Layer) -> None:
 def require_consistent_steps(decoder: tl.Layer) -> None:
   """`require_decodes` with no eval mode: steps must equal one whole chunk.
 
-  A model that has state or a cache is left alone, since those are for one
-  batch size. The result is remembered.
+  A model with a cache, or with state that advances, is left alone, since those
+  are for one batch size. The result is remembered.
   """
   if _is_stock(decoder) or require_consistent_steps in decoder.programs:
     return
-  if not jax.tree.leaves(decoder.state):
+  has_cache = any(x.cache for x in tree.unique(decoder))
+  if not (has_cache or tree.state_advances(decoder)):
     _verify_decoding(decoder, decoder, _both(decoder, decoder), shift=0)
     decoder.programs[require_consistent_steps] = True
 
@@ -263,7 +265,7 @@ def _verify_decoding(
     chunks = [np.arange(prompts.max() + 1) < prompts]
     chunks += [] if is_brief else [np.ones((_ROWS, 2), bool)]
     whole, stepwise = runners(dropped, sources)
-    if tl.named(stepwise.model, 'state'):  # It gets one unpadded row at a time.
+    if tree.state_advances(stepwise.model):  # It gets one unpadded row.
       whole, stepwise = runners(dropped, [x[:1] for x in sources])
       tokens, prompts = tokens[:1], prompts[:1]
       chunks = [np.ones((1, prompts.max()), bool)]

@@ -12,22 +12,31 @@ import numpy as np
 from jaxlm import hosts, sharding
 from jaxlm import layers as tl
 from jaxlm.core import passes, tree
-from jaxlm.core.lifting import Lifted
+from jaxlm.core.auxiliary import AuxOutputs
+from jaxlm.core.lifting import Arguments, Lifted
 from jaxlm.kernels import hardware
 from jaxlm.shapes import Tree
 
 # Arrays by their layer's path, in the order of computation; '' is the model.
 Outputs = dict[str, list[np.ndarray]]
 CHOICE = 'choice of '  # Begins the path of a `tl.choose`'s (winner, margin).
+# What a model that is not for decoding raises for mode='predict'.
+REFUSALS = ValueError, NotImplementedError, AssertionError
+
+
+def predict_mode(model_fn: Callable[..., tl.Layer]) -> tl.Layer | None:
+  """The model in predict mode, or None if it is not for decoding."""
+  try:
+    return model_fn(mode='predict')
+  except REFUSALS:
+    return None
 
 
 def token_shift(model: tl.Layer) -> tuple[str, int]:
   """The path of the layer that shifts the tokens and how far, or ('', 0)."""
   for path, layer in tree.walk(model):
-    if isinstance(layer, tl.Shifted):
-      return path, 1
-    if isinstance(layer, tl.ShiftRight) and layer.n_positions:
-      return path, layer.n_positions
+    if layer.shifts_tokens_by:
+      return path, layer.shifts_tokens_by
   return '', 0
 
 
@@ -58,13 +67,13 @@ class Runner:
     self._last_arguments: Any = None
 
   def _apply(self, every_layer: bool, *args: Any) -> Any:
-    taps: dict[str, Tree] = {}
     inputs, weights, state, context = args
-    (y, state, aux), choices = Lifted(self.model, passes.Scope())(
-      inputs, weights, state, None, context, None, taps if every_layer else None
-    )
-    kept = self._comparable(taps) | {'': jax.tree.leaves(y)[:1]}
-    made = {f'{CHOICE}{key}': list(choice) for key, choice in choices.items()}
+    run = Lifted(self.model, passes.Scope())
+    own = Arguments(weights, state, None, context)
+    y, state, aux = run(inputs, own, captures=every_layer)
+    kept = self._comparable(aux.captured) | {'': jax.tree.leaves(y)[:1]}
+    made = {f'{CHOICE}{key}': list(x) for key, x in aux.choices.items()}
+    aux = AuxOutputs(ranges=aux.ranges)
     self._order = list(kept)
     return kept, made, state, aux
 
@@ -72,14 +81,14 @@ class Runner:
     """Leaves out what has yet to be shifted, which differs between modes."""
     layers, paths = dict(tree.walk(self.model)), list(taps)
     shift, _ = token_shift(self.model)
-    if shift in taps and isinstance(layers[shift], tl.ShiftRight):
+    if shift in taps and layers[shift].has_start_token:
       paths = paths[paths.index(shift) :]
     return {
       path: [
         x
         for x in jax.tree.leaves(taps[path])
         if jnp.issubdtype(jnp.result_type(x), jnp.floating)
-        or isinstance(layers.get(path), tl.ShiftRight)
+        or (path == shift and layers[path].has_start_token)
       ]
       for path in paths
     }

@@ -1,11 +1,11 @@
 """A deep model without its repeated blocks, which is quick to compile."""
 
-import copy
 from collections.abc import Callable, Collection
 from typing import Any
 
 from jaxlm import layers as tl
-from jaxlm.core import passes, tree
+from jaxlm.core import replacing, tree
+from jaxlm.layers.reversible.residuals import runs_in_turn
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.transforms import likeness
 
@@ -25,7 +25,7 @@ def repeats(model: tl.Layer) -> set[str]:
     if not (layer.traced_outputs and keeps_shapes and tree.signatures(layer)):
       return False
     outline = tuple(
-      type(each) if each.sublayers else (type(each), each.name)
+      type(each) if each.sublayers else (type(each), each.path_name)
       for _, each in tree.walk(layer)
     )
     variants = kept.setdefault(outline, [])
@@ -37,7 +37,7 @@ def repeats(model: tl.Layer) -> set[str]:
       variants.append(layer)
     return path in found
 
-  _prune(model, passes.Scope(), is_repeat)
+  _prune(model, is_repeat)
   return found
 
 
@@ -46,35 +46,22 @@ def without(model: tl.Layer, paths: Collection[str]) -> tl.Layer:
 
   It shares the other layers, and so their weights.
   """
-  return _prune(
-    model, passes.Scope(), lambda p, x: p in paths or type(x) is tl.Dropout
-  )
+  return _prune(model, lambda path, layer: path in paths or layer.is_noise)
 
 
-def _prune(
-  layer: tl.Layer, scope: passes.Scope, drops: Callable[[str, tl.Layer], bool]
-) -> tl.Layer:
-  in_turn = type(layer).forward in (
-    tl.Serial.forward,
-    tl.ReversibleSerial.forward,
-  )
-  is_combinator = type(layer) in (tl.Parallel, tl.ReversibleHalfResidual)
-  # Other layers may reach their sublayers by other ways.
-  if not (in_turn or is_combinator or isinstance(layer, Wrapper)):
-    list(tree.walk(layer, scope))  # Later layers get the names after these.
-    return layer
-  _, inner = scope.enter(layer.path_name, layer.transparent)
-  parts = []
-  for each in layer.sublayers:
-    path, _ = inner.copy().enter(each.path_name, each.transparent)
-    if not drops(path, each):
-      parts.append(_prune(each, inner, drops))
-      continue
-    list(tree.walk(each, inner))
-    if not in_turn:
-      parts.append(tl.Select(range(each.n_in)))
-  twin = copy.copy(layer)
-  twin._sublayers = parts
-  if isinstance(twin, Wrapper):
-    twin.sublayer = parts[0]
-  return twin
+def _prune(model: tl.Layer, drops: Callable[[str, tl.Layer], bool]) -> tl.Layer:
+  gaps: set[tl.Layer] = set()
+
+  def visit(path: str, layer: tl.Layer) -> tl.Layer | None:
+    if layer is not model and drops(path, layer):
+      gaps.add(identity := tl.Select(range(layer.n_in)))
+      return identity
+    # A layer of another kind may reach into its sublayers' weights.
+    is_plain = type(layer) in (tl.Parallel, tl.ReversibleHalfResidual)
+    opens = is_plain or runs_in_turn(layer) or isinstance(layer, Wrapper)
+    return None if opens else layer
+
+  def close_gaps(layer: tl.Layer, parts: list[tl.Layer]) -> list[tl.Layer]:
+    return [x for x in parts if x not in gaps or not runs_in_turn(layer)]
+
+  return replacing.rewrite(model, visit, close_gaps)

@@ -14,7 +14,7 @@ from support.zoo import CACHE_KINDS, MODELS, between_embedding_and_head
 
 import jaxlm
 from jaxlm import layers as tl
-from jaxlm.decoding import batches, generation, session, speculation
+from jaxlm.decoding import batches, engine, session, speculation
 
 pytestmark = pytest.mark.accelerator
 DECODERS = [*CACHE_KINDS, 'Trax-style state']
@@ -73,8 +73,8 @@ def test_refilled_rows_get_what_they_would_alone(name):
 
 @pytest.mark.slow
 def test_refilled_rows_of_many_lengths_slide_their_windows(monkeypatch):
-  monkeypatch.setattr(generation, '_READ_AT_ONCE', 32)
-  monkeypatch.setattr(generation, '_BATCHES_AT_ONCE', 2)
+  monkeypatch.setattr(engine, '_PREFILL_TOKENS', 32)
+  monkeypatch.setattr(engine, '_BATCHES_AT_ONCE', 2)
   prompts = [ids(n, seed=n).tolist() for n in (1, 20, 3, 30, 9, 2, 17)]
   counts, order = [40, 3, 25, 9, 1, 12, 20], []
   found = language_model('like GPT-2').generate(

@@ -127,9 +127,11 @@ def test_caches_that_would_not_fit_are_refused(monkeypatch):
 
 @pytest.mark.slow
 def test_results_come_before_the_later_rows_are_made(monkeypatch):
-  made, row = [], jaxlm.decoding.generation.Row
+  made, row = [], jaxlm.decoding.generation.Request
   monkeypatch.setattr(
-    jaxlm.decoding.generation, 'Row', lambda *x: made.append(x) or row(*x)
+    jaxlm.decoding.generation,
+    'Request',
+    lambda *x, **k: made.append(x) or row(*x, **k),
   )
   lm, counts = language_model('TransformerLM'), []
   results = lm.generate(

@@ -17,7 +17,8 @@ from support.zoo import MODELS, TINY, tiny_lm
 import jaxlm
 from jaxlm import layers as tl
 from jaxlm import models
-from jaxlm.decoding import generation, session
+from jaxlm.core import cache
+from jaxlm.decoding import engine, session
 from jaxlm.supervised.decoding import beam_search
 
 pytestmark = pytest.mark.accelerator
@@ -126,7 +127,7 @@ def test_traxs_beam_search(name):
     width = tokens.shape[1]
     assert tokens.tolist() == [[*b.output, 4, *[0] * 7][:width] for b in beams]
     assert_close(log_probs, np.array([b.log_prob for b in beams]))
-  assert session.tree.room(model.state) is None
+  assert cache.positions_left(model.state) is None
 
 
 @pytest.mark.parametrize(
@@ -195,7 +196,7 @@ def test_a_cache_that_grows_gives_the_same_tokens(name, expected, monkeypatch):
   prompts, sizes, capacity = [[3], [3, 1, 2]], [], session.capacity
   whole = lm.generate(prompts, 18)
   monkeypatch.setattr(session, '_MIN_CAPACITY', 16)
-  monkeypatch.setattr(generation, '_AHEAD', 9)
+  monkeypatch.setattr(engine, '_AHEAD', 9)
   monkeypatch.setattr(
     session, 'capacity', lambda *a: sizes.append(capacity(*a)) or sizes[-1]
   )
@@ -213,7 +214,7 @@ class Scaled(tl.Dense):
 
 
 @pytest.mark.slow
-def test_no_shortcut_is_taken_through_a_users_layer():
+def test_a_subclass_with_its_own_init_is_initialised_for_decoding():
   def model_fn(mode):
     return tl.Serial(tiny_lm(max_len=1000, mode=mode), Scaled(11))
 
@@ -225,8 +226,6 @@ def test_no_shortcut_is_taken_through_a_users_layer():
     0, [1, 2, 3], output
   ]
   assert_close(np.array([token.log_prob for token in tokens]), log_probs)
-  assert session.capacity(model_fn('predict'), 256) is None
-  assert session.capacity(tiny_lm(max_len=1000, mode='predict'), 256) == 256
 
 
 @pytest.mark.slow

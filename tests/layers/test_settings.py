@@ -7,7 +7,7 @@ from support.arrays import assert_same
 
 from jaxlm import layers as tl
 from jaxlm import models, shapes
-from jaxlm.core import modes
+from jaxlm.core import binding
 
 ONE_TOKEN = shapes.ShapeDtype((1, 1), 'int32')
 lm = functools.partial(models.DecoderLM, 11, 16, n_layers=1, n_heads=2)
@@ -85,7 +85,7 @@ def test_predict_mode_may_leave_out_the_shift():
   model = tl.Serial(tl.ShiftRight(), tl.Embedding(5, 4))
   model.init(ONE_TOKEN)
   bare = tl.Serial(tl.Embedding(5, 4))
-  modes.adopt(bare, model)
+  binding.load(bare, model)
   assert_same(bare.weights, model.weights)
 
 
@@ -97,7 +97,7 @@ def test_a_model_of_ones_own_keeps_the_heads_that_it_splits():
   model = own(2)
   model.init(ONE_TOKEN)
   with pytest.raises(ValueError, match='n_heads was 2 and is 4'):
-    modes.adopt(own(4), model)
+    binding.load(own(4), model)
 
 
 @pytest.mark.parametrize('size', [dict(d_model=10**12), dict(max_len=10**12)])

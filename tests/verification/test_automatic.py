@@ -17,7 +17,7 @@ from support.zoo import between_embedding_and_head, decoder
 import jaxlm
 from jaxlm import data, optimizers, verification
 from jaxlm import layers as tl
-from jaxlm.core import modes, tree
+from jaxlm.core import binding, tree
 from jaxlm.decoding import session
 from jaxlm.supervised import decoding, trainer_lib
 from jaxlm.training import Loop, TrainTask
@@ -67,7 +67,7 @@ def train(model_fn, folder=None):
 
 def check_all(model_fn, batch=PLAIN):
   model, evaluated = model_fn(mode='train'), model_fn(mode='eval')
-  modes.adopt(
+  binding.load(
     evaluated, ready(model, batch[:2] if model.n_in > 1 else batch[0])
   )
   verification.require_trainable(model, evaluated, batch)
@@ -192,7 +192,7 @@ def test_a_model_that_predicts_two_ahead_does_not_generate():
 def test_faults_behind_zero_weights_and_in_compositions(model_fn, message):
   model, evaluated = model_fn(mode='train'), model_fn(mode='eval')
   model.init(TOKENS)
-  modes.adopt(evaluated, model)
+  binding.load(evaluated, model)
   with pytest.raises(ValueError, match=message):
     verification.require_trainable(model, evaluated, PACKED)
     verification.require_language_model(model_fn, evaluated, PACKED)

@@ -9,7 +9,7 @@ max_length_for_buckets and predict_drop_len. Outside a model, predict mode takes
 import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from jaxlm.layers import initializers as init
 from jaxlm.layers.attention import patterns
 from jaxlm.layers.attention.heads import BARE_MAX_LEN, Heads, merge
 from jaxlm.layers.basic import drop, dropout_rate
+from jaxlm.layers.combinators import as_stack
+from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.shapes import Tree
 
 Buckets = int | Sequence[int] | None
@@ -101,43 +103,60 @@ class Efficient(Heads):
       )
 
 
-class _Projected(Efficient):
+def _glorot_over_heads(shape: Sequence[int], rng: Array) -> Array:
+  n_heads, d_input, size = shape
+  limit = math.sqrt(6 / (d_input + n_heads * size))
+  return init.RandomUniformInitializer(limit)(shape, rng)
+
+
+def _transposed_glorot(shape: Sequence[int], rng: Array) -> Array:
+  n_heads, size, d_output = shape
+  return _glorot_over_heads((n_heads, d_output, size), rng).swapaxes(1, 2)
+
+
+class _Projected(Efficient, Weighted):
   """Has kernels [heads, d_in, d_head] and an output [heads, d_v, d_model]."""
 
-  pure_init = True
+  def _declare(
+    self, sizes: dict[str, int], bias: bool, source_index: int = 0
+  ) -> None:
+    """Keys and values are projected from the input at `source_index`."""
+    n, axes = self._n_heads, ('heads', 'embed', None)
 
-  def _declare(self, sizes: dict[str, int], bias: bool) -> None:
-    self._sizes, self._bias = sizes, bias
-    self.weight_axes = {
-      **dict.fromkeys(sizes, ('heads', 'embed', None)),
-      'output': ('heads', None, 'embed'),
-      **{f'{name}_bias': ('heads', None) for name in sizes if bias},
+    def shape(index: int, size: int) -> Callable[[Tree], tuple[int, int, int]]:
+      return lambda inputs: (n, as_stack(inputs)[index].shape[-1], size)
+
+    def output_shape(inputs: Tree) -> tuple[int, int, int]:
+      return n, sizes['v'], as_stack(inputs)[0].shape[-1]
+
+    weights = {
+      name: Weight(
+        _glorot_over_heads,
+        shape(0 if name == 'q' else source_index, size),
+        axes,
+        input_axes=(1,),
+      )
+      for name, size in sizes.items()
     }
-    self.int8_inputs = {**dict.fromkeys(sizes, (1,)), 'output': (0, 1)}
-
-  def _draw(self, d_model: int, d_source: int) -> None:
-    def kernel(d: int, size: int) -> Array:
-      limit = math.sqrt(6 / (d + self._n_heads * size))
-      shape = self._n_heads, d, size
-      return init.RandomUniformInitializer(limit)(shape, self.new_rng())
-
-    sizes = self._sizes
-    self.weights = (
-      *(kernel(d_model if n == 'q' else d_source, sizes[n]) for n in sizes),
-      kernel(d_model, sizes['v']).swapaxes(1, 2),
-      *(jnp.zeros((self._n_heads, n)) for n in sizes.values() if self._bias),
+    weights['output'] = Weight(
+      _transposed_glorot, output_shape, ('heads', None, 'embed'), None, (0, 1)
     )
+    for name, size in sizes.items() if bias else ():
+      zeros = init.ConstantInitializer(0.0)
+      weights[f'{name}_bias'] = Weight(zeros, (n, size), ('heads', None))
+    self._sizes, self._bias = sizes, bias
+    self.declare(weights)
 
-  def _weight(self, name: str) -> Array:
-    return self.weights[list(self.weight_axes).index(name)]
+  def _weight_key(self, index: int) -> Array:
+    return self.new_rng()
 
   def _project(self, name: str, x: Array) -> Array:
-    y = matmul.project_heads(x, self._weight(name), self.context.dtype)
-    y = y + self._weight(f'{name}_bias')[:, None] if self._bias else y
+    y = matmul.project_heads(x, self.stored[name], self.context.dtype)
+    y = y + self.stored[f'{name}_bias'][:, None] if self._bias else y
     return y.astype(self.context.dtype or y.dtype)
 
   def _output(self, y: Array) -> Array:
-    kernel = self._weight('output')
+    kernel = self.stored['output']
     if not isinstance(kernel, matmul.Int8):
       kernel = kernel.reshape(-1, kernel.shape[-1])
     y = matmul.project(merge(y), kernel, self.context.dtype)
@@ -146,10 +165,6 @@ class _Projected(Efficient):
 
 class _SelfAttention(_Projected):
   _pattern: patterns.Pattern
-
-  def init_weights_and_state(self, input_signature: Tree) -> None:
-    x = input_signature[0] if self._masked else input_signature
-    self._draw(x.shape[-1], x.shape[-1])
 
   def _keys(self, x: Array, q: Array) -> Array:
     return q
@@ -277,10 +292,7 @@ class EncDecAttention(_Projected):
     super().__init__(
       2, n_heads, masked, attention_dropout, output_dropout, mode
     )
-    self._declare({'q': d_qk, 'k': d_qk, 'v': d_v}, bias=False)
-
-  def init_weights_and_state(self, input_signature: Tree) -> None:
-    self._draw(*(x.shape[-1] for x in input_signature[:2]))
+    self._declare({'q': d_qk, 'k': d_qk, 'v': d_v}, bias=False, source_index=1)
 
   def from_trax(self, weights: Tree) -> Tree:
     if self.mode != 'train':

@@ -1,4 +1,4 @@
-"""What every attention layer shares: heads, dropout, a clock and a cache."""
+"""What every attention layer shares: heads, dropout, positions and a cache."""
 
 import contextlib
 import contextvars
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.core import passes, tree
+from jaxlm.core import passes
 from jaxlm.core.layer import Layer
 from jaxlm.kernels.attention.dense_attention import attend
 from jaxlm.kernels.attention.masks import Dropout
@@ -48,11 +48,16 @@ class Heads(Layer):
   ) -> None:
     if n_heads < 1:
       raise ValueError(f'n_heads must be positive, not {n_heads}.')
-    super().__init__(n_in, n_out, mode=mode)
+    super().__init__(n_in=n_in, n_out=n_out, mode=mode)
     self._n_heads, self._rate = n_heads, dropout_rate(dropout, mode)
     self.weight_settings = {'n_heads': n_heads}
     self._model_len = BARE_MAX_LEN
     self._capacity = self.max_len = capacity if mode == 'predict' else None
+
+  def fit_to_model(self, max_len: int, n_before: int = 0) -> None:
+    """Takes its model's `max_len`, to decode after `n_before` of a source."""
+    self._model_len = max_len
+    self._capacity = self.max_len = self._capacity and max_len + n_before
 
   def split(self, q: Array, k: Array, v: Array) -> list[Array]:
     """From [batch, length, heads * d_head]; k and v may have fewer heads."""
@@ -77,6 +82,7 @@ class Heads(Layer):
       capacity and min(capacity, promised or capacity),
       self.cache,
       self._hash_key,
+      capacity,
     )
     y, self.cache = pattern(q, k, v, scene)
     return y
@@ -98,16 +104,6 @@ class Heads(Layer):
       return self.new_rng()
     with jax.ensure_compile_time_eval():
       return passes.running().with_path(jax.random.PRNGKey(seed))
-
-
-def fit(layer: Layer, max_len: int, n_before: int = 0) -> None:
-  """Tells the attention in `layer` its model's `max_len`.
-
-  It will decode that many positions, after `n_before` of a source.
-  """
-  for each in tree.find(layer, Heads):
-    each._model_len = max_len
-    each._capacity = each.max_len = each._capacity and max_len + n_before
 
 
 def merge(x: Array) -> Array:

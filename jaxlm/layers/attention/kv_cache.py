@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlm import sharding
+from jaxlm.core.cache import LayerCache, static
 from jaxlm.kernels import hardware
 from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention import masks
@@ -18,22 +19,56 @@ _BLOCK_BYTES = 2**18  # Of keys. Less is not worth a turn of a loop.
 _MOVED_AT_ONCE = 16  # Slots.
 
 
-class KVCache(NamedTuple):
-  """A ring in which position p has slot p % capacity.
+class KVCache(LayerCache):
+  """A ring buffer in which position p has the entry p % capacity.
 
   Full attention gets a ring as long as its context, so it never wraps.
+
+  Attributes:
+    keys: [batch, heads, capacity, d_head].
+    values: Likewise.
+    last: int[batch, 1], the newest position held, or -1.
+    max_capacity: The largest that it can be resized to.
+    window: How many positions attention sees, if not all.
   """
 
-  keys: Array  # [batch, heads, capacity, d_head]
+  keys: Array
   values: Array
-  last: Array  # [batch, 1], the newest position held, or -1.
+  last: Array
+  max_capacity: int = static()
+  window: int | None = static(None)
+
+  axes = dict.fromkeys(('keys', 'values'), ('batch', 'heads', None, None))
 
   @classmethod
-  def empty(cls, k: Array, v: Array, capacity: int) -> 'KVCache':
+  def empty(
+    cls,
+    k: Array,
+    v: Array,
+    capacity: int,
+    max_capacity: int | None = None,
+    window: int | None = None,
+  ) -> Self:
+    """For keys and values like these, and `capacity` positions or a window."""
+    most = min(max_capacity or capacity, window or max_capacity or capacity)
     keys, values = (
-      jnp.zeros((*x.shape[:2], capacity, x.shape[3]), x.dtype) for x in (k, v)
+      jnp.zeros((*x.shape[:2], min(capacity, most), x.shape[3]), x.dtype)
+      for x in (k, v)
     )
-    return cls(keys, values, jnp.full((len(k), 1), -1))
+    return cls(keys, values, jnp.full((len(k), 1), -1), most, window)
+
+  def rewind(self, n: Array) -> Self | None:
+    # A window's ring has overwritten entries that would be needed again.
+    wraps = self.keys.shape[2] == self.window
+    return None if wraps else self.replace(last=self.last - n)
+
+  def resize(self, capacity: int) -> Self:
+    more = max(min(capacity, self.max_capacity) - self.keys.shape[2], 0)
+    keys, values = (
+      jnp.pad(x, [(0, 0), (0, 0), (0, more), (0, 0)])
+      for x in (self.keys, self.values)
+    )
+    return self.replace(keys=keys, values=values)
 
   @jax.jit
   def positions(self) -> Array:
@@ -54,7 +89,7 @@ class KVCache(NamedTuple):
       sharding.by_heads(_store, old, new, slots[:, None])
       for old, new in ((self.keys, k), (self.values, v))
     )
-    return KVCache(keys, values, last)
+    return self.replace(keys=keys, values=values, last=last)
 
   @jax.jit
   def read(self, q: Array, first: Array, last: Array) -> Array:
@@ -71,26 +106,23 @@ class KVCache(NamedTuple):
       functools.partial(_read_filled, size), q, self.keys, self.values, *bounds
     )
 
-  def map_after(
-    self, position: Array, f: Callable[[Array], Array]
-  ) -> 'KVCache':
-    """Applies `f` to the keys and values, which it leaves alone to `position`.
-
-    It treats each slot alike. The arrays may have more axes in front.
-    """
+  def reorder(self, prompt: Self, gather: Callable[[Array], Array]) -> Any:
+    """On a CPU, moves only the entries that were written after the prompt."""
     capacity, size = self.keys.shape[-2], _MOVED_AT_ONCE
     if capacity % size or hardware.platform(self) != 'cpu':
-      return KVCache(f(self.keys), f(self.values), self.last)
+      return None
 
     def block(i: Array, x: Array) -> Array:
       at = i * size % capacity
-      part = f(jax.lax.dynamic_slice_in_dim(x, at, size, -2))
+      part = gather(jax.lax.dynamic_slice_in_dim(x, at, size, -2))
       return jax.lax.dynamic_update_slice_in_dim(x, part, at, -2)
 
-    first = (position + 1) // size
+    first = (prompt.last.min() + 1) // size
     end = jnp.minimum(self.last.max() // size + 1, first + capacity // size)
-    keys, values = (jax.lax.fori_loop(first, end, block, x) for x in self[:2])
-    return KVCache(keys, values, self.last)
+    keys, values = (
+      jax.lax.fori_loop(first, end, block, x) for x in (self.keys, self.values)
+    )
+    return self.replace(keys=keys, values=values, last=gather(self.last))
 
 
 def _read_filled(

@@ -15,12 +15,12 @@ import numpy as np
 from jax import Array
 
 from jaxlm import sharding
-from jaxlm.core.choices import choose
 from jaxlm.core.context import Context
 from jaxlm.kernels.attention import bands, bucket_table, dispatch, masks
 from jaxlm.kernels.attention.banded_attention import attend_in_bands, take
 from jaxlm.kernels.attention.dense_attention import attend
 from jaxlm.layers.attention.kv_cache import KVCache
+from jaxlm.layers.choices import choose
 from jaxlm.shapes import Tree
 
 
@@ -34,6 +34,7 @@ class AttentionInputs(NamedTuple):
   capacity: int | None  # How many positions a cache may get; None for no cache.
   cache: Tree
   hash_key: Callable[[int], Array]  # From a seed.
+  max_capacity: int | None = None  # The most that `capacity` can ever be.
 
   @property
   def real(self) -> Array:
@@ -94,8 +95,8 @@ class Causal:
       reach = jnp.minimum(reach, window - stride + positions % stride)
     first, last = numbers - reach, numbers - (self.skips_self & (reach > 0))
     if scene.capacity is not None:
-      size = min(window or scene.capacity, scene.capacity)
-      cache = (past or KVCache.empty(k, v, size)).write(k, v, numbers)
+      sizes = scene.capacity, scene.max_capacity, window
+      cache = (past or KVCache.empty(k, v, *sizes)).write(k, v, numbers)
 
     if cache is None or past is None:
       mask = self._mask(scene, (first, last, numbers))
@@ -208,7 +209,10 @@ class CausalHashed:
     if scene.capacity is None:
       return self._in_parallel(q, unit(k), v, scene), None
     k, buckets = unit(k), self.hashing(q, scene)
-    memory, table = scene.cache or (KVCache.empty(k, v, scene.capacity), None)
+    memory, table = scene.cache or (
+      KVCache.empty(k, v, scene.capacity, scene.max_capacity),
+      None,
+    )
     memory = memory.write(k, v, scene.numbers)
     if table is None:
       table = bucket_table.build(buckets, scene.numbers, n_buckets, size)
@@ -218,7 +222,9 @@ class CausalHashed:
       query, buckets, position = token
       table, mates = bucket_table.push(table, buckets, position)
       keys = self._keys(mates, position[:, None, None])
-      k, v = (sharding.by_heads(take, x, keys) for x in memory[:2])
+      k, v = (
+        sharding.by_heads(take, x, keys) for x in (memory.keys, memory.values)
+      )
       return table, attend(query[:, :, None], k, v, keys[:, :, None] >= 0)
 
     tokens = jnp.moveaxis(q, 2, 0), jnp.moveaxis(buckets, 3, 0), scene.numbers.T

@@ -63,7 +63,7 @@ class Metric(Layer):
     if weights.ndim != values.ndim:
       raise ValueError(f'Expected weights of shape {values.shape}.')
     total = jnp.broadcast_to(weights, values.shape).sum()
-    self.aux_outputs.totals.append(total)
+    self.aux_outputs.denominators.append(total)
     weighted = jnp.where(weights != 0, values * weights, 0)
     return weighted.sum() / jnp.where(total != 0, total, 1)
 
@@ -108,25 +108,30 @@ def _is_top(logits: Array, targets: Array) -> Array:
 def WeightedCategoryCrossEntropy(
   label_smoothing: float | None = None, cutoff: float = 0.0
 ) -> Layer:
-  """Takes logits. A position counts only for its loss above `cutoff`."""
+  """(logits [..., n], target ids, weights) -> the weighted mean cross-entropy.
+
+  A position counts only for its loss above `cutoff`.
+  """
   loss = _cross_entropy(label_smoothing, cutoff)
   return Metric('WeightedCategoryCrossEntropy', loss, categorical=True)
 
 
 @configurable
 def CategoryCrossEntropy(label_smoothing: float | None = None) -> Layer:
+  """(logits [..., n], target ids [...]) -> their mean cross-entropy."""
   loss = _cross_entropy(label_smoothing)
   return Metric('CategoryCrossEntropy', loss, weighted=False, categorical=True)
 
 
 @configurable
 def CrossEntropyLoss() -> Layer:
-  """Takes log-probabilities."""
+  """(log-probabilities [..., n], target ids, weights) -> mean cross-entropy."""
   return Metric('CrossEntropyLoss', lambda x, t: -_pick(x, t), categorical=True)
 
 
 @configurable
 def CrossEntropyLossWithLogSoftmax() -> Layer:
+  """(logits [..., n], target ids, weights) -> their mean cross-entropy."""
   name = 'CrossEntropyLossWithLogSoftmax'
   return Serial(LogSoftmax(), CrossEntropyLoss(), name=name)
 
@@ -141,14 +146,14 @@ def BitsPerByte(tokens_per_byte: float) -> Layer:
 
 @configurable
 def BinaryCrossEntropy() -> Layer:
-  """Takes logits, and targets of 0 or 1."""
+  """(logits, targets of 0 or 1) -> their mean sigmoid cross-entropy."""
   loss = optax.sigmoid_binary_cross_entropy
   return Metric('BinaryCrossEntropy', loss, weighted=False)
 
 
 @configurable
 def BinaryCrossEntropyLoss() -> Layer:
-  """Takes probabilities, targets of 0 or 1, and weights."""
+  """(probabilities, targets of 0 or 1, weights) -> the mean cross-entropy."""
 
   def loss(p: Array, targets: Array) -> Array:
     return -jnp.log(jnp.where(targets, p, 1 - p))
@@ -158,39 +163,47 @@ def BinaryCrossEntropyLoss() -> Layer:
 
 @configurable
 def L2Loss() -> Layer:
+  """(outputs, targets, weights) -> the weighted mean squared error."""
   return Metric('L2Loss', lambda x, targets: jnp.square(x - targets))
 
 
 @configurable
 def SmoothL1Loss() -> Layer:
+  """(outputs, targets, weights) -> the mean Huber loss, with delta 1."""
   return Metric('SmoothL1Loss', optax.huber_loss)
 
 
 @configurable
 def CategoryAccuracy() -> Layer:
+  """(logits [..., n], target ids) -> how often the top logit is the target."""
   return Metric('CategoryAccuracy', _is_top, weighted=False, categorical=True)
 
 
 @configurable
 def WeightedCategoryAccuracy() -> Layer:
+  """(logits [..., n], target ids, weights) -> the weighted top-1 accuracy."""
   return Metric('WeightedCategoryAccuracy', _is_top, categorical=True)
 
 
 @configurable
 def MaskedSequenceAccuracy() -> Layer:
+  """(logits, target ids, weights) -> the share of rows with no error."""
   return _SequenceMetric('MaskedSequenceAccuracy', _is_top, categorical=True)
 
 
 @configurable
 def Accuracy(classifier: Layer = ArgMax()) -> Layer:
+  """(outputs, targets, weights) -> how often `classifier` gives the target."""
   return Serial(classifier, Metric('Matches', jnp.equal), name='Accuracy')
 
 
 @configurable
 def SequenceAccuracy(classifier: Layer = ArgMax()) -> Layer:
+  """(outputs, targets, weights) -> the share of rows classified rightly."""
   matches = _SequenceMetric('Matches', jnp.equal)
   return Serial(classifier, matches, name='SequenceAccuracy')
 
 
 def WeightedSum() -> Layer:
+  """(values, weights) -> the sum of their products."""
   return Fn('WeightedSum', lambda values, weights: jnp.sum(values * weights))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +23,17 @@ def rates(d_feature: int, base: float = 10000.0) -> np.ndarray:
   return base ** (-np.arange(0, d_feature, 2) / d_feature)
 
 
+def _interleaved_sinusoids(shape: Sequence[int], rng: Array) -> Any:
+  max_len, width = shape
+  what = f'A table for max_len={max_len}'
+  hardware.require_host_memory(20 * max_len * width, what)  # In float64.
+  angles = np.arange(max_len)[:, None] * rates(width)
+  table = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
+  return table.reshape(max_len, -1)[:, :width].astype(np.float32)
+
+
 @configurable
-class PositionalEncoding(Layer):
+class PositionalEncoding(Weighted):
   """Adds a learned table, which starts as interleaved sines and cosines.
 
   Args:
@@ -37,8 +47,6 @@ class PositionalEncoding(Layer):
     mode: 'train', 'eval' or 'predict'.
   """
 
-  pure_init = True
-
   def __init__(
     self,
     max_len: int = 2048,
@@ -50,26 +58,23 @@ class PositionalEncoding(Layer):
     d_feature: int | None = None,
     mode: str = 'train',
   ) -> None:
-    super().__init__(mode=mode)
+    table = (
+      _interleaved_sinusoids,
+      (max_len, d_feature or None),
+      (None, 'embed'),
+    )
+    weights = {'table': Weight(*table, weight_dtype(use_bfloat16))}
+    if d_feature:
+      glorot = init.GlorotUniformInitializer()
+      weights['projection'] = Weight(glorot, (d_feature, None))
+    super().__init__(weights, mode=mode)
     self.max_len: int = max_len
-    self.weight_axes = {'table': (None, 'embed'), 'projection': ()}
     self._dropout = Dropout(dropout, (0, *dropout_broadcast_dims), mode)
-    self._dtype, self._d_feature = weight_dtype(use_bfloat16), d_feature
     self._zero_prob = start_from_zero_prob if mode == 'train' else 1.0
     self._max_offset = max_offset_to_add
 
-  def init_weights_and_state(self, input_signature: Tree) -> None:
-    d_input = input_signature.shape[-1]
-    width = self._d_feature or d_input
-    what = f'A table for max_len={self.max_len}'
-    hardware.require_host_memory(20 * self.max_len * width, what)  # In float64.
-    angles = np.arange(self.max_len)[:, None] * rates(width)
-    table = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
-    table = table.reshape(self.max_len, -1)[:, :width].astype(self._dtype)
-    self.weights = jax.device_put(table)
-    if self._d_feature:
-      projection = init.GlorotUniformInitializer()((width, d_input), self.rng)
-      self.weights = self.weights, projection
+  def _weight_key(self, index: int) -> Array:
+    return self.rng
 
   def forward(self, x: Array) -> Array:
     positions = self.positions(x)
@@ -78,7 +83,7 @@ class PositionalEncoding(Layer):
       room = jnp.minimum(self._max_offset, self.max_len - positions.max())
       offset = jax.random.randint(die, (), 0, room)
       positions += offset * (jax.random.uniform(coin) >= self._zero_prob)
-    table, *projection = self.weights if self._d_feature else [self.weights]
+    table, *projection = self.params.values()
     signal = jnp.take(table, positions, axis=0)
     return x + self._dropout(signal @ projection[0] if projection else signal)
 

@@ -1,102 +1,25 @@
 """Recurrent layers. Padding holds their state, and a new document resets it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.core import passes
-from jaxlm.core.context import Context
 from jaxlm.core.layer import Layer
-from jaxlm.core.lifting import Lifted
-from jaxlm.kernels.matmul import project
 from jaxlm.layers import initializers as init
 from jaxlm.layers.basic import Dense
 from jaxlm.layers.combinators import (
   Branch,
-  Combinator,
   Fn,
-  Layers,
   Select,
   Serial,
   Split,
-  as_layer,
-  as_stack,
-  bare,
 )
+from jaxlm.layers.recurrent.time_scan import Scan, document_starts
 from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.shapes import Tree
 
 _SMALL = init.RandomNormalInitializer(1e-6)
-
-
-def _restarts(context: Context) -> Array | None:
-  """[batch, length], true at the first token of each packed document."""
-  if context.segments is None:
-    return None
-  return context.mask(context.positions(context.segments.shape[1]) == 0)
-
-
-def _pick(rows: Any, chosen: Tree, other: Tree) -> Tree:
-  def pick(a: Array, b: Array) -> Array:
-    return jnp.where(jnp.expand_dims(rows, range(1, a.ndim)), a, b)
-
-  return other if rows is None else jax.tree.map(pick, chosen, other)
-
-
-@configurable
-class Scan(Combinator):
-  """Runs a layer along `axis`. Its last `n_carry` outputs are its next inputs.
-
-  Axis 1 is taken for time. In predict mode the carry goes on from the last
-  call. With `remat`, the backward pass recomputes the inside of each step.
-  """
-
-  def __init__(
-    self,
-    layer: Layers,
-    axis: int = 0,
-    n_carry: int = 1,
-    remat: bool = False,
-    mode: str = 'train',
-  ) -> None:
-    layer = as_layer(layer)
-    super().__init__(
-      layer.n_in, layer.n_out, None, sublayers=[layer], mode=mode
-    )
-    self._axis, self._n_carry, self._remat = axis, n_carry, remat
-
-  def forward(self, inputs: Tree) -> Tree:
-    [layer], axis, stack = self.sublayers, self._axis, as_stack(inputs)
-    n_xs, n_ys = self.n_in - self._n_carry, self.n_out - self._n_carry
-    xs = tuple(jnp.moveaxis(x, axis, 0) for x in stack[:n_xs])
-    first, inner = stack[n_xs:], self.context.for_another_sequence()
-    context = self.context if axis == 1 else inner
-    if passes.initialising():
-      y = as_stack(layer(bare([*(x[0] for x in xs), *first]), context=inner))
-      ys = [jnp.broadcast_to(a, (len(xs[0]), *a.shape)) for a in y[:n_ys]]
-      return bare([*(jnp.moveaxis(a, 0, axis) for a in ys), *y[n_ys:]])
-    run, weights = Lifted(layer, passes.running().scope), layer.weights
-
-    def step(past: Tree, now: Tree) -> Tree:
-      (carry, state), (x, key, is_padding, restarts) = past, now
-      carry = _pick(restarts, first, carry)
-      (y, state, aux), _ = run(bare(x + carry), weights, state, key, inner)
-      y = as_stack(y)
-      return (_pick(is_padding, carry, y[n_ys:]), state), (y[:n_ys], aux)
-
-    is_padding = None if context.valid is None else ~context.valid
-    flags = jax.tree.map(jnp.transpose, (is_padding, _restarts(context)))
-    (last, layer.state), (ys, aux) = jax.lax.scan(
-      jax.checkpoint(step) if self._remat else step,
-      (self.cache or first, layer.state),
-      (xs, jax.random.split(self.rng, len(xs[0])), *flags),
-    )
-    self.aux_outputs.absorb(aux)
-    self.cache = last
-    return bare([*(jnp.moveaxis(y, 0, axis) for y in ys), *last])
 
 
 class _Cell(Weighted):
@@ -105,7 +28,6 @@ class _Cell(Weighted):
   def __init__(self, n_units: int, weights: dict[str, Weight]) -> None:
     super().__init__(weights, n_in=2, n_out=2)
     self._n_units = n_units
-    self.int8_inputs = {name: (0,) for name in weights if 'kernel' in name}
 
   def _input_width(self, input_signature: Tree) -> int:
     return input_signature[0].shape[-1] + self._n_units
@@ -117,9 +39,9 @@ class _Cell(Weighted):
         f'rnn_cell_d_state_multiplier={times}.'
       )
 
-  def _affine(self, x: Array, h: Array, kernel: Array, bias: Array) -> Array:
+  def _affine(self, x: Array, h: Array, prefix: str = '') -> Array:
     both = jnp.concatenate([x, h], axis=-1)
-    return project(both, kernel, self.context.dtype) + bias
+    return self.project(both, f'{prefix}kernel') + self.stored[f'{prefix}bias']
 
 
 def _plus(initializer: init.Initializer, value: float) -> init.Initializer:
@@ -139,7 +61,9 @@ class LSTMCell(_Cell):
   ) -> None:
     width, axes = 4 * n_units, ('embed', 'mlp')
     weights = {
-      'kernel': Weight(kernel_initializer, (None, width), axes),
+      'kernel': Weight(
+        kernel_initializer, (None, width), axes, input_axes=(0,)
+      ),
       'bias': Weight(_plus(bias_initializer, forget_bias), (width,), axes[1:]),
     }
     super().__init__(n_units, weights)
@@ -148,7 +72,7 @@ class LSTMCell(_Cell):
     x, state = inputs
     self._require_state(state, 2)
     cell, h = jnp.split(state, 2, axis=-1)
-    gates = self._affine(x, h, *self.weights)
+    gates = self._affine(x, h)
     write, value, keep, read = jnp.split(gates, 4, axis=-1)
     cell = jax.nn.sigmoid(keep) * cell + jax.nn.sigmoid(write) * jnp.tanh(value)
     h = jax.nn.sigmoid(read) * jnp.tanh(cell)
@@ -169,9 +93,13 @@ class GRUCell(_Cell):
     width, axes = 2 * n_units, ('embed', 'mlp')
     gate_bias = _plus(bias_initializer, forget_bias)
     weights = {
-      'gate_kernel': Weight(kernel_initializer, (None, width), axes),
+      'gate_kernel': Weight(
+        kernel_initializer, (None, width), axes, input_axes=(0,)
+      ),
       'gate_bias': Weight(gate_bias, (width,), axes[1:]),
-      'kernel': Weight(kernel_initializer, (None, n_units), axes),
+      'kernel': Weight(
+        kernel_initializer, (None, n_units), axes, input_axes=(0,)
+      ),
       'bias': Weight(bias_initializer, (n_units,), axes[1:]),
     }
     super().__init__(n_units, weights)
@@ -179,9 +107,9 @@ class GRUCell(_Cell):
   def forward(self, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
     x, h = inputs
     self._require_state(h, 1)
-    gates = jax.nn.sigmoid(self._affine(x, h, *self.weights[:2]))
+    gates = jax.nn.sigmoid(self._affine(x, h, 'gate_'))
     keep, reset = jnp.split(gates, 2, axis=-1)
-    value = jnp.tanh(self._affine(x, reset * h, *self.weights[2:]))
+    value = jnp.tanh(self._affine(x, reset * h))
     h = keep * h + (1 - keep) * value
     return h, h
 
@@ -212,10 +140,11 @@ def LSTM(
 
 @configurable
 def GRU(n_units: int, mode: str = 'train') -> Layer:
+  """A GRUCell run over [batch, length, d] -> [batch, length, n_units]."""
   return Recurrent(GRUCell(n_units), n_units, mode)
 
 
-class _Blend(Layer):
+class Blend(Layer):
   """(forget, value) -> c, where c[t] = f c[t - 1] + (1 - f) value[t]."""
 
   def __init__(self, mode: str) -> None:
@@ -225,7 +154,7 @@ class _Blend(Layer):
     forget, value = (x.astype(jnp.float32) for x in inputs)
     keep = self.context.mask(jax.nn.sigmoid(forget), 1)
     added = self.context.mask((1 - keep) * value)
-    if (restarts := _restarts(self.context)) is not None:
+    if (restarts := document_starts(self.context)) is not None:
       keep = jnp.where(restarts[..., None], 0, keep)
     # A step is an affine map, and those compose in any grouping.
     keep, c = jax.lax.associative_scan(
@@ -249,7 +178,7 @@ def SRU(
   return Serial(
     Branch([Dense(3 * n_units), Split(3)], []),  # reset, forget, value, x
     Select([1, 2, 0]),
-    _Blend(mode),
+    Blend(mode),
     activation,
     Fn('Highway', highway),
     name='SRU',

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm.config import configurable
-from jaxlm.core import lifting, passes
+from jaxlm.core import lifting, passes, tree
+from jaxlm.core.auxiliary import AuxOutputs, Result
 from jaxlm.core.layer import Layer
-from jaxlm.core.lifting import Lifted
+from jaxlm.core.lifting import Arguments, Lifted
 from jaxlm.layers.combinators import (
   Combinator,
   Layers,
@@ -22,8 +23,8 @@ from jaxlm.layers.combinators import (
   in_turn,
 )
 from jaxlm.layers.reversible.reversal import (
-  Again,
   Record,
+  Rerun,
   ReversibleLayer,
   Stack,
   Undone,
@@ -72,6 +73,7 @@ class ReversibleSelect(ReversibleLayer):
 
 
 def ReversibleSwap() -> ReversibleLayer:
+  """(a, b) -> (b, a), in a reversible stack."""
   return ReversibleSelect([1, 0], name='ReversibleSwap')
 
 
@@ -109,12 +111,12 @@ class ReversibleHalfResidual(_Composite):
     return total + residual.astype(total.dtype), *rest
 
   def undo(
-    self, again: Again, output: Stack, grad: Tree, weights: Tree, *rest: Any
+    self, rerun: Rerun, output: Stack, grad: Tree, weights: Tree, *rest: Any
   ) -> Undone:
     # From a = 0, one run gives both what to subtract and the gradient.
     total, *others = output
     (residual, *_), pull = jax.vjp(
-      again, (jnp.zeros_like(total), *others), weights
+      rerun, (jnp.zeros_like(total), *others), weights
     )
     return (total - residual, *others), pull(tuple(grad))
 
@@ -133,43 +135,37 @@ class ReversibleSerial(_Composite, Serial):
         )
 
   def forward(self, inputs: Tree) -> Tree:
-    if not lifting.is_allowed(self):
-      return super().forward(inputs)
     call = passes.running()
+    # Saving memory has no point here, or would hide the layers' outputs.
+    if call.run.init or call.run.captures or 'predict' in tree.modes(self):
+      return super().forward(inputs)
     steps = self._steps(call.scope)
 
-    def forward(stack: Stack, weights: Tree, *rest: Any) -> Tree:
-      states, key, context, known = rest
-      stack, _, records = result = run_steps(
-        steps, stack, weights, states, key, context, known, apart=True
-      )
-      return result, (stack, weights, records, key, context)
+    def primal(stack: Stack, args: list[Arguments]) -> Tree:
+      return run_steps(steps, stack, args)
+
+    def forward(stack: Stack, args: list[Arguments]) -> Tree:
+      result = run_steps(steps, stack, args, sequential=True)
+      return result, (result, args)
 
     def backward(saved: Tree, grads: Tree) -> Tree:
-      stack, weights, records, key, context = saved
-      _, dx, dw = undo_steps(
-        steps, stack, grads[0], weights, records, key, context, apart=True
+      ((stack, records), args), (dy, d_records) = saved, grads
+      d_losses = [record.aux.losses for record in d_records]
+      _, dx, dws = undo_steps(
+        steps, stack, dy, args, records, d_losses, sequential=True
       )
-      return dx, dw, None, None, None, None
+      return dx, [Arguments(dw, None, None, None) for dw in dws]  # type: ignore[arg-type]
 
-    run = jax.custom_vjp(lambda *args: run_steps(steps, *args))
+    run = jax.custom_vjp(primal)
     run.defvjp(forward, backward)
-    stack, aux, records = run(
-      as_stack(inputs, self.n_in),
-      [step.layer.weights for step in steps],
-      [step.layer.state for step in steps],
-      call.key,
-      self.context,
-      [step.known_choices() for step in steps],
-    )
-    self.aux_outputs.absorb(aux)
+    args = [step.arguments() for step in steps]
+    stack, records = run(as_stack(inputs, self.n_in), args)
     for step, record in zip(steps, records, strict=True):
-      step.layer.state = record.new_state
-      lifting.record(record.choices)
+      step.finish(Result((), record.new_state, record.aux))
     return bare(stack)
 
   def undo(
-    self, again: Again, output: Tree, grad: Tree, weights: Tree, *rest: Any
+    self, rerun: Rerun, output: Tree, grad: Tree, weights: Tree, *rest: Any
   ) -> Undone:
     state, new_state, rng = rest
     _, scope = passes.Scope().enter(self.path_name, self.transparent)
@@ -181,10 +177,13 @@ class ReversibleSerial(_Composite, Serial):
         return [getattr(step.layer, kind) for step in steps]
 
     own, share = jax.vjp(lambda weights: split('weights', weights), weights)
-    states = zip(split('state', state), split('state', new_state), strict=True)
-    records = [Record(old, new, {}) for old, new in states]
+    old, new = split('state', state), split('state', new_state)
+    args = [
+      Arguments(*x, rng, self.context) for x in zip(own, old, strict=True)
+    ]
+    records = [Record(*x, AuxOutputs()) for x in zip(old, new, strict=True)]
     x, dx, dw = undo_steps(
-      steps, as_stack(output), as_stack(grad), own, records, rng, self.context
+      steps, as_stack(output), as_stack(grad), args, records, [{}] * len(steps)
     )
     return bare(x), (bare(dx), *share(dw))
 
@@ -197,4 +196,10 @@ class ReversibleSerial(_Composite, Serial):
 
 
 def is_stack(layer: Layer) -> bool:
+  """Whether a layer is a reversible stack."""
   return isinstance(layer, ReversibleSerial)
+
+
+def runs_in_turn(layer: Layer) -> bool:
+  """Whether a layer does nothing but run its sublayers one after another."""
+  return type(layer).forward in (Serial.forward, ReversibleSerial.forward)

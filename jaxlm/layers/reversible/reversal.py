@@ -8,21 +8,50 @@ import jax
 from jax import Array
 
 from jaxlm.core import passes
-from jaxlm.core.context import Context
-from jaxlm.core.errors import AuxOutputs
+from jaxlm.core.auxiliary import AuxOutputs, Means, Result
 from jaxlm.core.layer import Layer
-from jaxlm.core.lifting import Choices, Lifted
+from jaxlm.core.lifting import Arguments, Lifted
 from jaxlm.kernels import hardware, precision
 from jaxlm.layers.combinators import bare
 from jaxlm.shapes import Tree
 
 Stack = tuple[Tree, ...]
 Undone = tuple[Tree, tuple[Tree, Tree]]  # inputs, (their gradient, weights')
-Again = Callable[[Tree, Tree], Tree]  # (inputs, weights) -> outputs
+Rerun = Callable[[Tree, Tree], Tree]  # (inputs, weights) -> outputs
+
+
+class Record(NamedTuple):
+  """What one layer's forward pass leaves besides its outputs."""
+
+  state: Tree  # Before it ran.
+  new_state: Tree
+  aux: AuxOutputs
+
+
+class Replay(NamedTuple):
+  """A layer's forward pass, as its backward pass needs to repeat it.
+
+  Attributes:
+    step: The layer.
+    args: What it read, with the choices that it then made.
+    new_state: The state that it left.
+    loss_grads: The gradient of each loss that it added, shaped as those are.
+  """
+
+  step: Lifted
+  args: Arguments
+  new_state: Tree
+  loss_grads: Means
+
+  def run(self, x: Tree, weights: Tree) -> Result:
+    return self.step(x, self.args._replace(weights=weights))
 
 
 class ReversibleLayer(Layer):
-  """A subclass writes `forward`, and `reverse` or else `reverse_and_grad`."""
+  """A layer whose inputs can be recomputed from its outputs.
+
+  A subclass writes `forward`, and `reverse` or else `reverse_and_grad`.
+  """
 
   def reverse(
     self,
@@ -46,120 +75,138 @@ class ReversibleLayer(Layer):
   ) -> Undone:
     """Returns the inputs, and the gradients of the inputs and the weights."""
 
-    def again(x: Tree, weights: Tree) -> Tree:
+    def rerun(x: Tree, weights: Tree) -> Tree:
       return self.pure_fn(x, weights, state, rng)[0]
 
-    return self.undo(again, output, grad, weights, state, new_state, rng)
+    return self.undo(rerun, output, grad, weights, state, new_state, rng)
 
   def undo(
-    self, again: Again, output: Tree, grad: Tree, weights: Tree, *rest: Any
+    self, rerun: Rerun, output: Tree, grad: Tree, weights: Tree, *rest: Any
   ) -> Undone:
     """`reverse_and_grad`, given a way to repeat the forward pass."""
     x = self.reverse(output, weights, *rest)
-    return x, jax.vjp(again, x, weights)[1](grad)
+    return x, jax.vjp(rerun, x, weights)[1](grad)
+
+  def undo_in_stack(self, replay: Replay, y: Tree, dy: Tree) -> Undone:
+    """`reverse_and_grad` at the layer's place in a stack, with added losses."""
+
+    def rerun(x: Tree, weights: Tree) -> Tree:
+      outputs = replay.run(x, weights).outputs
+      return tuple(outputs) if self.n_out != 1 else outputs
+
+    step, (weights, state, key, context, choices), new_state, _ = replay
+    run = passes.Pass(known_choices=choices or {})
+    call = passes.Call(run, key, context, step.scope.copy(), step.paths[0])
+    call.own_variables = self.own_variables
+    with (
+      self.blamed('reverse', call.path, y),
+      passes.inside(call),
+      precision.of_products(context.dtype),
+    ):
+      self.weights, self.state = weights, state
+      rest = weights, state, new_state, call.rng
+      if type(self).reverse_and_grad is ReversibleLayer.reverse_and_grad:
+        x, grads = self.undo(rerun, y, dy, *rest)
+      else:
+        x, grads = self.reverse_and_grad(y, dy, *rest)
+      if not replay.loss_grads:
+        return x, grads
+      _, pull = jax.vjp(lambda *a: replay.run(*a).aux.losses, x, weights)
+      more = pull(replay.loss_grads)
+    dx, dw = (_add(*pair) for pair in zip(grads, more, strict=True))
+    return x, (dx, dw)
+
+
+def _add(first: Tree, second: Tree) -> Tree:
+  """Adds gradients, of which one may have lists where the other has tuples."""
+  others, layout = jax.tree.flatten(second)
+  pairs = zip(jax.tree.leaves(first), others, strict=False)
+  return jax.tree.unflatten(
+    layout, [b if b.dtype == jax.dtypes.float0 else a + b for a, b in pairs]
+  )
 
 
 def zero_gradient(x: Array) -> Any:
   return jax.custom_derivatives.zero_from_primal(x)
 
 
-class Record(NamedTuple):
-  """What the backward pass needs of a layer's forward pass."""
-
-  state: Tree
-  new_state: Tree
-  choices: Choices
-
-
 def run_steps(
   steps: Sequence[Lifted],
   stack: Stack,
-  weights: Sequence[Tree],
-  states: Sequence[Tree],
-  key: Array | None,
-  context: Context,
-  choices: Sequence[Choices | None] | None = None,
-  apart: bool = False,
-) -> tuple[Stack, AuxOutputs, list[Record]]:
-  """Runs layers in turn. Each list has an entry for each of them.
+  args: Sequence[Arguments],
+  sequential: bool = False,
+) -> tuple[Stack, list[Record]]:
+  """Runs layers in turn, each on the top of the stack and its own `args`.
 
-  If `apart`, one is done before the compiler lets the next begin.
+  If `sequential`, one is done before the compiler lets the next begin.
   """
-  aux, records = AuxOutputs(), []
-  with passes.scratch():  # So that the state of a shared layer is passed on.
-    for step, state in zip(steps, states, strict=True):
-      step.layer.state = state
-    for i, step in enumerate(steps):
-      layer, known = step.layer, choices[i] if choices else None
-      x, state = bare(stack[: layer.n_in]), layer.state
-      (y, layer.state, more), made = _apart(step, weights[i], apart)(
-        x, weights[i], state, key, context, known
-      )
+  records = []
+  with passes.scratch() as run:  # So that a shared layer's state is passed on.
+    run.captures = bool(run.parent and run.parent.captures)
+    for step, own in zip(steps, args, strict=True):
+      step.layer.state = own.state
+    for step, own in zip(steps, args, strict=True):
+      layer = step.layer
+      x, own = bare(stack[: layer.n_in]), own._replace(state=layer.state)
+      y, layer.state, aux = _fenced(step, own.weights, sequential)(x, own)
       stack = (tuple(y) if layer.n_out != 1 else (y,)) + stack[layer.n_in :]
-      aux.absorb(more)
-      records.append(Record(state, layer.state, made))
-  return stack, aux, records
+      records.append(Record(own.state, layer.state, aux))
+  return stack, records
+
+
+def merged_aux(records: Sequence[Record]) -> AuxOutputs:
+  aux = AuxOutputs()
+  for record in records:
+    aux.merge(record.aux)
+  return aux
+
+
+def replayed(args: Arguments, record: Record) -> Arguments:
+  """The arguments with which a layer does again what `record` says it did."""
+  return args._replace(state=record.state, choices=record.aux.choices)
 
 
 def undo_steps(
   steps: Sequence[Lifted],
   stack: Stack,
   grads: Stack,
-  weights: Sequence[Tree],
+  args: Sequence[Arguments],
   records: Sequence[Record],
-  key: Array | None,
-  context: Context,
-  apart: bool = False,
+  loss_grads: Sequence[Means],
+  sequential: bool = False,
 ) -> tuple[Stack, Stack, list[Tree]]:
-  """The inputs of `run_steps`, their gradients, and those of the weights."""
+  """The inputs of `run_steps`, their gradients, and those of the weights.
+
+  Args:
+    steps: Reversible layers.
+    stack: What `run_steps` gave.
+    grads: Its gradient.
+    args: What `run_steps` was given.
+    records: What it gave for each layer.
+    loss_grads: For each layer, the gradient of its record's `aux.losses`.
+    sequential: As for `run_steps`.
+  """
   weight_grads: list[Tree] = []
-  for step, own, record in reversed(
-    [*zip(steps, weights, records, strict=True)]
-  ):
+  every = zip(steps, args, records, loss_grads, strict=True)
+  for step, own, record, own_loss_grads in reversed([*every]):
     n_in, n_out = step.layer.n_in, step.layer.n_out
-    undo = _apart(functools.partial(_undo, step), own, apart)
+    undo = _fenced(functools.partial(_undo, step), own.weights, sequential)
     y, dy = bare(stack[:n_out]), bare(grads[:n_out])
-    x, (dx, dw) = undo(y, dy, own, record, key, context)
+    rest = replayed(own, record), record.new_state, own_loss_grads
+    x, (dx, dw) = undo(y, dy, *rest)
     x, dx = (tuple(a) if n_in != 1 else (a,) for a in (x, dx))
     stack, grads = x + stack[n_out:], dx + grads[n_out:]
-    weight_grads.insert(0, dw if jax.tree.leaves(own) else own)
+    weight_grads.insert(0, dw if jax.tree.leaves(own.weights) else own.weights)
   return stack, grads, weight_grads
 
 
-def _apart(
-  f: Callable[..., Tree], weights: Tree, apart: bool
+def _undo(step: Lifted, y: Tree, dy: Tree, *rest: Any) -> Undone:
+  assert isinstance(step.layer, ReversibleLayer)
+  return step.layer.undo_in_stack(Replay(step, *rest), y, dy)
+
+
+def _fenced(
+  f: Callable[..., Tree], weights: Tree, sequential: bool
 ) -> Callable[..., Tree]:
-  is_large = apart and jax.tree.leaves(weights)
+  is_large = sequential and jax.tree.leaves(weights)
   return functools.partial(hardware.in_one_piece, f) if is_large else f
-
-
-def _undo(
-  step: Lifted,
-  y: Tree,
-  dy: Tree,
-  weights: Tree,
-  record: Record,
-  key: Array | None,
-  context: Context,
-) -> Undone:
-  def again(x: Tree, weights: Tree) -> Tree:
-    result, _ = step(x, weights, record.state, key, context, record.choices)
-    return tuple(result.outputs) if layer.n_out != 1 else result.outputs
-
-  layer = step.layer
-  assert isinstance(layer, ReversibleLayer)
-  run = passes.Pass(choices=record.choices)
-  call = passes.Call(run, key, context, step.scope.copy(), step.paths[0])
-  call.own_variables, values = (
-    layer.own_variables,
-    (weights, record.state, record.new_state),
-  )
-  with (
-    layer.blamed('reverse', call.path, y),
-    passes.inside(call),
-    precision.of_products(context.dtype),
-  ):
-    layer.weights, layer.state = weights, record.state
-    if type(layer).reverse_and_grad is ReversibleLayer.reverse_and_grad:
-      return layer.undo(again, y, dy, *values, call.rng)
-    return layer.reverse_and_grad(y, dy, *values, call.rng)

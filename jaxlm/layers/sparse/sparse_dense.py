@@ -46,7 +46,7 @@ class _Linear(Weighted):
     raise NotImplementedError
 
   def forward(self, x: Array) -> Array:
-    params = self.params
+    params = self.stored
     bias = params.pop('bias', 0)
     y = self._product(x, *params.values()) + bias
     return y.reshape(*x.shape[:-1], -1).astype(self.context.dtype or y.dtype)
@@ -89,10 +89,11 @@ class EinsumDense(_Linear):
   def __init__(
     self, d_input: int | None, d_output: int, use_bias: bool
   ) -> None:
-    kernel = Weight(GLOROT, (d_output, d_input), ('vocab', 'embed'))
+    kernel = Weight(
+      GLOROT, (d_output, d_input), ('vocab', 'embed'), input_axes=(1,)
+    )
     bias = Weight(SMALL, (d_output,), ('vocab',)) if use_bias else None
     super().__init__({'kernel': kernel}, bias)
-    self.int8_inputs = {'kernel': (1,)}
 
   def _product(self, x: Array, *weights: Array) -> Array:
     return project_onto_rows(x, weights[0], self.context.dtype)
@@ -100,6 +101,7 @@ class EinsumDense(_Linear):
 
 @configurable
 def LowRankDense(n_units: int, d_lowrank: int) -> Layer:
+  """Two Dense layers in turn: to `d_lowrank` features, and then `n_units`."""
   if not d_lowrank or d_lowrank < 1:
     raise ValueError(f'd_lowrank must be positive, not {d_lowrank}.')
   return Serial(Dense(d_lowrank, axes=('embed', None)), Dense(n_units))
@@ -121,7 +123,7 @@ class _Modular(_Linear):
     return x.reshape(*x.shape[:-1], self._n_modules, -1)
 
 
-class _LocallyConnected(_Modular):
+class LocallyConnected(_Modular):
   def _product(self, x: Array, *weights: Array) -> Array:
     [kernel], dtype = weights, self.context.dtype
     n_modules, n_taps = kernel.shape[:2]
@@ -149,7 +151,7 @@ def LocallyConnectedDense(
   if n_modules == 1:
     return Dense(n_units, kernel_initializer, bias_initializer, use_bias)
   shape = n_modules, kernel_size, None, n_units
-  layer = _LocallyConnected(
+  layer = LocallyConnected(
     n_modules,
     Weight(kernel_initializer, shape, ('heads',)),
     Weight(bias_initializer, (n_modules, n_units), ('heads',))
@@ -159,7 +161,7 @@ def LocallyConnectedDense(
   return layer.named('LocallyConnectedDense')
 
 
-class _LocalConv(_Modular):
+class LocalConv(_Modular):
   pointwise = False
 
   def _product(self, x: Array, *weights: Array) -> Array:
@@ -192,11 +194,11 @@ def LocallyConvDense(
     return Dense(n_units)
   shape = length_kernel_size, kernel_size, None, n_units
   kernel = Weight(init.GlorotNormalInitializer(), shape)
-  layer = _LocalConv(n_modules, kernel, Weight(SMALL, (n_units,)), mode=mode)
+  layer = LocalConv(n_modules, kernel, Weight(SMALL, (n_units,)), mode=mode)
   return layer.named('LocallyConvDense')
 
 
-class _Either(Combinator):
+class Either(Combinator):
   """Runs the first of two layers with some probability, drawn for each call."""
 
   def __init__(self, first: Layer, second: Layer, probability: float) -> None:
@@ -236,7 +238,7 @@ def SparseDenseWithOptions(
     sparse = SparseDenseWithOptions(
       n_units, d_input, sparsity_type, sparsity, d_lowrank, None, **options
     )
-    return _Either(
+    return Either(
       sparse, dense, prob_sparse if mode in ('train', None) else 1.0
     )
   if sparsity_type in (None, 'None') or not sparsity:

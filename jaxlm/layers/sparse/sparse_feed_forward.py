@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.core.choices import choose
 from jaxlm.core.layer import Layer
 from jaxlm.kernels.matmul import project
 from jaxlm.kernels.precision import with_vector
 from jaxlm.layers import initializers as init
 from jaxlm.layers.basic import Dropout, divide, weight_dtype
+from jaxlm.layers.choices import choose
 from jaxlm.layers.chunks import ChunkPositions
 from jaxlm.layers.combinators import Serial
 from jaxlm.layers.sparse.sparse_dense import GLOROT, SMALL, require_probability
@@ -59,7 +59,7 @@ class _Controlled(Weighted):
     return jnp.where(is_hard, hard, soft), is_hard
 
 
-class _OneInN(_Controlled):
+class OneInN(_Controlled):
   """Unlike Trax's, both kernels are [blocks, units, d]: a unit is one row."""
 
   scales_by_controller = False
@@ -155,7 +155,7 @@ def SparseFF(
     'down': Weight(down, (*blocks, None), ('mlp', None, 'embed'), big),
     'bias': Weight(bias_initializer, (None,)),
   }
-  core = _OneInN(
+  core = OneInN(
     temperature,
     quant_prob,
     weights,

@@ -1,6 +1,5 @@
 """What the two trainers share: their checks, and the report of a step."""
 
-import dataclasses
 import math
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
@@ -13,21 +12,37 @@ from jax import Array
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.core import tree
-from jaxlm.core.errors import AuxOutputs
-from jaxlm.data import Packed
-from jaxlm.kernels import hardware
-from jaxlm.kernels.attention import dispatch
+from jaxlm.core.auxiliary import AuxOutputs
 from jaxlm.optimizers.optimizer import Params, as_optimizer
+from jaxlm.optimizers.trainers.execution import Execution
 from jaxlm.shapes import Tree
 
 
 class Outcome(NamedTuple):
-  """What a step reports; it may still be running."""
+  """What a step reports; it may still be running.
+
+  Attributes:
+    loss: The training loss, with all that layers have added to it.
+    stats: The norms of the gradient and of the weights.
+    aux: The range checks, and the loss's denominator.
+    is_sound: Whether the update was applied.
+    added_loss: The part of `loss` that layers added.
+    reported: What layers gave `add_loss` and `add_metric`, by name.
+  """
 
   loss: Array
   stats: dict[str, Array]
   aux: AuxOutputs
   is_sound: Array
+  added_loss: Array | float
+  reported: dict[str, Array]
+
+  @classmethod
+  def of(
+    cls, loss: Array, stats: dict[str, Array], aux: AuxOutputs, is_sound: Array
+  ) -> 'Outcome':
+    checks = AuxOutputs(denominators=aux.denominators, ranges=aux.ranges)
+    return cls(loss, stats, checks, is_sound, aux.added_loss(), aux.values())
 
   def checked(self) -> 'Outcome':
     """Waits for the step, and raises if it had to be skipped."""
@@ -44,27 +59,12 @@ class Outcome(NamedTuple):
 
 
 def loss_of(outputs: Tree) -> Array:
+  """The scalar on top of a model's stack, in float32."""
   # Items of the batch that the loss does not use stay under it.
   loss = outputs[0] if isinstance(outputs, tuple) else outputs
   if loss.shape:
     raise ValueError(f'The loss must be a scalar, not {loss.shape}.')
   return loss.astype(jnp.float32)
-
-
-def make_context(compute_dtype: Any, kernel: str | None) -> tl.Context:
-  if kernel not in (None, *dispatch.KERNELS):
-    raise ValueError(
-      f'attention_kernel is None or one of {", ".join(dispatch.KERNELS)}, not '
-      f'{kernel!r}.'
-    )
-  return tl.Context(dtype=hardware.compute_dtype(compute_dtype), kernel=kernel)
-
-
-def unpack(batch: Tree, context: tl.Context) -> tuple[Tree, tl.Context]:
-  """Moves a packed batch's segments off the stack, and into the context."""
-  if isinstance(batch, Packed):
-    return batch[:-1], dataclasses.replace(context, segments=batch.segments)
-  return batch, context
 
 
 def flatten(values: Tree) -> dict[str, Any]:
@@ -95,14 +95,8 @@ class BaseTrainer:
     self,
     model_with_loss: tl.Layer,
     optimizer: Any,
-    n_devices: int | None,
-    adasum: bool,
-    mesh: sharding.MeshLike,
-    compute_dtype: Any,
-    attention_kernel: str | None,
+    execution: Execution,
   ) -> None:
-    if adasum:
-      raise ValueError('adasum is not implemented.')
     if 'predict' in tree.modes(model_with_loss):
       raise ValueError("A model to train is built with mode='train'.")
     if not tree.signatures(model_with_loss):
@@ -111,8 +105,12 @@ class BaseTrainer:
       )
     self.model_with_loss = model_with_loss
     self.optimizer = as_optimizer(optimizer)
-    self.mesh = sharding.make_mesh(mesh, n_devices)
-    self._context = make_context(compute_dtype, attention_kernel)
+    self.mesh, self._context = execution.mesh, execution.context
+    pattern = '*' if execution.trainable is None else execution.trainable
+    # The names of the weights that it updates.
+    self.trainable = tree.matching(model_with_loss, pattern)
+    if not self.trainable:
+      raise ValueError('trainable is an empty list; None trains every weight.')
 
   def describe(self) -> str:
     """Any news of how it runs the model."""
@@ -137,13 +135,16 @@ class BaseTrainer:
     step: int = 0,
     learning_rate: float | None = None,
   ) -> tuple[Array, dict[str, Array]]:
-    """Updates the weights, and returns the loss before it and some norms.
+    """Updates the weights, and returns the loss before it and some statistics.
 
-    A bad id or a non-finite loss raises, and changes nothing.
+    Those are norms, and what layers gave `add_loss` and `add_metric`. A bad id
+    or a non-finite loss raises, and changes nothing.
     """
     controls = {} if learning_rate is None else {'learning_rate': learning_rate}
-    loss, stats, *_ = self.start_step(batch, rng, step, controls).checked()
-    return loss, {**stats, 'loss': loss}
+    outcome = self.start_step(batch, rng, step, controls).checked()
+    return outcome.loss, outcome.reported | outcome.stats | {
+      'loss': outcome.loss
+    }
 
   def start_step(
     self,
@@ -191,7 +192,7 @@ class BaseTrainer:
       )
 
   def _slot_places(
-    self, slots: Tree, weights: Mapping[str, Array], places: Mapping[str, Any]
+    self, slots: Tree, weights: Mapping[str, Any], places: Mapping[str, Any]
   ) -> Tree:
     """The optimizer sees weights by name, and its slots lie where they do."""
 

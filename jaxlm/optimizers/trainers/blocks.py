@@ -7,11 +7,11 @@ from jax import Array
 from jaxlm import layers as tl
 from jaxlm import shapes
 from jaxlm.core import placement, tree
-from jaxlm.layers.combinators import Layers
+from jaxlm.layers.combinators import Layers, is_plain_list, is_serial
 from jaxlm.layers.losses import means
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree
-from jaxlm.transforms.output_layer import has_weights, is_serial, replace_head
+from jaxlm.transforms.output_layer import has_weights, replace_head
 
 Block = tuple[Layers, Sequence[tl.Layer]]  # Ordinary layers, then reversible.
 
@@ -29,9 +29,7 @@ def _flatten(layer: tl.Layer) -> Iterator[tl.Layer]:
   """Named parts stay whole if they can, and so keep their names and keys."""
   is_reversible = isinstance(layer, tl.ReversibleLayer)
   hides = not is_reversible and tree.find(layer, tl.ReversibleLayer)
-  if is_sequence(layer) and (
-    hides or (layer.transparent and layer.name == 'Serial')
-  ):
+  if is_sequence(layer) and (hides or is_plain_list(layer)):
     for sublayer in layer.sublayers:
       yield from _flatten(sublayer)
   else:

@@ -1,9 +1,10 @@
 """Training with the weights on the host, and one layer on the device."""
 
 import concurrent.futures
+import dataclasses
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jax import Array
 from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
 from jaxlm.core import lifting, passes, placement, tree
-from jaxlm.core.errors import AuxOutputs
+from jaxlm.core.auxiliary import AuxOutputs, Means, total_loss
 from jaxlm.data import Packed
 from jaxlm.kernels import hardware, precision
 from jaxlm.layers.combinators import Layers, as_stack
@@ -31,13 +32,17 @@ from jaxlm.optimizers.trainers.base_trainer import (
   unflatten,
 )
 from jaxlm.optimizers.trainers.coupling import require_separable
+from jaxlm.optimizers.trainers.execution import Execution, Pattern, unpack
+from jaxlm.optimizers.trainers.gradients import Named
 from jaxlm.shapes import Tree
 
-Named = dict[str, Array]
 # With the inputs, if they must be kept.
 Past = tuple[Stack | None, list[Record]]
-# What a forward pass leaves: its outputs, each stage's past, and its key.
-Trace = tuple[Stack, list[Past], Array]
+# What all stages read: the step's key, and the context's `counted`.
+Shared = tuple[Array, Any]
+# What a forward pass leaves: its outputs, each stage's past, and what they
+# read.
+Trace = tuple[Stack, list[Past], Shared]
 
 
 def _is_reversible(step: lifting.Lifted) -> bool:
@@ -51,6 +56,9 @@ class _Stage:
     steps: The layers.
     names: The names of each one's weights, laid out as those are.
     owned: The weights that no earlier stage uses, and that this one updates.
+    trained: All weights that are not frozen.
+    optimizer: This stage's own.
+    execution: How it runs.
   """
 
   def __init__(
@@ -58,12 +66,13 @@ class _Stage:
     steps: Sequence[lifting.Lifted],
     names: Tree,
     owned: Sequence[str],
+    trained: Container[str],
     optimizer: Optimizer,
-    context: tl.Context,
-    deterministic: bool,
+    execution: Execution,
   ) -> None:
     self.steps, self.names, self.owned = steps, names, owned
-    self.optimizer, self._context = optimizer, context
+    self.optimizer, self._context = optimizer, execution.context
+    self._trained, deterministic = trained, execution.deterministic
     self.is_reversible = _is_reversible(steps[0])
     self.forward = hardware.jit(self._forward, deterministic)
     self.backward = hardware.jit(self._backward, deterministic)
@@ -72,19 +81,27 @@ class _Stage:
   def _nested(self, weights: Named) -> Tree:
     return jax.tree.map(weights.__getitem__, self.names)
 
+  def _arguments(
+    self, nested: Tree, states: Tree, key: Array, counted: Array | None
+  ) -> list[lifting.Arguments]:
+    context = dataclasses.replace(self._context, counted=counted)
+    pairs = zip(nested, states, strict=True)
+    return [lifting.Arguments(*own, key, context) for own in pairs]
+
   def _forward(
-    self, stack: Stack, weights: Named, states: Tree, key: Array
+    self, stack: Stack, weights: Named, states: Tree, shared: Shared
   ) -> tuple[Stack, AuxOutputs, list[Record]]:
-    return reversal.run_steps(
-      self.steps, stack, self._nested(weights), states, key, self._context
-    )
+    args = self._arguments(self._nested(weights), states, *shared)
+    stack, records = reversal.run_steps(self.steps, stack, args)
+    aux = dataclasses.replace(reversal.merged_aux(records), choices={})
+    return stack, aux, records
 
   def _backward(
     self,
     flow: tuple[Stack, Stack, Named],
     weights: Named,
     past: Past,
-    key: Array,
+    shared: Shared,
   ) -> tuple[tuple[Stack, Stack, Named], Named, Array]:
     """`flow` is the stack, its gradient, and those of shared weights so far.
 
@@ -93,23 +110,29 @@ class _Stage:
     stack, grads, pending = flow
     (inputs, records), nested = past, self._nested(weights)
 
-    def again(stack: Stack, weights: Tree) -> Stack:
-      states, _, choices = zip(*records, strict=True)
-      return reversal.run_steps(
-        self.steps, stack, weights, states, key, self._context, choices
-      )[0]
+    states = [record.state for record in records]
+    losses = [record.aux.losses for record in records]
+    loss_grads = [jax.grad(total_loss)(x) if x else x for x in losses]
+
+    def rerun(stack: Stack, nested: Tree) -> tuple[Stack, list[Means]]:
+      args = self._arguments(nested, states, *shared)
+      args = list(map(reversal.replayed, args, records))
+      stack, again = reversal.run_steps(self.steps, stack, args)
+      return stack, [record.aux.losses for record in again]
 
     with precision.of_products(self._context.dtype):  # For custom gradients.
       if inputs is None:
+        args = self._arguments(nested, states, *shared)
         stack, grads, weight_grads = reversal.undo_steps(
-          self.steps, stack, grads, nested, records, key, self._context
+          self.steps, stack, grads, args, records, loss_grads
         )
       else:
-        stack = inputs
-        grads, weight_grads = jax.vjp(again, inputs, nested)[1](grads)
+        stack, (_, pull) = inputs, jax.vjp(rerun, inputs, nested)
+        grads, weight_grads = pull((grads, loss_grads))
     leaves = jax.tree.leaves(self.names), jax.tree.leaves(weight_grads)
     for name, grad in zip(*leaves, strict=True):
-      pending[name] = pending.get(name, 0) + grad
+      if name in self._trained:
+        pending[name] = pending.get(name, 0) + grad
     own = {name: pending.pop(name) for name in self.owned}
     norm = optax.tree.norm(optax.tree.cast(own, 'float32'))
     return (stack, grads, pending), own, norm
@@ -152,6 +175,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     compute_dtype: 'float32', 'tensorfloat32', 'bfloat16' or 'auto'.
     attention_kernel: As for Trainer.
     deterministic: As for Trainer.
+    trainable: As for Trainer.
   """
 
   def __init__(
@@ -167,27 +191,23 @@ class ReversibleSerialTrainer(BaseTrainer):
     compute_dtype: Any = 'float32',
     attention_kernel: str | None = None,
     deterministic: bool = False,
+    trainable: Pattern = None,
   ) -> None:
+    execution = Execution.of(locals())
     if hosts.are_several():
       raise ValueError(
         'The memory-efficient trainer runs on one host. On several, split the '
         "weights with a mesh such as 'fsdp=-1'."
       )
     model = cutting.join(blocks, loss_layer)
-    super().__init__(
-      model,
-      optimizer_fn(),
-      n_devices,
-      adasum,
-      mesh,
-      compute_dtype,
-      attention_kernel,
-    )
+    super().__init__(model, optimizer_fn(), execution)
     placement.log_replicated(model, self.mesh)
     self._places = placement.shardings(model, self.mesh)
-    self._stages = list(self._plan(optimizer_fn, deterministic))
+    self._stages = list(self._plan(optimizer_fn, execution))
     groups = [stage.owned for stage in self._stages if stage.owned]
-    require_separable(self.optimizer, tree.signatures(model), groups)
+    shapes_of = tree.signatures(model)
+    trained = {name: shapes_of[name] for name in self.trainable}
+    require_separable(self.optimizer, trained, groups)
     self._is_half_updated = False
     weights = tl.on_cpu(tl.named(model))
     tree.assign(model, 'weights', weights)
@@ -227,7 +247,7 @@ class ReversibleSerialTrainer(BaseTrainer):
       )
 
   def _plan(
-    self, optimizer_fn: Callable[[], Any], deterministic: bool
+    self, optimizer_fn: Callable[[], Any], execution: Execution
   ) -> Iterator[_Stage]:
     model = self.model_with_loss
     groups: list[list[lifting.Lifted]] = []
@@ -240,18 +260,13 @@ class ReversibleSerialTrainer(BaseTrainer):
     with passes.scratch():
       tree.assign(model, 'weights', {name: name for name in tl.named(model)})
       names = [[step.layer.weights for step in group] for group in groups]
-    seen: set[str] = set()
+    trained = frozenset(self.trainable)
+    unowned = set(trained)
     for group, own in zip(groups, names, strict=True):
-      owned = sorted(set(jax.tree.leaves(own)) - seen)
-      seen.update(owned)
-      yield _Stage(
-        group,
-        own,
-        owned,
-        as_optimizer(optimizer_fn()),
-        self._context,
-        deterministic,
-      )
+      owned = sorted(unowned.intersection(jax.tree.leaves(own)))
+      unowned.difference_update(owned)
+      optimizer = as_optimizer(optimizer_fn())
+      yield _Stage(group, own, owned, trained, optimizer, execution)
 
   def _fetch(self, index: int, with_slots: bool) -> tuple[Named, Tree]:
     stage, slots = self._stages[index], self._slots[index] if with_slots else ()
@@ -299,26 +314,30 @@ class ReversibleSerialTrainer(BaseTrainer):
         'The memory-efficient trainer does not take packed rows. Set '
         'prepared_inputs.isolate = False.'
       )
-    stack, key = as_stack(self._split(batch)), jax.random.fold_in(rng, step)
+    stack = jax.tree.map(jnp.asarray, as_stack(self._split(batch)))
+    shared = (
+      jax.random.fold_in(rng, step),
+      unpack(stack, tl.Context())[1].counted,
+    )
     model, params = self.model_with_loss, self._params(controls)
     norms = {'gradients_l2': 0.0, 'weights_l2': 0.0}
     state, is_sound = model.state, False
     try:
       with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        stack, aux, history = self._run_forward(pool, stack, key)
-        loss = loss_of(stack)
-        is_good = aux.hold() & jnp.isfinite(loss)
+        stack, aux, history = self._run_forward(pool, stack, shared)
+        loss = loss_of(stack) + aux.added_loss()
+        is_good = aux.in_range() & jnp.isfinite(loss)
         if (after is None or after.is_sound) and is_good:
-          norms = self._descend(pool, (stack, history, key), step, params)
+          norms = self._descend(pool, (stack, history, shared), step, params)
           is_sound = math.isfinite(norms['gradients_l2'])
     finally:
       if not is_sound:
         model.state = state
     stats = {name: jnp.float32(norm) for name, norm in norms.items()}
-    return Outcome(loss, stats, aux, jnp.bool(is_sound))
+    return Outcome.of(loss, stats, aux, jnp.bool(is_sound))
 
   def _run_forward(
-    self, pool: concurrent.futures.Executor, stack: Stack, key: Array
+    self, pool: concurrent.futures.Executor, stack: Stack, shared: Shared
   ) -> tuple[Stack, AuxOutputs, list[Past]]:
     aux, history, order = AuxOutputs(), [], range(len(self._stages))
     for index, weights, _ in self._visits(pool, order, with_slots=False):
@@ -327,12 +346,13 @@ class ReversibleSerialTrainer(BaseTrainer):
       kept = None if stage.is_reversible else stack
       # The wait keeps the weights of more stages from piling up on the device.
       stack, more, records = jax.block_until_ready(
-        stage.forward(stack, weights, states, key)
+        stage.forward(stack, weights, states, shared)
       )
       for step, record in zip(stage.steps, records, strict=True):
         step.layer.state = record.new_state
-      aux.extremes |= more.extremes
-      aux.totals += more.totals
+      # Ranges are enforced with the outcome, where `merge` would do it now.
+      aux.merge(dataclasses.replace(more, ranges={}))
+      aux.ranges |= more.ranges
       history.append((kept, records))
     return stack, aux, history
 
@@ -340,13 +360,13 @@ class ReversibleSerialTrainer(BaseTrainer):
     self, pool: concurrent.futures.Executor, trace: Trace, with_slots: bool
   ) -> Iterator[tuple[int, Named, Named, Tree, float]]:
     """From the last stage: its index, gradients, weights, slots and norm."""
-    stack, history, key = trace
+    stack, history, shared = trace
     grads = jnp.ones_like(stack[0]), *map(reversal.zero_gradient, stack[1:])
     flow: Tree = stack, grads, {}
     order = range(len(self._stages))[::-1]
     for index, weights, slots in self._visits(pool, order, with_slots):
       flow, own, norm = self._stages[index].backward(
-        flow, weights, history[index], key
+        flow, weights, history[index], shared
       )
       yield index, own, weights, slots, float(norm)
       del own  # Before the next stage makes its own.

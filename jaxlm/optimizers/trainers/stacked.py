@@ -11,7 +11,7 @@ from jax import Array
 from jaxlm.optimizers.optimizer import Optax, Optimizer, Params
 from jaxlm.optimizers.trainers.base_trainer import flatten, unflatten, weight_of
 from jaxlm.shapes import Tree
-from jaxlm.transforms.scanned import stack_arrays
+from jaxlm.transforms.scan_layer import stack_arrays
 
 Named = dict[str, Array]
 # The names of the weights in each stack, under the first of them.

@@ -12,29 +12,30 @@ from jax import Array
 from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.core import binding, passes, placement, tree
-from jaxlm.core.errors import AuxOutputs
+from jaxlm.core.auxiliary import Result
 from jaxlm.kernels import hardware, precision
 from jaxlm.layers.losses import means
 from jaxlm.optimizers.optimizer import Params
-from jaxlm.optimizers.trainers import stacked
+from jaxlm.optimizers.trainers import gradients, stacked
 from jaxlm.optimizers.trainers.base_trainer import (
   BaseTrainer,
   Outcome,
   loss_of,
-  unpack,
 )
+from jaxlm.optimizers.trainers.execution import Execution, Pattern, unpack
+from jaxlm.optimizers.trainers.gradients import Named
 from jaxlm.shapes import Tree
 from jaxlm.transforms import repeating
-from jaxlm.transforms.scanned import Scanned
+from jaxlm.transforms.scan_layer import Scanned
 
 
 def _require_same_in_parts(model_with_loss: tl.Layer) -> None:
   if not means.is_mean(model_with_loss):
     raise ValueError(f'With n_microbatches, {means.REQUIREMENT}')
-  if any(x.mode == 'train' for x in tree.find(model_with_loss, tl.BatchNorm)):
+  if mixing := [x for _, x in tree.walk(model_with_loss) if x.mixes_rows]:
     raise ValueError(
-      "With n_microbatches, BatchNorm would take each part's statistics for "
-      "the batch's. Use LayerNorm, or one microbatch."
+      f"With n_microbatches, {mixing[0].name} would take each part's "
+      "statistics for the batch's. Use LayerNorm, or one microbatch."
     )
 
 
@@ -64,6 +65,9 @@ class Trainer(BaseTrainer):
       platform's choice for causal attention.
     deterministic: Whether a GPU repeats a step bit for bit, at some cost in
       speed.
+    trainable: A glob such as '*.lora_*', or a list of them, over the names of
+      `tl.named` and the paths of layers. Other weights are frozen: they get no
+      gradient, no optimizer state and no copy. By default all weights train.
   """
 
   def __init__(
@@ -79,30 +83,46 @@ class Trainer(BaseTrainer):
     remat: repeating.Policy = None,
     attention_kernel: str | None = None,
     deterministic: bool = False,
+    trainable: Pattern = None,
   ) -> None:
-    options = n_devices, adasum, mesh, compute_dtype, attention_kernel
-    super().__init__(model_with_loss, optimizer, *options)
+    super().__init__(model_with_loss, optimizer, Execution.of(locals()))
     if n_microbatches < 1:
       raise ValueError(f'n_microbatches must be positive: {n_microbatches}.')
     if n_microbatches > 1:
       _require_same_in_parts(model_with_loss)
     self._n_microbatches = n_microbatches
     self._is_rewritten = scan or remat
-    self.stepped = model = repeating.rewrite(model_with_loss, scan, remat)
+    trained = set(self.trainable)
+    masks = {
+      own: tuple(name in trained for name in tree.own_names(layer, path))
+      for own, (path, layer) in tree.unique(model_with_loss).items()
+    }
+    # A stack of weights trains or is frozen as a whole.
+    self.stepped = model = repeating.rewrite(
+      model_with_loss,
+      scan,
+      remat,
+      lambda x: tuple(map(masks.get, tree.unique(x))),
+    )
     self._holders = list(tree.unique(model))
     self._loops = tree.find(model, Scanned)
 
     # A stack of weights goes by the name of its first.
     rows, self._names = self._stacked_names()
+    self._frozen = frozenset(self._names) - trained
     self._layout = jax.tree.structure(model.weights)
-    weights, places = (
-      dict(zip(self._names, named.values(), strict=True))
+    (weights, frozen), (places, self._frozen_places) = (
+      self._partition(list(named.values()))
       for named in (
         tree.signatures(model),
         placement.shardings(model, self.mesh),
       )
     )
-    plain = tree.signatures(model_with_loss)
+    self._frozen_shapes = binding.at_places(frozen, self._frozen_places)
+    rows = {name: row for name, row in rows.items() if name in trained}
+    plain = {
+      k: x for k, x in tree.signatures(model_with_loss).items() if k in trained
+    }
     plain_places = placement.shardings(model_with_loss, self.mesh)
     slots = jax.eval_shape(self.optimizer.new_slots, plain)
     self._slot_shapes = binding.at_places(
@@ -114,14 +134,13 @@ class Trainer(BaseTrainer):
       plain, plain_places = weights, places
 
     everywhere = sharding.replicated(self.mesh)
-    self._weight_places = places
     self._places = (
-      self._nested(places),
+      places,
       jax.tree.map(lambda _: everywhere, model.state),
       self._slot_places(slots, plain, plain_places),
     )
     self._shapes = binding.at_places(
-      (self._nested(weights), model.state, slots), self._places
+      (weights, model.state, slots), self._places
     )
     # They are made when they are first needed, since a restore may come first.
     self._slots: Tree = None
@@ -162,32 +181,38 @@ class Trainer(BaseTrainer):
 
   def peek_slots(self) -> Tree:
     return self._rule.spread(
-      self._values()[2] if self._slots is None else self._slots
+      self._values()[0][2] if self._slots is None else self._slots
     )
 
   def give_slots(self, slots: Tree) -> None:
     self._slots = sharding.put(self._rule.collect(slots), self._places[2])
     self._slots_exposed = False
 
-  def _values(self) -> Tree:
-    """The weights, state and slots, in their places and ours to donate."""
+  def _values(self) -> tuple[tuple[Named, Tree, Tree], Named]:
+    """(weights, state, slots), which a step may donate; the frozen weights."""
     for loop in self._loops:
       loop.take_over()
     model = self.stepped
-    if any(holder.exposed for holder in self._holders):
-      values = sharding.put((model.weights, model.state), self._places[:2])
-      model.weights, model.state = hardware.copy(values)
+    is_exposed = any(
+      own.exposed or own.not_copied - self._frozen for own in self._holders
+    )
+    (weights, frozen), state = self._partition(model.weights), model.state
+    if is_exposed:
+      values = sharding.put((weights, state), self._places[:2])
+      weights, state = hardware.copy(values)
+      frozen = sharding.put(frozen, self._frozen_places)
+      model.weights, model.state = self._nested(weights | frozen), state
     if self._slots is None:
       new = jax.jit(self._rule.new_slots, out_shardings=self._places[2])
-      self._slots = new(self._named(model.weights))
-    return model.weights, model.state, self._slots
+      self._slots = new(weights)
+    return (weights, state, self._slots), frozen
 
   @functools.cached_property
   def _true(self) -> Array:
     return sharding.put(np.True_, sharding.replicated(self.mesh))
 
   def arguments(self, batch: Tree) -> Tree:
-    """Shapes and shardings: (weights, state, slots), the batch, the rest."""
+    """Shapes and shardings: (weights, state, slots), batch, frozen, others."""
     self._require_divisible(batch)
     batch, mesh = shapes.abstract(batch), self.mesh
     places = jax.tree.map(
@@ -197,6 +222,7 @@ class Trainer(BaseTrainer):
     return (
       self._shapes,
       binding.at_places(batch, places),
+      self._frozen_shapes,
       *shapes.abstract(rest),
     )
 
@@ -213,90 +239,60 @@ class Trainer(BaseTrainer):
     after: Outcome | None = None,
   ) -> Outcome:
     params, batch = self._params(controls), self._split(batch)
-    model, (*values, _) = self.stepped, self._values()
+    model, ((*values, _), frozen) = self.stepped, self._values()
     if self._slots_exposed:
       self._slots = hardware.copy(sharding.put(self._slots, self._places[2]))
-    (model.weights, model.state, self._slots), outcome = self._step(
+    (weights, model.state, self._slots), outcome = self._step(
       (*values, self._slots),
       batch,
+      frozen,
       rng,
       np.int32(step),
       params,
       self._true if after is None else after.is_sound,
     )
-    self._slots_exposed = False
-    for holder in self._holders:
-      holder.exposed = False
+    model.weights, self._slots_exposed = self._nested(weights | frozen), False
+    for own in self._holders:
+      own.exposed, own.not_copied = False, self._frozen
     return outcome
 
-  def _named(self, nested: Tree) -> dict[str, Any]:
-    return dict(zip(self._names, jax.tree.leaves(nested), strict=True))
+  def _partition(self, nested: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The weights that train and the frozen ones, by name."""
+    named = dict(zip(self._names, jax.tree.leaves(nested), strict=True))
+    frozen = {name: named.pop(name) for name in sorted(self._frozen)}
+    return named, frozen
 
   def _nested(self, named: dict[str, Any]) -> Tree:
     return jax.tree.unflatten(self._layout, [named[n] for n in self._names])
 
   def _pure_step(
     self,
-    old: Tree,
+    old: tuple[Named, Tree, Tree],
     batch: Tree,
+    frozen: Named,
     rng: Array,
     step: Array,
     params: Params,
     is_sound: Array,
   ) -> tuple[Tree, Outcome]:
     weights, state, slots = old
-    weights, key = self._named(weights), jax.random.fold_in(rng, step)
-    gradient = self._gradient if self._n_microbatches == 1 else self._accumulate
-    (loss, (state, aux)), grads = gradient(weights, state, batch, key)
+
+    def forward(weights: Named, state: Tree, batch: Tree, rng: Array) -> Result:
+      stack, context = unpack(batch, self._context)
+      nested = self._nested(weights | frozen)
+      outputs, state, aux = self.stepped.apply(
+        stack, nested, state, rng, context
+      )
+      return Result(loss_of(outputs), state, aux)
+
+    key, n = jax.random.fold_in(rng, step), self._n_microbatches
+    with precision.of_products(self._context.dtype):  # For custom gradients.
+      (loss, state, aux), grads = gradients.of_loss(
+        forward, weights, state, batch, key, self._places[0], n
+      )
     weights, slots, stats = self._rule.tree_update(
       step, grads, weights, slots, params, False
     )
-    is_sound &= jnp.isfinite(loss + stats['gradients_l2']) & aux.hold()
-    new = self._nested(weights), state, slots
-    return optax.tree.where(is_sound, new, old), Outcome(
-      loss, stats, aux, is_sound
-    )
-
-  def _gradient(
-    self, weights: Tree, state: Tree, batch: Tree, rng: Array
-  ) -> Tree:
-    stack, context = unpack(batch, self._context)
-
-    @functools.partial(jax.value_and_grad, has_aux=True)
-    def gradient(weights: Tree) -> Tree:
-      outputs, *rest = self.stepped.apply(
-        stack, self._nested(weights), state, rng, context
-      )
-      return loss_of(outputs), tuple(rest)
-
-    with precision.of_products(context.dtype):  # For custom gradients.
-      results, grads = gradient(weights)
-    return results, jax.lax.with_sharding_constraint(grads, self._weight_places)
-
-  def _accumulate(
-    self, weights: Tree, state: Tree, batch: Tree, rng: Array
-  ) -> Tree:
-    """`_gradient` in parts, each weighted by the denominator of its loss."""
-    n = self._n_microbatches
-
-    def add(carry: Tree, part: Tree) -> Tree:
-      state, sums = carry
-      (loss, (state, aux)), grads = self._gradient(weights, state, *part)
-      return (
-        state,
-        optax.tree.add_scale(sums, aux.totals[0], (loss, grads)),
-      ), aux
-
-    # Taking every nth row leaves each device a share of every part.
-    parts = jax.tree.map(
-      lambda x: x.reshape(-1, n, *x.shape[1:]).swapaxes(0, 1), batch
-    )
-    zeros = optax.tree.zeros_like((0.0, weights), jnp.float32)
-    (state, sums), stacked = jax.lax.scan(
-      add, (state, zeros), (parts, jax.random.split(rng, n))
-    )
-    aux = AuxOutputs()
-    aux.absorb(stacked)
-    [total] = aux.totals
-    loss, grads = optax.tree.scale(1 / jnp.where(total, total, 1), sums)
-    return (loss, (state, aux)), grads
+    is_sound &= jnp.isfinite(loss + stats['gradients_l2']) & aux.in_range()
+    new = optax.tree.where(is_sound, (weights, state, slots), old)
+    return new, Outcome.of(loss, stats, aux, is_sound)

@@ -9,7 +9,8 @@ import jax
 
 from jaxlm import costs, shapes
 from jaxlm import layers as tl
-from jaxlm.optimizers.trainers.base_trainer import Outcome, unpack
+from jaxlm.optimizers.trainers.base_trainer import Outcome
+from jaxlm.optimizers.trainers.execution import unpack
 from jaxlm.shapes import Tree
 
 
@@ -23,6 +24,7 @@ class Meter:
     self._peak = peak_flops
     self._flops: dict[Any, int] = {}
     self._sums: dict[int, dict[str, float]] = {}
+    self._reported: dict[int, dict[str, float]] = {}
     self.restart_clock()
 
   def restart_clock(self) -> None:
@@ -35,7 +37,7 @@ class Meter:
       return 0
     key = model, *jax.tree.leaves(shapes.abstract(batch))
     if key not in self._flops:
-      stack, _ = unpack(batch, tl.Context())
+      stack, _ = unpack(shapes.abstract(batch), tl.Context())
       self._flops[key] = costs.training_flops(model, stack)
     return self._flops[key]
 
@@ -45,17 +47,21 @@ class Meter:
     readings: dict[str, Any] = {
       **outcome.stats,
       'loss': outcome.loss,
-      'tokens': sum(outcome.aux.totals[:1]),
+      'added loss': outcome.added_loss,
+      'tokens': sum(outcome.aux.denominators[:1]),
       'seconds': time.perf_counter() - self._clock,
       'steps': 1,
       'flops': flops,
     }
     for name, value in readings.items():
       sums[name] += float(value)
+    reported = self._reported.setdefault(task, collections.defaultdict(float))
+    for name, value in outcome.reported.items():
+      reported[name] += float(value)
     self.restart_clock()
 
-  def drain(self) -> Iterator[tuple[int, dict[str, float]]]:
-    """Yields each task's index and statistics, and forgets them."""
+  def drain(self) -> Iterator[tuple[int, dict[str, float], dict[str, float]]]:
+    """Yields and forgets each task's index, statistics and layers' reports."""
     for task in sorted(self._sums):
       sums = self._sums.pop(task)
       steps, seconds, tokens = map(sums.pop, ('steps', 'seconds', 'tokens'))
@@ -66,4 +72,5 @@ class Meter:
         stats['tokens per second'] = tokens / seconds
       if self._peak:
         stats['MFU'] = flops / seconds / self._peak
-      yield task, stats
+      reported = self._reported.pop(task).items()
+      yield task, stats, {name: total / steps for name, total in reported}

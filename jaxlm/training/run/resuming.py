@@ -12,7 +12,7 @@ from jaxlm import layers as tl
 from jaxlm import shapes
 from jaxlm.checkpoints import saved
 from jaxlm.checkpoints.runs import Run
-from jaxlm.core import binding, passes, settings, tree
+from jaxlm.core import binding, passes, tree
 from jaxlm.optimizers.trainers.base_trainer import (
   BaseTrainer,
   flatten,
@@ -88,7 +88,7 @@ def restore(
       )
     binding.require_names(values.weights, weights, 'its checkpoint')
     binding.checked(dict(values.weights), weights, 'its checkpoint')
-    settings.require_same(model, values.settings, 'its checkpoint')
+    binding.require_same_settings(model, values.settings, 'its checkpoint')
     binding.require_names(stored, wanted, "its optimizer's state")
     binding.checked(stored, wanted, "its optimizer's state")
   except ValueError as error:
@@ -97,7 +97,7 @@ def restore(
       'output folder.'
     ) from None
 
-  binding.fill(model, values, 'its checkpoint', mesh=mesh)
+  binding.bind(model, values, 'its checkpoint', mesh=mesh)
   if has_arrays:
     stored = binding.placed(run.restore(name, 'trainers', wanted), wanted)
   own = unflatten(own, stored)

@@ -4,18 +4,12 @@ The backward pass of a reversible stack rebuilds a layer's inputs, up to
 rounding. That is enough to change an argmax, and with it the gradient.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.core import passes
-
-
-class Choice(NamedTuple):
-  winner: Array
-  margin: Array  # The winner's lead, as a share of the largest magnitude.
+from jaxlm.core.auxiliary import Choice
 
 
 def choose(scores: Array, mirrored: bool = False, time_axis: int = 1) -> Array:
@@ -25,15 +19,14 @@ def choose(scores: Array, mirrored: bool = False, time_axis: int = 1) -> Array:
   `mirrored`, the options go on with their negatives.
   """
   call = passes.running()
-  made = {} if call.run.choices is None else call.run.choices
   key = call.path, call.run.uses[call.path]
   call.run.uses[call.path] += 1
-  if key not in made:
+  if (choice := call.run.known_choices.get(key)) is None:
     choice = _best(jax.lax.stop_gradient(scores).astype(jnp.float32), mirrored)
     if time_axis != 1:
       choice = Choice(*(x.swapaxes(1, time_axis) for x in choice))
-    made[key] = choice
-  winner = made[key].winner
+  call.run.aux.choices[key] = choice
+  winner = choice.winner
   return winner if time_axis == 1 else winner.swapaxes(1, time_axis)
 
 
