@@ -16,7 +16,7 @@ import jax
 from jax.extend import core
 
 from jaxlm.shapes import Tree
-from jaxlm.sharding.meshes import BATCH_AXES
+from jaxlm.sharding.meshes import TOKEN_AXES, n_split_axes
 
 # Operations by how a compiler treats their results. All others are stored.
 _VIEWS = {
@@ -86,8 +86,8 @@ def _axes(spec: Any) -> frozenset[str]:
 
 def _constrained(place: Any) -> frozenset[str] | None:
   """None where a mesh of three axes gathers a weight, which `_peak` counts."""
-  axes, has_three = _axes(place.spec), min(place.mesh.shape.values()) > 1
-  return None if has_three and axes.isdisjoint(BATCH_AXES) else axes
+  axes, has_three = _axes(place.spec), n_split_axes(place.mesh) >= 3
+  return None if has_three and axes.isdisjoint(TOKEN_AXES) else axes
 
 
 def _origin(array: _Array) -> tuple[_Array, Any]:
@@ -255,8 +255,8 @@ def _peak(order: list[_Array], mesh: Any) -> int:
       spans[array] = [step, step, n_bytes(array)]
     # A product needs whole weights, and makes whole gradients.
     for x in (array, *array.inputs) if array.operation == 'dot_general' else ():
-      if x.is_weight and n_bytes(x, BATCH_AXES) > n_bytes(x):
-        spans.setdefault((x,), [step, step, n_bytes(x, BATCH_AXES)])[1] = step
+      if x.is_weight and n_bytes(x, TOKEN_AXES) > n_bytes(x):
+        spans.setdefault((x,), [step, step, n_bytes(x, TOKEN_AXES)])[1] = step
   changes = [0] * (len(order) + 1)
   for first, last, size in spans.values():
     changes[first] += size

@@ -1,6 +1,7 @@
 """Meshes, the rules that map logical axes onto them, and arrays that follow."""
 
 from jaxlm.sharding.meshes import (
+  AnyMesh,
   MeshLike,
   abstract_mesh,
   describe,

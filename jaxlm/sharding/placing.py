@@ -5,19 +5,24 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxlm.shapes import Tree
-from jaxlm.sharding.meshes import MESH_AXES
+from jaxlm.sharding.meshes import AnyMesh, are_standard_axes
 from jaxlm.sharding.rules import replicated, weight_sharding
 
 
 def put(tree: Tree, places: Tree) -> Tree:
-  """`jax.device_put`, in which a host gives only its own devices' parts."""
+  """`jax.device_put` that, on several hosts, copies only each host's shards.
+
+  Args:
+    tree: Arrays. Every host must hold the same values of a NumPy one.
+    places: Shardings, as a prefix of `tree`. None leaves an array where it is.
+  """
   if jax.process_count() == 1:
     return jax.device_put(tree, places)
 
-  def place(where: Any, x: Any) -> jax.Array:
+  def place(where: Sharding | None, x: Any) -> jax.Array:
     if not getattr(x, 'is_fully_addressable', True):
       return jax.device_put(x, where or x.sharding)
     if where is None:
@@ -33,7 +38,8 @@ def put(tree: Tree, places: Tree) -> Tree:
   )
 
 
-def batch_sharding(mesh: Any, shape: Sequence[int]) -> NamedSharding:
+def batch_sharding(mesh: AnyMesh, shape: Sequence[int]) -> NamedSharding:
+  """The sharding of a [batch, ...] array, split by rows if they divide."""
   return weight_sharding(mesh, shape, ('batch',))
 
 
@@ -47,14 +53,14 @@ def shard_batch(batch: Tree, mesh: Mesh | None) -> Tree:
 
 
 def own_rows(mesh: Mesh, n_rows: int) -> list[int]:
-  """The rows of a batch that this host's devices get."""
+  """The indices of the rows of a batch that this host's devices get."""
   place = batch_sharding(mesh, [n_rows])
   parts = place.addressable_devices_indices_map((n_rows,)).values()
   return sorted({i for part in parts for i in range(n_rows)[part[0]]})  # type: ignore[index]
 
 
 def onto(tree: Tree, mesh: Mesh) -> Tree:
-  """Replicates arrays that are held elsewhere, as on the host."""
+  """Replicates on `mesh` each JAX array of `tree` that is on other devices."""
   devices = set(mesh.devices.flat)
 
   def place(x: jax.Array) -> jax.Array:
@@ -70,6 +76,6 @@ def mesh_of(tree: Tree) -> Mesh | None:
     if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
       continue
     mesh = getattr(leaf.sharding, 'mesh', None)
-    if isinstance(mesh, Mesh) and mesh.axis_names == MESH_AXES:
+    if isinstance(mesh, Mesh) and are_standard_axes(mesh.axis_names):
       return mesh
   return None

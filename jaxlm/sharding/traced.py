@@ -6,7 +6,6 @@ the mesh along, and a caller's own `jit` of sharded arguments gets that layout.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxlm.shapes import Tree, abstract
-from jaxlm.sharding.meshes import MESH_AXES
+from jaxlm.sharding.meshes import AnyMesh, are_standard_axes, n_split_axes
 from jaxlm.sharding.placing import mesh_of
 from jaxlm.sharding.rules import Axes, weight_sharding
 
@@ -24,7 +23,7 @@ def traced_mesh(tree: Tree) -> AbstractMesh | None:
   for x in jax.tree.leaves(tree):
     if isinstance(x, jax.core.Tracer):
       mesh = jax.typeof(x).sharding.mesh
-      if mesh.auto_axes == MESH_AXES and mesh.size > 1:
+      if are_standard_axes(mesh.auto_axes) and mesh.size > 1:
         return mesh if _is_compiling() else None
   return None
 
@@ -35,7 +34,10 @@ def _is_compiling() -> bool:
 
 
 def as_constants(tree: Tree) -> Tree:
-  """Takes off their mesh the arrays that a one-device program closes over."""
+  """Copies sharded arrays to NumPy, if a one-device `jit` closes over them.
+
+  In any other case `tree` is returned as it is.
+  """
   mesh = mesh_of(tree)
   if mesh is None or mesh.size == 1 or traced_mesh(tree) or not _is_compiling():
     return tree
@@ -43,46 +45,62 @@ def as_constants(tree: Tree) -> Tree:
 
 
 def constrain(x: Array, last: str | None = None) -> Array:
-  """Lays out [batch, ..., features], whose last axis means `last`.
+  """Sets the sharding of an activation, within a program compiled for a mesh.
 
   Left alone, the compiler may follow the weights, and give up the batch's split
   in place of gathering them.
+
+  Args:
+    x: [batch, length, ..., features] or [batch, features]. Its rows are split
+      over `data` and `fsdp`, and its length over `sequence`, where they divide.
+    last: The logical axis of the features, such as 'embed' or 'mlp'.
   """
   if x.ndim < 2 or (mesh := traced_mesh(x)) is None:
     return x
-  axes = 'batch', *[None] * (x.ndim - 2), last
+  leading = 'batch', 'sequence', *[None] * x.ndim
+  axes = *leading[: x.ndim - 1], last
   return jax.lax.with_sharding_constraint(
     x, weight_sharding(mesh, x.shape, axes)
   )
 
 
 def gathered(weight: Array, axes: Axes) -> Array:
-  """A weight that is no longer split over the axes that split the batch."""
+  """All-gathers a weight over the mesh axes that split tokens, as FSDP does.
+
+  It stays split over the others, such as `model` and `expert`. `axes` are its
+  logical axes.
+  """
   if (mesh := traced_mesh(weight)) is None:
     return weight
-  beside = weight_sharding(mesh, (mesh.size, *weight.shape), ('batch', *axes))
-  spec = PartitionSpec(*beside.spec[1:])
+  # Two leading axes claim those of the mesh, and leave the weight the rest.
+  shape = mesh.size, mesh.size, *weight.shape
+  beside = weight_sharding(mesh, shape, ('batch', 'sequence', *axes))
+  spec = PartitionSpec(*beside.spec[2:])
   return jax.lax.with_sharding_constraint(weight, NamedSharding(mesh, spec))
 
 
 def has_three_axes(weights: Tree) -> bool:
-  """Whether traced weights lie on a mesh that splits by data, fsdp and model.
+  """Whether traced weights lie on a mesh with three or more axes above 1.
 
   There they must be `gathered` before any product. The partitioner of JAX 0.10
   and 0.11 returns the rows of x @ w in the wrong order if x and the result are
-  split as ((data, fsdp), model) and w as (model, fsdp).
+  split as ((data, fsdp), model) and w as (model, fsdp). Another axis may
+  take the part of `data`, so any three count.
   """
   mesh = traced_mesh(weights)
-  return mesh is not None and min(mesh.shape.values()) > 1
+  return mesh is not None and n_split_axes(mesh) >= 3
 
 
-def head_sharding(mesh: Any, shape: Sequence[int]) -> NamedSharding:
-  """For [batch, heads, ...]."""
+def head_sharding(mesh: AnyMesh, shape: Sequence[int]) -> NamedSharding:
+  """The sharding of a [batch, heads, ...] array, such as a KV cache."""
   return weight_sharding(mesh, shape, ('batch', 'heads'))
 
 
-def _split_by_heads(mesh: Any, x: Array, *rest: Tree) -> tuple[Tree, Tree]:
-  """The arrays, with grouped heads repeated until they divide; their specs."""
+def _split_by_heads(mesh: AnyMesh, x: Array, *rest: Tree) -> tuple[Tree, Tree]:
+  """Returns the arrays for `shard_map`, and their PartitionSpecs.
+
+  Grouped key and value heads are repeated until the mesh divides them.
+  """
   place = head_sharding(mesh, x.shape)
   n_parts = x.shape[1] // place.shard_shape(x.shape)[1]
 
@@ -103,7 +121,8 @@ def by_heads(f: Callable[..., Tree], x: Array, *rest: Tree) -> Tree:
   """`f(x, *rest)` on each device's own rows and heads, with no communication.
 
   Every array is [batch, heads, ...]. The results have the rows and heads of
-  `x`; the others may have one row, and one head or one for each group.
+  `x`; the others may have one row, and one head or one for each group. `f`
+  sees whole rows: a length that `sequence` splits is gathered first.
   """
   if (mesh := traced_mesh((x, rest))) is None:
     return f(x, *rest)
@@ -114,12 +133,12 @@ def by_heads(f: Callable[..., Tree], x: Array, *rest: Tree) -> Tree:
 
 
 def head_shapes(*arrays: Tree) -> Tree:
-  """What `by_heads` would give one device."""
+  """The shapes of the shards of `arrays` that `by_heads` gives one device."""
   found = []
 
-  def note(*parts: Tree) -> Array:
+  def record(*parts: Tree) -> Array:
     found.append(abstract(parts))
     return parts[0]
 
-  jax.eval_shape(lambda: by_heads(note, *arrays))
+  jax.eval_shape(lambda: by_heads(record, *arrays))
   return found[0]
