@@ -10,18 +10,24 @@ from jax import Array
 from jaxlm.config import configurable
 from jaxlm.optimizers.optimizer import Chain, Params, per_tensor
 
+Moments = tuple[Array, ...]  # Of the rows and the columns, or of each entry.
+
 
 def _scale_by_second_moments(
   factored: bool, decay: Array, eps: Array
 ) -> optax.GradientTransformation:
-  """Optax factors an array's two longest axes; Trax factors its last two."""
+  """Divides gradients by the root of their estimated second moments.
 
-  def moments(squares: Array) -> tuple[Array, ...]:
+  If `factored`, the slots of a [..., m, n] weight are [..., m, 1] and
+  [..., 1, n], as in Trax. Optax would factor the two longest axes instead.
+  """
+
+  def moments(squares: Array) -> Moments:
     if factored and squares.ndim > 1:
       return squares.mean(-1, keepdims=True), squares.mean(-2, keepdims=True)
     return (squares,)
 
-  def update(grad: Array, old: tuple[Array, ...]) -> tuple[Array, Any]:
+  def update(grad: Array, old: Moments) -> tuple[Array, Moments]:
     new = optax.tree.update_moment(moments(grad * grad), old, decay, 1)
     for moment in new:
       grad *= jax.lax.rsqrt(moment + eps)
@@ -34,10 +40,27 @@ def _scale_by_second_moments(
 
 @configurable
 class Adafactor(Chain):
-  """Keeps the second moments of a matrix as a row and a column.
+  """Adafactor, which keeps a matrix's second moments as a row and a column.
 
-  If `weight_decay_n_steps` is positive, the decay falls to 0 over that many.
+  Args:
+    learning_rate: Used where no schedule gives another.
+    factored: Whether to do so, over the last two axes, or keep every entry.
+    multiply_by_parameter_scale: Scales a step by its weight's root mean square.
+    do_clipping: Whether `clipping_threshold` applies.
+    do_momentum: Whether steps are averaged, which takes a full-size slot.
+    momentum_in_bfloat16: Whether that slot is bfloat16.
+    beta1: The decay rate of that average.
+    decay_rate: At step t, second moments decay by 1 - (t + 1) ** -decay_rate.
+    clipping_threshold: The largest root mean square of a normalised gradient.
+    weight_decay_rate: The share by which weights shrink at each step, whatever
+      the learning rate.
+    weight_decay_n_steps: If positive, that share falls to 0 over so many steps.
+    epsilon1: Added to the second moments.
+    epsilon2: The least value that a weight's root mean square counts as.
+    clip_grad_norm: If given, larger gradients are scaled to this global norm.
   """
+
+  is_per_array = True
 
   def __init__(
     self,
@@ -83,7 +106,7 @@ class Adafactor(Chain):
       links.append(optax.ema(p['beta1'], False, self._momentum_dtype))
     return optax.chain(*links)
 
-  def decay_rate(self, step: Array, opt_params: Params) -> Any:
+  def decay_rate(self, step: Array, opt_params: Params) -> Array | float:
     left = (
       jnp.maximum(1 - step / self._decay_steps, 0) if self._decay_steps else 1
     )

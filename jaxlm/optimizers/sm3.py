@@ -15,12 +15,15 @@ Sketch = list[Array]  # For each axis, the largest accumulator at each index.
 
 
 class MomentumType(enum.IntEnum):
+  """SM3's kind of momentum: EMA (a moving average), HEAVY_BALL or NESTEROV."""
+
   EMA = 1
   HEAVY_BALL = 2
   NESTEROV = 3
 
 
 def _sketch(x: Array) -> Sketch:
+  """For an [m, n] array, its maxima as [m, 1] and [1, n]; alike at any rank."""
   if not (axes := range(x.ndim)):
     return [x]
   return [x.max([a for a in axes if a != i], keepdims=True) for i in axes]
@@ -29,6 +32,7 @@ def _sketch(x: Array) -> Sketch:
 def _precondition(
   grad: Array, sketch: Sketch, decay: float
 ) -> tuple[Array, Sketch]:
+  """Returns Adagrad's step under the sketched accumulators, and the sketch."""
   bound = functools.reduce(jnp.minimum, sketch)
   total = decay * bound + (1 - decay or 1) * grad * grad
   step = jnp.where(total > 0, grad / (jnp.sqrt(total) + 1e-16), 0)
@@ -37,11 +41,20 @@ def _precondition(
 
 @configurable
 class SM3(Chain):
-  """Adagrad with a vector of accumulators for each axis of an array.
+  """SM3: Adagrad with only a vector of accumulators for each axis of a weight.
 
-  With `second_moment_averaging` below 1, the accumulators are moving averages,
-  and a step has their direction but the length that plain sums give.
+  Args:
+    learning_rate: Used where no schedule gives another.
+    momentum: Its decay rate; 0 for no momentum, and no slot for it.
+    second_moment_averaging: Below 1, the accumulators are moving averages with
+      this decay rate, and a step has their direction but the length that plain
+      sums give.
+    weight_decay: This times the weight is added to a step, before momentum.
+    momentum_type: A MomentumType.
+    clip_grad_norm: If given, larger gradients are scaled to this global norm.
   """
+
+  is_per_array = True
 
   def __init__(
     self,
@@ -62,7 +75,9 @@ class SM3(Chain):
     self._momentum_type = MomentumType(momentum_type) if momentum else None
 
   def chain(self, step: Array, **p: Any) -> optax.GradientTransformation:
-    def update(grad: Array, sketches: Any) -> tuple[Array, Any]:
+    def update(
+      grad: Array, sketches: tuple[Sketch, ...]
+    ) -> tuple[Array, tuple[Sketch, ...]]:
       pairs = zip(sketches, self._decays, strict=True)
       steps, new = zip(
         *(_precondition(grad, *pair) for pair in pairs), strict=True

@@ -6,14 +6,24 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.tree_util import KeyPath
 from optax import GradientTransformation
 
 from jaxlm.config import configurable
-from jaxlm.optimizers.optimizer import Chain
+from jaxlm.optimizers.optimizer import Chain, ChainWithAxes
 
 
 @configurable
 class SGD(Chain):
+  """Plain stochastic gradient descent, which has no slots.
+
+  Args:
+    learning_rate: Used where no schedule gives another.
+    clip_grad_norm: If given, larger gradients are scaled to this global norm.
+  """
+
+  is_per_array = True
+
   def __init__(
     self, learning_rate: float = 0.01, clip_grad_norm: float | None = None
   ) -> None:
@@ -25,6 +35,19 @@ class SGD(Chain):
 
 @configurable
 class Momentum(Chain):
+  """Gradient descent with momentum. A weight's slot is its velocity.
+
+  Args:
+    learning_rate: Used where no schedule gives another.
+    mass: The share of the velocity that is kept at each step.
+    weight_decay_rate: The share by which weights shrink at each step, whatever
+      the learning rate.
+    nesterov: Whether to use Nesterov's form, which looks one step ahead.
+    clip_grad_norm: If given, larger gradients are scaled to this global norm.
+  """
+
+  is_per_array = True
+
   def __init__(
     self,
     learning_rate: float = 0.01,
@@ -47,6 +70,17 @@ class Momentum(Chain):
 
 @configurable
 class RMSProp(Chain):
+  """Divides each gradient by the root of a moving average of its square.
+
+  Args:
+    learning_rate: Used where no schedule gives another.
+    gamma: The decay rate of the average, which starts at 1.
+    eps: Added to the root.
+    clip_grad_norm: If given, larger gradients are scaled to this global norm.
+  """
+
+  is_per_array = True
+
   def __init__(
     self,
     learning_rate: float = 0.001,
@@ -68,6 +102,17 @@ class RMSProp(Chain):
 
 @configurable
 class Adagrad(Chain):
+  """Divides each gradient by the root of the sum of its squares so far.
+
+  Args:
+    learning_rate: Used where no schedule gives another.
+    initial_accumulator: The value at which the sum starts.
+    eps: Added to the sum, under the root.
+    clip_grad_norm: If given, larger gradients are scaled to this global norm.
+  """
+
+  is_per_array = True
+
   def __init__(
     self,
     learning_rate: float = 0.01,
@@ -84,7 +129,21 @@ class Adagrad(Chain):
 
 @configurable
 class Adam(Chain):
-  """Trax's Adam, whose bias correction follows the `step` that it is given."""
+  """Adam (Kingma and Ba, 2014), with Trax's defaults and weight decay.
+
+  Its bias correction follows the `step` that it is given, and no own count.
+
+  Args:
+    learning_rate: Used where no schedule gives another.
+    weight_decay_rate: The share by which weights shrink at each step, whatever
+      the learning rate.
+    b1: The decay rate of the gradient's moving average.
+    b2: The decay rate of the squared gradient's moving average.
+    eps: Added to the root of the second average.
+    clip_grad_norm: If given, larger gradients are scaled to this global norm.
+  """
+
+  is_per_array = True
 
   def __init__(
     self,
@@ -116,12 +175,22 @@ class Adam(Chain):
 
 
 @configurable
-class AdamW(Chain):
-  """Adam, with weights shrunk by learning_rate * weight_decay at each step.
+class AdamW(ChainWithAxes):
+  """Adam with decoupled weight decay (Loshchilov and Hutter, 2017).
 
-  Vectors, such as biases and norm scales, shrink only if `decay_vectors`.
-  `clip_tensor_norm` limits the norm of each array's gradient by itself.
+  Args:
+    learning_rate: Used where no schedule gives another.
+    weight_decay: Weights shrink by learning_rate times this at each step.
+    b1: The decay rate of the gradient's moving average.
+    b2: The decay rate of the squared gradient's moving average.
+    eps: Added to the root of the second average.
+    clip_grad_norm: If given, larger gradients are scaled to this global norm.
+    decay_vectors: Whether vectors, such as biases and norm scales, shrink too.
+      A weight with one axis besides 'expert' is a vector for each expert.
+    clip_tensor_norm: If given, limits the norm of each array's own gradient.
   """
+
+  is_per_array = True
 
   def __init__(
     self,
@@ -145,10 +214,13 @@ class AdamW(Chain):
     self._decay_vectors, self._limit = decay_vectors, clip_tensor_norm
 
   def chain(self, step: Array, **p: Any) -> GradientTransformation:
-    def decays(weights: Any) -> Any:
-      return jax.tree.map(lambda w: self._decay_vectors or w.ndim > 1, weights)
+    def decays(path: KeyPath, weight: Array) -> bool:
+      rank = weight.ndim - self.axes_at(path).count('expert')
+      return self._decay_vectors or rank > 1
 
-    adamw = optax.adamw(**p, mask=decays)
+    adamw = optax.adamw(
+      **p, mask=lambda weights: jax.tree.map_with_path(decays, weights)
+    )
     if (limit := self._limit) is None:
       return adamw
     clip = optax.stateless_with_tree_map(

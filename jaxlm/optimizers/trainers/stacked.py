@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.optimizers.optimizer import Optax, Optimizer, Params
+from jaxlm.optimizers.optimizer import Optimizer, Params
 from jaxlm.optimizers.trainers.base_trainer import flatten, unflatten, weight_of
 from jaxlm.shapes import Tree
 from jaxlm.transforms.scan_layer import stack_arrays
@@ -138,11 +138,7 @@ def adapt(
   optimizer: Optimizer, rows: Rows, weights: Tree, plain_slots: Tree
 ) -> Unstacked | Mapped:
   """`weights` are stacked, and `plain_slots` are not; only shapes are read."""
-  kind = type(optimizer)
-  is_per_array = (
-    kind.__module__.startswith('jaxlm.') and kind is not Optax
-  ) or (kind.move, kind.tree_update) == (Optimizer.move, Optimizer.tree_update)
-  if rows and is_per_array:
+  if rows and optimizer.is_per_array:
     mapped = Mapped(optimizer, rows, weights, plain_slots)
     if mapped.has_every_slot():
       return mapped
