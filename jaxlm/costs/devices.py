@@ -8,9 +8,17 @@ GIB = 2**30
 
 
 class Device(NamedTuple):
-  abstract: AbstractDevice  # With the kind that JAX reports.
+  """One accelerator chip.
+
+  Attributes:
+    abstract: Stands for it in an AbstractMesh, with the kind that JAX reports.
+    memory: Its memory, in bytes.
+    flops: Its peak FLOPs a second, for dense bfloat16 matrix products.
+  """
+
+  abstract: AbstractDevice
   memory: int
-  flops: float  # A second, for dense bfloat16 products.
+  flops: float
 
 
 DEVICES = {
@@ -29,6 +37,6 @@ DEVICES = {
 
 
 def peak_flops(kind: str) -> float | None:
-  """None for a kind of device that is not listed."""
+  """The peak bfloat16 FLOPs a second of a `device_kind`, if it is listed."""
   peaks = {d.abstract.device_kind: d.flops for d in DEVICES.values()}
   return (peaks | {'TPU v5p': peaks['TPU v5']}).get(kind)

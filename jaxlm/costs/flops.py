@@ -20,7 +20,10 @@ CONVENTION = (
 
 
 def training_flops(model: tl.Layer, batch: Tree) -> int:
-  """Of one step, by CONVENTION. It reads only the shapes of its arguments."""
+  """The FLOPs of one training step on `batch`, counted as CONVENTION says.
+
+  It traces the model, and reads only the shapes of its weights and the batch.
+  """
 
   def forward(batch: Tree, *named: Tree) -> Tree:
     with passes.scratch():
@@ -36,6 +39,7 @@ def training_flops(model: tl.Layer, batch: Tree) -> int:
 
 
 def _multiplications(jaxpr: Any) -> int:
+  """The multiply-adds of the matrix products and convolutions in a jaxpr."""
   total = 0
   for eqn in jaxpr.eqns:
     name, params = eqn.primitive.name, eqn.params

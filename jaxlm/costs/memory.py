@@ -9,11 +9,12 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
+from jax.sharding import NamedSharding
 
 from jaxlm.shapes import Tree
 from jaxlm.sharding.meshes import TOKEN_AXES, n_split_axes
@@ -42,16 +43,27 @@ _IN_PLACE = {'dynamic_update_slice', 'scatter', 'scatter-add'}
 
 @dataclasses.dataclass(eq=False)
 class _Array:
+  """One value of the flattened program.
+
+  Attributes:
+    operation: The name of the primitive that makes it.
+    aval: Its shape and dtype.
+    inputs: The operands.
+    axes: The mesh axes that split it; None until that is known.
+    is_weight: Whether it is a weight, or is split like one, as its gradient is.
+    like: Other arrays that are split as it is.
+  """
+
   operation: str
   aval: Any
   inputs: Sequence['_Array'] = ()
-  axes: frozenset[str] | None = None  # Of the mesh, that split it.
+  axes: frozenset[str] | None = None
   is_weight: bool = False
-  like: Sequence['_Array'] = ()  # Others that are split as it is.
+  like: Sequence['_Array'] = ()
 
 
 def bytes_per_device(shapes: Tree) -> int:
-  """Of arrays or their shapes, which have shardings."""
+  """The bytes that one device holds of a tree of sharded arrays or shapes."""
   return sum(
     math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
     for x in jax.tree.leaves(shapes)
@@ -59,10 +71,13 @@ def bytes_per_device(shapes: Tree) -> int:
 
 
 def scratch_bytes(jaxpr: Any, inputs: Tree, n_weights: int) -> int:
-  """The most that a program holds besides its inputs.
+  """Estimates the peak bytes of a program on one device, beyond its inputs.
 
-  `inputs` are shapes with shardings. The first `n_weights` are weights or like
-  them, and the first outputs take their places.
+  Args:
+    jaxpr: The traced program, such as a training step.
+    inputs: A tree of its inputs, as ShapeDtypeStructs with shardings.
+    n_weights: How many of the first inputs are weights, state or slots. They
+      are donated, and the first outputs take their buffers.
   """
   shapes = jax.tree.leaves(inputs)
   order = [
@@ -81,16 +96,22 @@ def scratch_bytes(jaxpr: Any, inputs: Tree, n_weights: int) -> int:
 
 
 def _axes(spec: Any) -> frozenset[str]:
+  """The mesh axes that a PartitionSpec names."""
   return frozenset(jax.tree.leaves(tuple(spec)))
 
 
-def _constrained(place: Any) -> frozenset[str] | None:
-  """None where a mesh of three axes gathers a weight, which `_peak` counts."""
+def _constrained(place: NamedSharding) -> frozenset[str] | None:
+  """The mesh axes that split an array under a sharding constraint.
+
+  It is None for the all-gather of a weight on a mesh of three axes, since
+  `_peak` counts gathered weights itself.
+  """
   axes, has_three = _axes(place.spec), n_split_axes(place.mesh) >= 3
   return None if has_three and axes.isdisjoint(TOKEN_AXES) else axes
 
 
 def _origin(array: _Array) -> tuple[_Array, Any]:
+  """The array that this one is a reshape or cast of, and its own dtype."""
   dtype = array.aval.dtype
   while array.operation in ('reshape', 'convert_element_type'):
     [array] = array.inputs
@@ -101,14 +122,17 @@ def _same_shape(a: Any, b: Any) -> bool:
   return a.aval.shape == b.aval.shape
 
 
-def _n_operations(jaxpr: Any) -> int:
+def _n_operations(jaxpr: core.Jaxpr) -> int:
   return len(jaxpr.eqns) + sum(map(_n_operations, core.subjaxprs(jaxpr)))
 
 
 def _inline(
-  jaxpr: Any, args: list[_Array], order: list[_Array]
+  jaxpr: core.Jaxpr, args: list[_Array], order: list[_Array]
 ) -> list[_Array]:
-  """Appends the arrays that a program makes, and gives its outputs."""
+  """Flattens a jaxpr and those that it calls; a loop's body appears once.
+
+  It appends the arrays that they make to `order`, and returns the outputs.
+  """
 
   def new(operation: str, var: Any, *inputs: _Array, **facts: Any) -> _Array:
     order.append(_Array(operation, var.aval, inputs, **facts))
@@ -170,7 +194,7 @@ def _inline(
 
 
 def _scheduled(order: list[_Array]) -> list[_Array]:
-  """Without what nothing needs, and with each slice just before its use."""
+  """Removes dead code, and moves each view or slice to just before its use."""
   needed = {order[-1]}
   for array in reversed(order):
     needed.update(array.inputs if array in needed else ())
@@ -193,7 +217,11 @@ def _size(array: _Array) -> int:
 
 
 def _spread_shardings(order: list[_Array]) -> None:
-  """Through operations that keep an array's size; the rest go by the batch."""
+  """Sets the `axes` of every array, as sharding propagation would.
+
+  A sharding spreads through operations that keep an array's size. An array
+  that none reaches is split as its largest input that is not a weight.
+  """
   neighbours = collections.defaultdict(list)
   for array in order:
     mixes = array.operation in ('dot_general', 'loop', 'end')
@@ -215,8 +243,8 @@ def _spread_shardings(order: list[_Array]) -> None:
 
 
 def _stored(order: list[_Array]) -> Iterator[tuple[_Array, set[_Array]]]:
-  """Each array that is computed on its own, with the buffers that it reads."""
-  users: Any = collections.defaultdict(list)
+  """Yields each array that is not fused away, and the buffers that it reads."""
+  users: dict[_Array, list[str]] = collections.defaultdict(list)
   for array in reversed(order):
     for x in array.inputs:
       is_view = array.operation in _VIEWS - {'optimization_barrier'}
@@ -239,13 +267,15 @@ def _stored(order: list[_Array]) -> Iterator[tuple[_Array, set[_Array]]]:
       yield array, reads
 
 
-def _peak(order: list[_Array], mesh: Any) -> int:
+def _peak(order: list[_Array], mesh: Mapping[str, int]) -> int:
+  """The most bytes that are live at once on a device, given the mesh sizes."""
+
   def n_bytes(array: _Array, gathered: Sequence[str] = ()) -> int:
     axes = (array.axes or frozenset()) - set(gathered)
     size = _size(array) // math.prod(mesh[axis] for axis in axes)
     size *= 2 if array.operation == 'random_bits' else 1  # Threefry's pair.
-    room = 1 if array.operation == 'loop' else _ALLOWANCE
-    return size and int(room * size * array.aval.dtype.itemsize)
+    margin = 1 if array.operation == 'loop' else _ALLOWANCE
+    return size and int(margin * size * array.aval.dtype.itemsize)
 
   spans: dict[Any, list[int]] = {}  # The first and last step, and the bytes.
   for step, (array, reads) in enumerate(_stored(order)):

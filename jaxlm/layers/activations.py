@@ -12,6 +12,7 @@ from jaxlm.layers.combinators import PureLayer
 
 
 def _activation(name: str, f: Callable[[Array], Array], *args: float) -> Layer:
+  """A layer that applies `f`, and records its name and `args` with weights."""
   layer = PureLayer(f, name=name)
   layer.weight_settings = {'activation': [name, *args] if args else name}
   return layer
@@ -28,21 +29,25 @@ _relu.defjvps(lambda dx, y, x: jnp.where(y > 0, dx, 0))
 
 @configurable
 def Relu() -> Layer:
+  """The rectified linear unit: max(x, 0) for each element."""
   return _activation('Relu', _relu)
 
 
 @configurable
 def SquaredRelu() -> Layer:
+  """max(x, 0) ** 2 for each element."""
   return _activation('SquaredRelu', lambda x: jnp.square(_relu(x)))
 
 
 @configurable
 def LeakyRelu(a: float = 0.01) -> Layer:
+  """For each element, x if it is positive, and otherwise a * x."""
   return _activation('LeakyRelu', lambda x: jax.nn.leaky_relu(x, a), a)
 
 
 @configurable
 def Elu(a: float = 1.0) -> Layer:
+  """The exponential linear unit: x if positive, else a * (exp(x) - 1)."""
   return _activation('Elu', lambda x: jax.nn.elu(x, a), a)
 
 
@@ -50,6 +55,7 @@ def Elu(a: float = 1.0) -> Layer:
 def Selu(
   alpha: float = 1.6732632423543772, lmbda: float = 1.0507009873554805
 ) -> Layer:
+  """The scaled exponential linear unit: `lmbda` times Elu(alpha)."""
   return _activation(
     'Selu', lambda x: lmbda * jax.nn.elu(x, alpha), alpha, lmbda
   )
@@ -57,58 +63,71 @@ def Selu(
 
 @configurable
 def Gelu() -> Layer:
-  """The exact form, with erf."""
+  """The Gaussian error linear unit: x * (1 + erf(x / sqrt(2))) / 2."""
   return _activation('Gelu', lambda x: jax.nn.gelu(x, approximate=False))
 
 
 @configurable
 def FastGelu() -> Layer:
-  """The tanh form, as in GPT-2."""
+  """The approximation of Gelu with tanh in place of erf, as in GPT-2."""
   return _activation('FastGelu', lambda x: jax.nn.gelu(x, approximate=True))
 
 
 @configurable
 def Swish() -> Layer:
+  """x * sigmoid(x) for each element, which is also called SiLU."""
   return _activation('Swish', jax.nn.silu)
 
 
 @configurable
 def Glu() -> Layer:
-  """Gates the first half of the last axis with the sigmoid of the second."""
+  """The gated linear unit, from [..., 2 * d] to [..., d].
+
+  It multiplies the first half of the last axis by the sigmoid of the second.
+  """
   return _activation('Glu', jax.nn.glu)
 
 
 @configurable
 def Sigmoid() -> Layer:
+  """The logistic function: 1 / (1 + exp(-x)) for each element."""
   return _activation('Sigmoid', jax.nn.sigmoid)
 
 
 @configurable
 def Tanh() -> Layer:
+  """The hyperbolic tangent of each element."""
   return _activation('Tanh', jnp.tanh)
 
 
 @configurable
 def HardSigmoid() -> Layer:
-  """Trax's form, which rises from -1 to 0."""
+  """clip(1 + x, 0, 1) for each element, as in Trax.
+
+  It rises between x = -1 and x = 0, unlike `jax.nn.hard_sigmoid`.
+  """
   return _activation('HardSigmoid', lambda x: jnp.clip(1 + x, 0, 1))
 
 
 @configurable
 def HardTanh() -> Layer:
+  """clip(x, -1, 1) for each element."""
   return _activation('HardTanh', jax.nn.hard_tanh)
 
 
 @configurable
 def Softplus() -> Layer:
+  """log(1 + exp(x)) for each element."""
   return _activation('Softplus', jax.nn.softplus)
 
 
 @configurable
 def Exp() -> Layer:
+  """The exponential of each element."""
   return _activation('Exp', jnp.exp)
 
 
 @configurable
 def Log() -> Layer:
+  """The natural logarithm of each element."""
   return _activation('Log', jnp.log)

@@ -173,9 +173,12 @@ class Muon(ChainWithAxes):
     matrices = _orthogonalise(
       [view.to_matrices(x) for view, x in views], self._dtype
     )
-    return layout.unflatten(
-      view.from_matrices(m, x.shape)
-      for (view, x), m in zip(views, matrices, strict=True)
+    return jax.tree.unflatten(
+      layout,
+      [
+        view.from_matrices(m, x.shape)
+        for (view, x), m in zip(views, matrices, strict=True)
+      ],
     )
 
   def chain(self, step: Array, **p: Any) -> optax.GradientTransformation:

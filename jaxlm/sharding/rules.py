@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -27,7 +28,7 @@ _TOKEN_RULES = {
 
 @configurable
 def weight_sharding(
-  mesh: AnyMesh, shape: Sequence[int], axes: Axes, rules: Rules = RULES
+  mesh: Any, shape: Sequence[int], axes: Axes, rules: Rules = RULES
 ) -> NamedSharding:
   """The sharding of an array on a mesh, from the logical names of its axes.
 

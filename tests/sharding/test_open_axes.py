@@ -151,5 +151,5 @@ def test_an_expert_axis_that_no_rule_names_is_refused():
   """A run that was stored before there was such an axis has these rules."""
   rules = {'embed': 'fsdp', 'heads': 'model', 'mlp': 'model', 'vocab': 'model'}
   gin.bind_parameter('weight_sharding.rules', rules)
-  with pytest.raises(ValueError, match="Add {'expert': 'expert'} to weight_sh"):
+  with pytest.raises(ValueError, match="'expert', but no rule splits"):
     trainer_for(mixture, 'data=2,expert=4')

@@ -1,20 +1,26 @@
-"""Outputs that are the bits, or the raw values, of a group of bytes."""
-
-from typing import Any
+"""Losses and metrics for models that predict a group of bytes at a time."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
 from jaxlm.layers.losses.metrics import Metric
 
 
-def to_bytes(values: Any, binary: bool, threshold: Any = 0.5) -> Array:
-  """From probabilities of bits, the highest first, or from bytes over 256."""
+def to_bytes(values: Array, binary: bool, threshold: ArrayLike = 0.5) -> Array:
+  """Decodes a model's probabilities, or its targets, to int32 [..., n_bytes].
+
+  Args:
+    values: Between 0 and 1. If `binary`, [..., 8 * n_bytes] bits with the
+      highest of each byte first; otherwise [..., n_bytes] bytes over 256.
+    binary: Which of the two.
+    threshold: A bit is 1 if its value is above this.
+  """
   if not binary:
     return jnp.clip(jnp.round(256 * values), 0, 255).astype(jnp.int32)
   bits = (values > threshold).reshape(*values.shape[:-1], -1, 8)
@@ -34,7 +40,17 @@ class _PerPosition(Metric):
 
 @configurable
 def ByteGroupLoss(binary: bool = True) -> Layer:
-  """From logits: the bits' mean cross-entropy, or the bytes' squared error."""
+  """The loss of a model that predicts a group of bytes at each position.
+
+  The layer takes logits and targets, both [batch, length, width], and weights
+  [batch, length]. It divides the weighted sum by the number of positions in
+  rows that have any weight, and not by the sum of the weights.
+
+  Args:
+    binary: If true, targets are bits and the loss is their mean cross-entropy.
+      Otherwise they are bytes over 256, and it is the mean squared error of
+      the logits' sigmoid.
+  """
 
   def loss(logits: Array, targets: Array) -> Array:
     if binary:
@@ -48,7 +64,16 @@ def ByteGroupLoss(binary: bool = True) -> Layer:
 def ByteGroupAccuracy(
   n_bytes: int | None = None, binary: bool = True, threshold: float = 0.6
 ) -> Layer:
-  """The share of runs of `n_bytes`, or of positions, that are wholly right."""
+  """The weighted share of runs of bytes in which every byte is right.
+
+  The layer takes logits, targets and weights, as ByteGroupLoss does.
+
+  Args:
+    n_bytes: The length of a run, which divides the bytes of a position. By
+      default a run is all of them.
+    binary: Whether targets are bits, or else bytes over 256.
+    threshold: A bit is predicted to be 1 if its probability is above this.
+  """
 
   def accuracy(logits: Array, targets: Array) -> Array:
     ours, theirs = (
