@@ -1,5 +1,6 @@
 """Optimizers read the logical axes of weights, and declare what they couple."""
 
+import functools
 import json
 
 import gin
@@ -11,8 +12,10 @@ from support import fingerprints
 from support.arrays import assert_close, floats
 from support.paths import ROOT
 from support.sweeps import sweep
-from support.zoo import MODELS
+from support.training import KEY, LOSS, batch_for, three_steps
+from support.zoo import MODELS, decoder
 
+from jaxlm import layers as tl
 from jaxlm import optimizers, shapes
 from jaxlm.core import tree
 
@@ -181,3 +184,44 @@ def test_only_an_optimizer_that_cannot_couple_arrays_is_per_array():
     subclass(Sign, is_per_array=False),
   ):
     assert not kind().is_per_array, kind.__mro__
+
+
+@pytest.mark.slow
+def test_a_subclass_that_couples_blocks_trains_alike_when_they_are_scanned():
+  model_fn = functools.partial(decoder, zero_init=False)
+  kind = subclass(Clipping, optimizers.SGD)
+  assert_close(
+    *(three_steps(model_fn, 'data=1', kind(1.0), scan=x) for x in (True, False))
+  )
+
+
+class Experts(tl.Layer):
+  def init_weights_and_state(self, input_signature):
+    self.weight_axes = {'kernel': ('expert', 'embed', 'vocab')}
+    self.weights = floats(2, 4, 12)
+
+  def forward(self, x):
+    return (x[:, None] @ self.weights).prod(1)
+
+
+@pytest.mark.parametrize('is_layerwise', sweep([False, True], False))
+def test_trainers_tell_the_optimizer_the_axes(is_layerwise):
+  model = tl.Serial(tl.Embedding(12, 4), Experts())
+  batch, whole = batch_for(model), tl.Serial(model, LOSS())
+  whole.init(shapes.signature(batch))
+  make = functools.partial(optimizers.Muon, 0.1, dtype='float32')
+  if is_layerwise:
+    blocks, loss = optimizers.extract_reversible_blocks([whole])
+    trainer = optimizers.ReversibleSerialTrainer(
+      blocks, loss, make, n_devices=1
+    )
+  else:
+    trainer = optimizers.Trainer(whole, make(), mesh='data=2,expert=2')
+  trainer.one_step(batch, KEY)
+  [step] = [
+    np.asarray(x) - floats(2, 4, 12)
+    for x in jax.tree.leaves(trainer.model_with_loss.weights)
+    if x.ndim == 3
+  ]
+  # The iteration leaves singular values between 0.68 and 1.2.
+  assert abs(np.linalg.svdvals(step / (0.1 * 3**0.5)) - 0.94).max() < 0.28

@@ -104,7 +104,9 @@ class BaseTrainer:
         'The model has no weights to train; call its init first.'
       )
     self.model_with_loss = model_with_loss
-    self.optimizer = as_optimizer(optimizer)
+    entries = tree.entries(model_with_loss, 'weights')
+    self._axes = {name: axes for name, _, axes in entries}
+    self.optimizer = as_optimizer(optimizer).for_weights(self._axes)
     self.mesh, self._context = execution.mesh, execution.context
     pattern = '*' if execution.trainable is None else execution.trainable
     # The names of the weights that it updates.

@@ -265,7 +265,7 @@ class ReversibleSerialTrainer(BaseTrainer):
     for group, own in zip(groups, names, strict=True):
       owned = sorted(unowned.intersection(jax.tree.leaves(own)))
       unowned.difference_update(owned)
-      optimizer = as_optimizer(optimizer_fn())
+      optimizer = as_optimizer(optimizer_fn()).for_weights(self._axes)
       yield _Stage(group, own, owned, trained, optimizer, execution)
 
   def _fetch(self, index: int, with_slots: bool) -> tuple[Named, Tree]:
