@@ -24,8 +24,8 @@ class Optimizer:
   """Updates weights from gradients.
 
   A subclass writes `init` and `update` for one array, as in Trax, or derives
-  from Chain instead. What it keeps for a weight from step to step, such as
-  Adam's two moments, are that weight's slots.
+  from Chain instead. A weight's slots are the state that the optimizer keeps
+  for it from step to step, such as Adam's two moments.
 
   The class attribute `is_per_array` says whether each array's update depends on
   that array alone, `clip_grad_norm` aside. If so, a trainer may `vmap` the
