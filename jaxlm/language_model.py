@@ -153,6 +153,7 @@ class LanguageModel(Sealed):
     places = mesh if source is saved else None
     binding.load(self._eval, source, origin, mesh=places, dtype=self._held_as)
     if self.quantize:
+      self._float_places = placement.committed(tl.named(self._eval))
       quantization.quantize(self._eval)
     if mesh is not None:
       tl.place(self._eval, mesh)
@@ -183,14 +184,18 @@ class LanguageModel(Sealed):
         'set_weights takes a layer or a dictionary of named weights, not '
         f'{type(weights).__name__}.'
       )
-    old = tl.named(self._eval), self._eval.state
+    model = self._eval
+    places = placement.committed((tl.named(model), model.state))
     with config.using(self._config), passes.scratch() as trial:
-      binding.bind(self._eval, weights, 'the new weights')
-      if self.quantize:
-        quantization.quantize(self._eval)
-      new = tl.named(self._eval), self._eval.state
-      named, self._eval.state = placement.placed_like(new, old)
-      tree.assign(self._eval, 'weights', named)
+      binding.bind(model, weights, 'the new weights')
+      if self.quantize and not tree.is_quantized(model):
+        floats = placement.commit(tl.named(model), self._float_places)
+        tree.assign(model, 'weights', floats)
+        quantization.quantize(model)
+      named, model.state = placement.commit(
+        (tl.named(model), model.state), places
+      )
+      tree.assign(model, 'weights', named)
       if '_decoder' in vars(self):
         binding.bind(self._decoder, self._eval, dtype=self._held_as)
     trial.commit()

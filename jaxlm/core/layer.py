@@ -21,7 +21,7 @@ from jaxlm.core import (
   tree,
 )
 from jaxlm.core.auxiliary import AuxOutputs, Mean, RangeCheck, Result
-from jaxlm.core.cache import shard
+from jaxlm.core.cache import WithCache, shard
 from jaxlm.core.context import Context
 from jaxlm.core.initialization import InitPass
 from jaxlm.core.node import Node
@@ -83,12 +83,23 @@ class Layer(Node):
 
   @property
   def state(self) -> Tree:
-    """Laid out as `weights`. Once decoding has begun, it has the cache too."""
-    return tree.gather(self, 'state')
+    """Laid out as `weights`.
+
+    Once decoding has begun it carries the caches too, except that the layer's
+    own `forward` finds its cache in `self.cache` alone.
+    """
+    state = tree.gather(self, 'state')
+    return state.state if self._own_cache() else state
 
   @state.setter
   def state(self, state: Tree) -> None:
-    tree.scatter(self, 'state', state)
+    cache = self._own_cache()
+    tree.scatter(self, 'state', WithCache(state, cache) if cache else state)
+
+  def _own_cache(self) -> dict[str, Tree]:
+    """In the `forward` of a layer that is no wrapper, all its uses' caches."""
+    call = self._call()
+    return {} if call is None or self.is_wrapper else call.caches()
 
   @property
   def rng(self) -> Array:

@@ -44,17 +44,22 @@ def place(layer: Node, mesh: sharding.MeshLike) -> None:
   tree.scatter(layer, 'state', state)
 
 
-def placed_like(new: Tree, old: Tree) -> Tree:
-  """Puts arrays where others are, so that nothing compiles again for them."""
+def committed(arrays: Tree) -> Tree:
+  """The sharding of each array, or None if it is not committed to devices."""
+  return jax.tree.map(
+    lambda x: x.sharding if getattr(x, 'committed', False) else None, arrays
+  )
 
-  def put(x: Any, like: Any) -> Any:
-    if getattr(like, 'committed', False):
-      return sharding.put(x, like.sharding)
+
+def commit(arrays: Tree, places: Tree) -> Tree:
+  """Puts arrays as `committed` found others, so that nothing compiles again."""
+
+  def put(x: Any, place: Any) -> Any:
     # An array stays committed to its devices unless it goes through the host.
-    is_committed = getattr(x, 'committed', False)
-    return jax.device_put(hosts.fetch(x) if is_committed else x)
+    is_stuck = place is None and getattr(x, 'committed', False)
+    return sharding.put(hosts.fetch(x) if is_stuck else x, place)
 
-  return jax.tree.map(put, new, old)
+  return jax.tree.map(put, arrays, places)
 
 
 def _host() -> Any:

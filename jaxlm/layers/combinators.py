@@ -127,7 +127,7 @@ def is_serial(layer: Layer) -> bool:
 def is_plain_list(layer: Layer) -> bool:
   """Whether a layer is a Serial with no name or appearance of its own."""
   is_anonymous = layer.transparent and layer.sublayers_to_print is None
-  return is_anonymous and type(layer) is Serial
+  return is_anonymous and is_serial(layer)
 
 
 class Parallel(Combinator):

@@ -20,7 +20,7 @@ from support.zoo import TINY
 from jaxlm import data, models, optimizers, shapes
 from jaxlm import layers as tl
 from jaxlm.core import passes
-from jaxlm.core.lifting import Lifted
+from jaxlm.core.lifting import Arguments, Lifted
 from jaxlm.kernels.attention import banded_attention, bands
 from jaxlm.kernels.attention.masks import Dropout
 from jaxlm.layers.attention import patterns
@@ -68,8 +68,9 @@ def chunk_rule(buckets, mask, size, before, after):
 
 
 def buckets_of(layer, x):
-  run = functools.partial(Lifted(layer, passes.Scope()), context=tl.Context())
-  _, choices = jax.jit(run)(x, layer.weights, layer.state, None)
+  run = Lifted(layer, passes.Scope())
+  args = Arguments(layer.weights, layer.state, None, tl.Context())
+  choices = jax.jit(lambda *args: run(*args))(x, args).aux.choices
   return sum(
     np.asarray(c.winner) * 100**i for i, c in enumerate(choices.values())
   )
