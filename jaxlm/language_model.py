@@ -16,7 +16,7 @@ from jaxlm import checkpoints, config, sharding, tokenizers, verification
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, Stored, location, runs
 from jaxlm.core import binding, passes, placement, tree
-from jaxlm.data.preparing import token_id
+from jaxlm.data.corpora.preparing import token_id
 from jaxlm.decoding import (
   Beam,
   Completion,

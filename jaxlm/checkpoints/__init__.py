@@ -2,7 +2,8 @@
 
 import os
 
-from jaxlm.checkpoints import runs, safetensors_file, trax_pickle
+from jaxlm.checkpoints import runs
+from jaxlm.checkpoints.formats import safetensors_file, trax_pickle
 from jaxlm.checkpoints.saved import Saved, location
 from jaxlm.checkpoints.stored import Stored
 

@@ -19,8 +19,9 @@ from typing import Any
 import filelock
 
 from jaxlm import hosts
-from jaxlm.checkpoints import checksums, orbax_trees, safetensors_file
+from jaxlm.checkpoints import checksums
 from jaxlm.checkpoints import saved as common
+from jaxlm.checkpoints.formats import orbax_trees, safetensors_file
 from jaxlm.checkpoints.saved import Saved
 from jaxlm.shapes import Tree
 

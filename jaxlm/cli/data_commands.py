@@ -64,7 +64,7 @@ def _source(options: dict[str, Any]) -> Any:
 @click.option('--json', 'as_json', is_flag=True, help='Print JSON.')
 def stats(as_json: bool, **options: Any) -> None:
   """Count the documents, and their characters, bytes and tokens."""
-  from jaxlm.data import preparing
+  from jaxlm.data.corpora import preparing
 
   found = preparing.stats(_source(options), **options)
   if as_json:
@@ -104,7 +104,7 @@ def stats(as_json: bool, **options: Any) -> None:
 @click.option('--length', type=int, help="Of a control code's TFRecords.")
 def prepare(**options: Any) -> None:
   """Tokenise documents once, to train on."""
-  from jaxlm.data import preparing
+  from jaxlm.data.corpora import preparing
 
   manifest = preparing.prepare(_source(options), **options)
   click.echo(

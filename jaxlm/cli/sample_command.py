@@ -168,7 +168,7 @@ class _Request(NamedTuple):
 
 
 def _read(path: pathlib.Path, samples: int) -> list[_Request]:
-  from jaxlm.data import shards
+  from jaxlm.data.sources import shards
 
   requests = []
   shard = shards.of_file(path, lines=True, keep_empty=True)

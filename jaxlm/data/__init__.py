@@ -1,16 +1,25 @@
 """Sources of documents, and of batches."""
 
 from jaxlm import aliases
-from jaxlm.data.batching import batcher, data_streams, make_inputs
-from jaxlm.data.buckets import Batch, BucketByLength
 from jaxlm.data.byte_groups import byte_group_inputs
-from jaxlm.data.control import record_inputs
+from jaxlm.data.corpora.ctrl_records import record_inputs
+from jaxlm.data.corpora.pairs import pair_inputs
+from jaxlm.data.corpora.prepared import PreparedInputs, prepared_inputs
+from jaxlm.data.corpora.preparing import prepare, stats
+from jaxlm.data.corpora.synthetic import (
+  addition_inputs,
+  sequence_copy_inputs,
+  simple_sequence_copy_inputs,
+)
+from jaxlm.data.corpora.text import (
+  TextInputs,
+  read_documents,
+  read_text,
+  text_inputs,
+)
 from jaxlm.data.inputs import Inputs, Packed, TokenInputs
-from jaxlm.data.pairs import pair_inputs
-from jaxlm.data.prepared import PreparedInputs, prepared_inputs
-from jaxlm.data.preparing import prepare, stats
-from jaxlm.data.sources import Source
-from jaxlm.data.steps import (
+from jaxlm.data.pipelines.buckets import Batch, BucketByLength
+from jaxlm.data.pipelines.example_steps import (
   TFDS,
   AddLossWeights,
   AppendValue,
@@ -20,13 +29,18 @@ from jaxlm.data.steps import (
   Shuffle,
   add_loss_weights,
 )
-from jaxlm.data.synthetic import (
-  addition_inputs,
-  sequence_copy_inputs,
-  simple_sequence_copy_inputs,
+from jaxlm.data.pipelines.stream_inputs import (
+  batcher,
+  data_streams,
+  make_inputs,
 )
-from jaxlm.data.text import TextInputs, read_documents, read_text, text_inputs
-from jaxlm.data.tokenizing import Tokenize, detokenize, tokenize, vocab_size
+from jaxlm.data.pipelines.tokenizing import (
+  Tokenize,
+  detokenize,
+  tokenize,
+  vocab_size,
+)
+from jaxlm.data.sources.data_source import Source
 
 aliases.add(
   __name__,

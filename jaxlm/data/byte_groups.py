@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from jaxlm.config import configurable
-from jaxlm.data import batching, limits, sources
-from jaxlm.data.buckets import Batch
+from jaxlm.data import limits
 from jaxlm.data.inputs import Inputs
-from jaxlm.data.records import Record
+from jaxlm.data.pipelines import stream_inputs
+from jaxlm.data.pipelines.buckets import Batch
+from jaxlm.data.sources import data_source
+from jaxlm.data.sources.records import Record
 
 _log = logging.getLogger('jaxlm')
 
@@ -79,7 +81,7 @@ def byte_group_inputs(
   limits.require_count('length', length, limits.MAX_TOKENS)
   limits.require_batch(batch_size, length * group_size)
   n_characters = length * group_size // 4
-  training = sources.Source(
+  training = data_source.Source(
     data, split, fields, separator, lines or n_characters
   )
 
@@ -87,7 +89,7 @@ def byte_group_inputs(
     text = training.text(record)
     return encode(text, length, group_size, binary, padding_weight)
 
-  inputs = batching.of_records(
+  inputs = stream_inputs.of_records(
     Inputs,
     training,
     training.with_split(eval_split),
@@ -98,7 +100,7 @@ def byte_group_inputs(
     lines=lines,
     shape=[batch_size, length, group_size],
   )
-  share, count = batching.survey(
+  share, count = stream_inputs.survey(
     training, lambda record: len(training.text(record)) > n_characters
   )
   if share:

@@ -5,7 +5,7 @@ import pathlib
 import jax
 
 from jaxlm import shapes
-from jaxlm.checkpoints import safetensors_file
+from jaxlm.checkpoints.formats import safetensors_file
 from jaxlm.export import sampler
 
 

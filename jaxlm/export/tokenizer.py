@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from jaxlm import tokenizers
 from jaxlm.language_model import LanguageModel
-from jaxlm.tokenizers import huggingface, transformers_files
+from jaxlm.tokenizers import tokenizer_json, transformers_files
 
 OWN_FILE = 'jaxlm_tokenizer.json'
 
@@ -55,7 +55,7 @@ def write(
         stacklevel=1,
       )
       return None
-  huggingface.set_template(tokenizer, prefix)
+  tokenizer_json.set_template(tokenizer, prefix)
   tokenizer.save(str(folder / tokenizers.FILE))
   return tokenizer
 

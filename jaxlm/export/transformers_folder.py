@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlm import config, importers
 from jaxlm import layers as tl
-from jaxlm.checkpoints import safetensors_file
+from jaxlm.checkpoints.formats import safetensors_file
 from jaxlm.core import binding, tree
 from jaxlm.export import tokenizer, transformers_config
 from jaxlm.importers.decoder import Decoder, Layout, Place

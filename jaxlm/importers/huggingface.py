@@ -6,7 +6,8 @@ import re
 import numpy as np
 
 from jaxlm import hub, tokenizers
-from jaxlm.checkpoints import Stored, safetensors_file, torch_file
+from jaxlm.checkpoints import Stored
+from jaxlm.checkpoints.formats import safetensors_file, torch_file
 from jaxlm.checkpoints.saved import read_json
 from jaxlm.importers.decoder import Decoder
 from jaxlm.importers.families import FAMILIES, Family

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.checkpoints import Stored, torch_file
+from jaxlm.checkpoints import Stored
+from jaxlm.checkpoints.formats import torch_file
 from jaxlm.core import binding
 from jaxlm.importers.decoder import Decoder, Tensors, matrix_shape
 from jaxlm.shapes import ShapeDtype

@@ -10,16 +10,16 @@ from jaxlm import hub
 from jaxlm.checkpoints import checksums, location, runs
 from jaxlm.checkpoints.saved import read_json
 from jaxlm.tokenizers import transformers_files
-from jaxlm.tokenizers.base import Detokenizer, Tokenizer
 from jaxlm.tokenizers.bytes import ByteTokenizer
 from jaxlm.tokenizers.characters import CharTokenizer
 from jaxlm.tokenizers.conventions import Conventions
-from jaxlm.tokenizers.cpm import CpmTokenizer
-from jaxlm.tokenizers.ctrl import CtrlTokenizer
-from jaxlm.tokenizers.huggingface import HuggingFaceTokenizer, train_bpe
+from jaxlm.tokenizers.cpm_jieba import CpmTokenizer
+from jaxlm.tokenizers.ctrl_bpe import CtrlTokenizer
+from jaxlm.tokenizers.interface import Detokenizer, Tokenizer
 from jaxlm.tokenizers.sentencepiece import SentencePieceTokenizer
 from jaxlm.tokenizers.subword import SubwordTokenizer
 from jaxlm.tokenizers.tiktoken import TiktokenTokenizer
+from jaxlm.tokenizers.tokenizer_json import HuggingFaceTokenizer, train_bpe
 
 FILE = runs.TOKENIZER
 Source = Tokenizer | str | os.PathLike[str]

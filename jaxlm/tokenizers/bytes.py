@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxlm.tokenizers.base import Ids, Tokenizer
+from jaxlm.tokenizers.interface import Ids, Tokenizer
 
 
 class ByteTokenizer(Tokenizer):

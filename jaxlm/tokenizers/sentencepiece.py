@@ -11,15 +11,15 @@ import numpy as np
 import tokenizers
 
 from jaxlm import extras
-from jaxlm.tokenizers import huggingface, transformers_files
-from jaxlm.tokenizers.base import (
+from jaxlm.tokenizers import tokenizer_json, transformers_files
+from jaxlm.tokenizers.conventions import Conventions
+from jaxlm.tokenizers.interface import (
   Ids,
   Tokenizer,
   added_tokens,
   read_model,
   telling_texts,
 )
-from jaxlm.tokenizers.conventions import Conventions
 
 
 def processor(model: str, extra: str) -> Any:
@@ -63,8 +63,10 @@ class SentencePieceTokenizer(Tokenizer):
       transformers_files.add_numbered(llama, added)
       end = self.end_token if config.get('add_eos_token') else None
       ends = [] if end is None else [end]
-      huggingface.set_template(llama, self.opening(folder), ends)
-      return huggingface.HuggingFaceTokenizer(llama.to_str()).configured(folder)
+      tokenizer_json.set_template(llama, self.opening(folder), ends)
+      return tokenizer_json.HuggingFaceTokenizer(llama.to_str()).configured(
+        folder
+      )
     if added and max(added) >= self.vocab_size:
       change = f'adds {added[max(added)]["content"]!r} to'
     elif config.get('legacy') is False:

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxlm.tokenizers.base import Ids, Tokenizer, lines
 from jaxlm.tokenizers.conventions import Conventions
+from jaxlm.tokenizers.interface import Ids, Tokenizer, lines
 
 _RUN = re.compile(r'(?:(?<=[^\W_]) )?([^\W_]+)|([\W_]+)')
 _ESCAPE = re.compile(r'\\(u|\\|[0-9]{1,9};|[0-9]*\Z)')

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxlm import extras
-from jaxlm.tokenizers.base import Ids, Tokenizer, lines
 from jaxlm.tokenizers.conventions import Conventions
+from jaxlm.tokenizers.interface import Ids, Tokenizer, lines
 from jaxlm.tokenizers.transformers_files import END_OF_TEXT
 
 

@@ -13,7 +13,8 @@ from support.commands import refuse, succeed
 from support.paths import ROOT
 
 from jaxlm import checkpoints, sharding, tokenizers
-from jaxlm.checkpoints import runs, safetensors_file
+from jaxlm.checkpoints import runs
+from jaxlm.checkpoints.formats import safetensors_file
 from jaxlm.shapes import ShapeDtype
 
 # Orbax leaves its other reads behind when one fails.

@@ -16,10 +16,10 @@ from support import torch_files
 from support.paths import IMPORTS
 from support.torch_files import View
 
-from jaxlm.checkpoints import (
+from jaxlm.checkpoints import stored
+from jaxlm.checkpoints.formats import (
   pickles,
   safetensors_file,
-  stored,
   tensorflow_checkpoint,
   torch_file,
 )

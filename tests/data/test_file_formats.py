@@ -18,8 +18,8 @@ from support.commands import refuse, succeed
 from support.corpora import take, write
 
 from jaxlm import data, tokenizers
-from jaxlm.data import shards
-from jaxlm.data.records import field
+from jaxlm.data.sources import shards
+from jaxlm.data.sources.records import field
 
 TEXTS = ['one, two; three', '"Hi," é\t😀', '', 'a\n\nb', ' 007', 'null', '1.0']
 ROWS = [{'id': str(i), 'text': text} for i, text in enumerate(TEXTS)]
@@ -275,9 +275,9 @@ def test_records_in_a_pipe_are_to_be_saved(read):
 
 
 def test_a_text_may_be_one_long_line(tmp_path, monkeypatch):
-  monkeypatch.setattr('jaxlm.data.files.MAX_LINE', 16)
-  monkeypatch.setattr('jaxlm.data.formats.plain._PASSAGE', 8)
-  monkeypatch.setattr('jaxlm.data.preparing._GROUP', 20)
+  monkeypatch.setattr('jaxlm.data.sources.files.MAX_LINE', 16)
+  monkeypatch.setattr('jaxlm.data.sources.formats.plain._PASSAGE', 8)
+  monkeypatch.setattr('jaxlm.data.corpora.preparing._GROUP', 20)
   (path := tmp_path / 'text8').write_text(text := 'word ' * 20)
   assert data.read_text(path) == text
   succeed('data', 'prepare', path, '-o', tmp_path / 'out')

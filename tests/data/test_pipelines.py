@@ -17,8 +17,8 @@ from support.zoo import TINY
 import jaxlm
 from jaxlm import data, models, optimizers, tokenizers
 from jaxlm import layers as tl
-from jaxlm.data import preparing
-from jaxlm.data.formats import plain
+from jaxlm.data.corpora import preparing
+from jaxlm.data.sources.formats import plain
 from jaxlm.supervised import trainer_lib
 
 

@@ -7,7 +7,7 @@ import pytest
 from support.corpora import prepared, take
 
 from jaxlm import data
-from jaxlm.data.prepared import Corpus
+from jaxlm.data.corpora.prepared import Corpus
 
 TEXTS = [f'Door {i}.' for i in range(1100)]  # Three blocks of each file.
 

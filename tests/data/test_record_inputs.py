@@ -7,7 +7,7 @@ import pytest
 from support.corpora import take
 
 from jaxlm import data
-from jaxlm.data import batching
+from jaxlm.data.pipelines import stream_inputs
 
 pair_inputs = functools.partial(data.pair_inputs, end_token=1, boundaries=[8])
 BUILDERS = {
@@ -40,7 +40,7 @@ def test_over_half_may_not_be_left_out(tmp_path):
 
 
 def test_a_large_source_is_sampled_throughout(tmp_path, monkeypatch):
-  monkeypatch.setattr(batching, '_SURVEYED', 50)
+  monkeypatch.setattr(stream_inputs, '_SURVEYED', 50)
   path = write(tmp_path / 'a.jsonl', ['fine'] * 50 + ['far too long'] * 250)
   with pytest.raises(ValueError, match=r'about 2\d\d of 297 pairs'):
     pair_inputs(path)

@@ -15,7 +15,7 @@ from support.paths import IMPORTS, SHARED
 from support.skips import need_shared
 
 from jaxlm import data
-from jaxlm.data.formats import plain, tfrecords
+from jaxlm.data.sources.formats import plain, tfrecords
 
 RECORDS, SAMPLES = IMPORTS / 'tf_ctrl', SHARED / 'data' / 'trax'
 ROWS = [

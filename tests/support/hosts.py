@@ -41,7 +41,7 @@ import jax
 import numpy as np
 
 from jaxlm import layers as tl
-from jaxlm.data import prepared
+from jaxlm.data.corpora import prepared
 
 read = prepared.Corpus.row
 

@@ -13,7 +13,7 @@ from support.zoo import TINY
 
 import jaxlm
 from jaxlm import data, models, tokenizers
-from jaxlm.data import control
+from jaxlm.data.corpora import ctrl_records
 
 WORDS = {'eins': 'one', 'zwei': 'two', 'drei': 'three', 'vier': 'four'}
 
@@ -98,7 +98,7 @@ def test_pairs_that_leave_nothing_to_read_are_refused(pairs):
 
 def test_records_are_cut_as_ctrl_cuts_them():
   documents = np.split(np.array([1, 2, 3, 4, 0, 5, 0, 6, 7, 8, 9]), [2, 3])
-  assert list(control.records(documents, 99, 4, unknown=0)) == [
+  assert list(ctrl_records.records(documents, 99, 4, unknown=0)) == [
     {'input': [99, 1, 2, 3], 'output': [1, 2, 3, 4]},
     {'input': [99, 0, 6, 7], 'output': [0, 6, 7, 8]},
   ]

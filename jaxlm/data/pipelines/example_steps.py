@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from jaxlm.config import configurable
-from jaxlm.data import limits, records, sources
-from jaxlm.data.records import Record
+from jaxlm.data import limits
+from jaxlm.data.sources import data_source, records
+from jaxlm.data.sources.records import Record
 
 Step = Callable[..., Iterator[Any]]
 _MAX_DROPPED = 10**6  # Or an endless stream could hang.
@@ -20,9 +21,9 @@ def as_step(change: Callable[[Any], Any]) -> Step:
   """A step from a function of a Grain data set."""
 
   def step(examples: Iterable[Any]) -> Iterator[Any]:
-    from jaxlm.data import streams  # Grain is slow to import.
+    from jaxlm.data.pipelines import iterators
 
-    return streams.through(examples, change)
+    return iterators.through(examples, change)
 
   return step
 
@@ -32,7 +33,7 @@ def repeats(step: Any) -> bool:
   return getattr(step, 'repeats', False)
 
 
-def sources_of(steps: Any) -> list[sources.Source]:
+def sources_of(steps: Any) -> list[data_source.Source]:
   """The sources that a step, or a nested list of steps, is known to read."""
   leaves = jax.tree.leaves(steps)
   return [source for step in leaves for source in getattr(step, 'reads', ())]
@@ -53,7 +54,7 @@ def Serial(*fns: Any) -> Step:
 
 @configurable
 def Read(
-  source: sources.Source,
+  source: data_source.Source,
   keys: Sequence[str] | None = None,
   repeat: bool = True,
   seed: int | None = None,
@@ -75,7 +76,7 @@ def Read(
 
 
 def read(
-  source: sources.Source,
+  source: data_source.Source,
   convert: Callable[[Record], Any],
   repeat: bool,
   seed: int | None = None,
@@ -86,9 +87,9 @@ def read(
   limits.require_count('host_id', host[0], host[1] - 1, least=0)
 
   def start(generator: None = None) -> Iterator[Any]:
-    from jaxlm.data import streams
+    from jaxlm.data.pipelines import iterators
 
-    return streams.Reader(source, convert, repeat, seed, host)
+    return iterators.Reader(source, convert, repeat, seed, host)
 
   vars(start).update(repeats=repeat, reads=[source])
   return start
@@ -99,7 +100,7 @@ def tfds_source(
   data_dir: Folder,
   train: bool,
   eval_holdout_size: float = 0,
-) -> sources.Source:
+) -> data_source.Source:
   """The split that Trax takes for training or for evaluation."""
   name, cut = f'tfds:{name}', f'{100 * (1 - eval_holdout_size):f}%'
   if not 0 <= eval_holdout_size < 1:
@@ -109,13 +110,13 @@ def tfds_source(
   elif train:
     split = 'train'
   else:
-    splits = sources.find_splits(name, data_dir=data_dir)
+    splits = data_source.find_splits(name, data_dir=data_dir)
     split = (
       'test'
       if 'test' in splits and 'validation' not in splits
       else 'validation'
     )
-  return sources.Source(name, split, data_dir=data_dir)
+  return data_source.Source(name, split, data_dir=data_dir)
 
 
 @configurable

@@ -11,8 +11,8 @@ from typing import IO, Any
 import google_crc32c
 import numpy as np
 
-from jaxlm.data import files
-from jaxlm.data.records import Record
+from jaxlm.data.sources import files
+from jaxlm.data.sources.records import Record
 
 MAX_RECORD = 2**30
 

@@ -7,8 +7,8 @@ import pathlib
 import re
 from collections.abc import Callable, Iterator
 
-from jaxlm.data import files
-from jaxlm.data.records import Record
+from jaxlm.data.sources import files
+from jaxlm.data.sources.records import Record
 
 _BOM = '\ufeff'
 _QUOTED = re.compile(r'(?<![^,;\t| ])("[^"]*")+')  # From the start of a cell.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tokenizers import models
 
-from jaxlm.tokenizers.base import Ids, Tokenizer, first_file, lines
+from jaxlm.tokenizers.interface import Ids, Tokenizer, first_file, lines
 
 _END = '</w>'  # In the codes, after a word's last piece.
 _GOES_ON = '@@'  # In the vocabulary, after the others.

@@ -13,7 +13,8 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from jaxlm.checkpoints.saved import read_json
 from jaxlm.tokenizers import long_texts, transformers_files
-from jaxlm.tokenizers.base import (
+from jaxlm.tokenizers.conventions import Conventions
+from jaxlm.tokenizers.interface import (
   Ids,
   Tokenizer,
   added_tokens,
@@ -21,7 +22,6 @@ from jaxlm.tokenizers.base import (
   read_model,
   telling_texts,
 )
-from jaxlm.tokenizers.conventions import Conventions
 from jaxlm.tokenizers.transformers_files import END_OF_TEXT, named_token
 
 # 100,000 characters and on to a line that ends in a word, where GPT-2's do too.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlm.checkpoints import pickles
+from jaxlm.checkpoints.formats import pickles
 from jaxlm.checkpoints.stored import Stored
 
 _MAGIC = 0x1950A86A20F9469CFC6C

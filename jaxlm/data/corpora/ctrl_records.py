@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.config import configurable
-from jaxlm.data import batching, sources
-from jaxlm.data.buckets import Batch
 from jaxlm.data.inputs import TokenInputs
-from jaxlm.data.records import Record, field
+from jaxlm.data.pipelines import stream_inputs
+from jaxlm.data.pipelines.buckets import Batch
+from jaxlm.data.sources import data_source
+from jaxlm.data.sources.records import Record, field
 
 _log = logging.getLogger('jaxlm')
 
@@ -80,8 +81,8 @@ def record_inputs(
   """
   if tokenizer is None:
     raise ValueError('Give the tokenizer of the records, as --tokenizer.')
-  batch, training = Batch(batch_size), sources.Source(data, split)
-  inputs = batching.of_records(
+  batch, training = Batch(batch_size), data_source.Source(data, split)
+  inputs = stream_inputs.of_records(
     TokenInputs,
     training,
     training.with_split(eval_split),

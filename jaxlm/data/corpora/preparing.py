@@ -15,9 +15,10 @@ import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
-from jaxlm.data import checksums, control, limits
-from jaxlm.data.formats import tfrecords
-from jaxlm.data.sources import Source
+from jaxlm.data import limits
+from jaxlm.data.corpora import array_file, ctrl_records
+from jaxlm.data.sources.data_source import Source
+from jaxlm.data.sources.formats import tfrecords
 from jaxlm.shapes import power_of_two
 
 MANIFEST, TOKENS, ENDS = 'prepared.json', 'tokens.bin', 'ends.bin'
@@ -198,7 +199,7 @@ def prepare(
       texts = (ids for ids, _ in documents())
       examples: Any = ({'tokens': ids.tolist()} for ids in texts)
       if code is not None and length:
-        examples = control.records(texts, code, length, tokenizer.unknown)
+        examples = ctrl_records.records(texts, code, length, tokenizer.unknown)
       with open(draft / 'tokens.tfrecords', 'wb') as file:
         for example in examples:
           tfrecords.write(file, example)
@@ -259,5 +260,5 @@ def _write_tokens(documents: Iterator[Any], folder: pathlib.Path) -> None:
       position += len(ids)
       if is_last:
         ends.write(position.to_bytes(8, 'little'))
-  checksums.write(folder / TOKENS)
-  checksums.write(folder / ENDS)
+  array_file.write(folder / TOKENS)
+  array_file.write(folder / ENDS)

@@ -8,10 +8,13 @@ import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.config import configurable
-from jaxlm.data import batching, limits, preparing, records, sources, steps
-from jaxlm.data.buckets import BucketByLength
+from jaxlm.data import limits
+from jaxlm.data.corpora import preparing
 from jaxlm.data.inputs import TokenInputs
-from jaxlm.data.records import Record
+from jaxlm.data.pipelines import example_steps, stream_inputs
+from jaxlm.data.pipelines.buckets import BucketByLength
+from jaxlm.data.sources import data_source, records
+from jaxlm.data.sources.records import Record
 
 _log = logging.getLogger('jaxlm')
 
@@ -82,18 +85,18 @@ def pair_inputs(
       return None
     return source, np.append(target, end).astype(np.int32)
 
-  def batch(n_devices: int) -> list[steps.Step]:
+  def batch(n_devices: int) -> list[example_steps.Step]:
     sizes = [
       max(batch_tokens // b // n_devices, 1) * n_devices for b in boundaries
     ]
     return [
       BucketByLength(boundaries, sizes, [0, 1], 0, True),
-      steps.AddLossWeights(0),
+      example_steps.AddLossWeights(0),
     ]
 
-  training = sources.Source(data, split, fields)
+  training = data_source.Source(data, split, fields)
   held_out = training.with_split(eval_split)
-  inputs = batching.of_records(
+  inputs = stream_inputs.of_records(
     TokenInputs,
     training,
     held_out,
@@ -104,11 +107,13 @@ def pair_inputs(
     boundaries=[*map(int, boundaries)],
     batch_tokens=batch_tokens,
   )
-  batching.require_apart(
+  stream_inputs.require_apart(
     training, held_out
   )  # Before the time goes on counting.
   for each in (training, held_out):
-    share, count = batching.survey(each, lambda record: encode(record) is None)
+    share, count = stream_inputs.survey(
+      each, lambda record: encode(record) is None
+    )
     left_out = (
       f'In {each.split!r}, {count} pairs ({share:.0%}) are empty or too long '
       f'for the last bucket, of {boundaries[-1]} tokens'

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxlm.config import configurable
-from jaxlm.data import sources, splits, steps
-from jaxlm.data.buckets import BucketByLength
 from jaxlm.data.inputs import Inputs
-from jaxlm.data.records import Record
-from jaxlm.data.sources import Source
+from jaxlm.data.pipelines import example_steps
+from jaxlm.data.pipelines.buckets import BucketByLength
+from jaxlm.data.sources import data_source, splits
+from jaxlm.data.sources.data_source import Source
+from jaxlm.data.sources.records import Record
 
 T = TypeVar('T', bound=Inputs)
 _SURVEYED = 2**15  # Records; a share is then right to within a point.
@@ -75,17 +76,18 @@ def of_records(
         'split.'
       )
   shuffled = (
-    steps.read(training, convert, True, seed),
-    steps.Shuffle(queue_size, seed),
+    example_steps.read(training, convert, True, seed),
+    example_steps.Shuffle(queue_size, seed),
   )
-  in_order = steps.read(held_out, convert, False)
+  in_order = example_steps.read(held_out, convert, False)
 
   def train_stream(n_devices: int) -> Iterator[Any]:
     require_apart(training, held_out)
-    return steps.Serial(shuffled, batch(n_devices))()
+    return example_steps.Serial(shuffled, batch(n_devices))()
 
   inputs = kind(
-    train_stream, lambda n: _Restarting(steps.Serial(in_order, batch(n)))
+    train_stream,
+    lambda n: _Restarting(example_steps.Serial(in_order, batch(n))),
   )
   inputs.identity = {
     'files': training.fingerprint(),  # All that the first release stored.
@@ -100,14 +102,14 @@ def of_records(
 
 def _contents(*chains: Any) -> dict[str, str]:
   """What identifies the data that some steps read, if that is known."""
-  read = steps.sources_of(chains)
-  return {'contents': sources.digest(read)} if read else {}
+  read = example_steps.sources_of(chains)
+  return {'contents': data_source.digest(read)} if read else {}
 
 
 @configurable
 def data_streams(
   dataset_name: str,
-  data_dir: steps.Folder = None,
+  data_dir: example_steps.Folder = None,
   shuffle_buffer_size: int = 1024,
   eval_holdout_size: float = 0,
   input_name: str = 'inputs',
@@ -115,15 +117,16 @@ def data_streams(
 ) -> tuple[Callable[[], Any], Callable[[], Any]]:
   """For `batcher`: two fields of ids, from a TensorFlow data set."""
   training, held_out = (
-    steps.tfds_source(dataset_name, data_dir, trains, eval_holdout_size)
+    example_steps.tfds_source(dataset_name, data_dir, trains, eval_holdout_size)
     for trains in (True, False)
   )
   keys = input_name, target_name
   return (
-    steps.Serial(
-      steps.Read(training, keys, True, 0), steps.Shuffle(shuffle_buffer_size)
+    example_steps.Serial(
+      example_steps.Read(training, keys, True, 0),
+      example_steps.Shuffle(shuffle_buffer_size),
     ),
-    steps.Read(held_out, keys, False),
+    example_steps.Read(held_out, keys, False),
   )
 
 
@@ -134,9 +137,9 @@ def make_inputs(train_stream: Any, eval_stream: Any = None) -> Inputs:
   def stream(given: Any, restarts: bool) -> Any:
     if not isinstance(given, list | tuple):
       return lambda _: given
-    chain = steps.Serial(given)
+    chain = example_steps.Serial(given)
     return lambda _: (
-      _Restarting(chain, steps.repeats(chain)) if restarts else chain()
+      _Restarting(chain, example_steps.repeats(chain)) if restarts else chain()
     )
 
   evaluation = None if eval_stream is None else stream(eval_stream, True)
@@ -182,7 +185,7 @@ def batcher(
     data_streams() if callable(data_streams) else data_streams
   )
 
-  def chain(n_devices: int, trains: bool) -> steps.Step:
+  def chain(n_devices: int, trains: bool) -> example_steps.Step:
     size = batch_size or batch_size_per_device * n_devices
     size = size if trains else eval_batch_size
     boundaries = [bucket_length * 2**i // 4 for i in range(7 * variable_shapes)]
@@ -194,18 +197,18 @@ def batcher(
     sizes = [max(n // n_devices, 1) * n_devices for n in sizes]
     keys = [0, 1] if buckets_include_inputs_in_length else [1]
     limits, counts = buckets or (boundaries, sizes)
-    return steps.Serial(
+    return example_steps.Serial(
       BucketByLength(limits, counts, keys, 0, strict_pad_on_len),
-      steps.Shuffle(batch_shuffle_size)
+      example_steps.Shuffle(batch_shuffle_size)
       if trains and batch_shuffle_size
       else [],
-      steps.AddLossWeights(id_to_mask),
+      example_steps.AddLossWeights(id_to_mask),
     )
 
   inputs = Inputs(
     lambda n: chain(n, True)(training()),
     lambda n: _Restarting(
-      lambda: chain(n, False)(evaluation()), steps.repeats(evaluation)
+      lambda: chain(n, False)(evaluation()), example_steps.repeats(evaluation)
     ),
     lambda n: chain(n, False)(training()),
   )

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.config import configurable
-from jaxlm.data.steps import Folder, Step, as_step
+from jaxlm.data.pipelines.example_steps import Folder, Step, as_step
 
 
 def _tokenizer(

@@ -11,8 +11,8 @@ from typing import Any
 import grain
 import numpy as np
 
-from jaxlm.data import sources
-from jaxlm.data.records import Record
+from jaxlm.data.sources import data_source
+from jaxlm.data.sources.records import Record
 
 
 class _Wrapped(grain.DatasetIterator):
@@ -55,14 +55,14 @@ class Reader:
 
   def __init__(
     self,
-    source: sources.Source,
+    source: data_source.Source,
     convert: Callable[[Record], Any],
     repeats: bool,
     seed: int | None,
     host: tuple[int, int],
   ) -> None:
     self._parts, self._convert, self._repeats = source.parts, convert, repeats
-    self._digest = functools.cache(lambda: sources.digest([source]))
+    self._digest = functools.cache(lambda: data_source.digest([source]))
     self._seed, (self._host_id, self._n_hosts) = seed, host
     self.set_state({'part': 0, 'record': 0, 'read': 0, 'kept': 0})
 

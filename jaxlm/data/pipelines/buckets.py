@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlm.config import configurable
 from jaxlm.data import limits
-from jaxlm.data.steps import Step, as_step, length_of
+from jaxlm.data.pipelines.example_steps import Step, as_step, length_of
 from jaxlm.shapes import power_of_two
 
 
@@ -71,9 +71,9 @@ def BucketByLength(
     )
 
   def batch(examples: Any) -> Any:
-    from jaxlm.data import streams
+    from jaxlm.data.pipelines import iterators
 
-    return streams.Buckets(examples, choose, batch_sizes).map(join)
+    return iterators.Buckets(examples, choose, batch_sizes).map(join)
 
   return as_step(batch)
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxlm import extras
 from jaxlm.tokenizers import sentencepiece
-from jaxlm.tokenizers.base import Ids, Tokenizer, first_file, read_model
 from jaxlm.tokenizers.conventions import Conventions
+from jaxlm.tokenizers.interface import Ids, Tokenizer, first_file, read_model
 
 # A space stands between words, so the text's own whitespace has these marks.
 _MARKED = str.maketrans({' ': '\u2582', '\n': '\u2583'})

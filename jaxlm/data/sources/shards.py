@@ -8,15 +8,15 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from jaxlm.data import files
-from jaxlm.data.formats import (
+from jaxlm.data.sources import files
+from jaxlm.data.sources.formats import (
   columnar,
   delimited,
   json_records,
   plain,
   tfrecords,
 )
-from jaxlm.data.records import Record
+from jaxlm.data.sources.records import Record
 
 Read = Callable[[int], Iterator[Record]]
 

@@ -4,7 +4,7 @@ import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxlm.data.records import Record
+from jaxlm.data.sources.records import Record
 
 _BATCH = 256  # The rows that are Python objects at a time.
 

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxlm.data.records import Record
-from jaxlm.data.shards import Shard
+from jaxlm.data.sources.records import Record
+from jaxlm.data.sources.shards import Shard
 
 
 class Part(NamedTuple):

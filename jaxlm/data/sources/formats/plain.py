@@ -6,8 +6,8 @@ import pathlib
 import re
 from collections.abc import Iterator
 
-from jaxlm.data import files
-from jaxlm.data.records import Record
+from jaxlm.data.sources import files
+from jaxlm.data.sources.records import Record
 
 ENDINGS = ('.txt', '.md')  # Plain text, whatever else the name or file holds.
 _PASSAGE = 2**14  # Characters.

@@ -12,7 +12,7 @@ from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
 from jaxlm.checkpoints.saved import read_json
 from jaxlm.config import configurable
-from jaxlm.data import checksums, preparing, text
+from jaxlm.data.corpora import array_file, preparing, text
 from jaxlm.data.inputs import Packed, TokenInputs
 
 Folder = str | os.PathLike[str]
@@ -36,10 +36,10 @@ class Corpus:
         'changed or damaged. Copy the folder or prepare it again.'
       )
     self.size, self.code = facts['tokens'], facts['control_code']
-    self._tokens = checksums.ArrayFile(
+    self._tokens = array_file.ArrayFile(
       path / preparing.TOKENS, facts['dtype'], self.size, has_checksums
     )
-    self._ends = checksums.ArrayFile(
+    self._ends = array_file.ArrayFile(
       path / preparing.ENDS, '<i8', facts['documents'], has_checksums
     )
     self.tokenizer = tokenizers.load(path)

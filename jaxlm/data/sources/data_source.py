@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jaxlm.checkpoints import saved
 from jaxlm.config import configurable
-from jaxlm.data import catalogues, files, records, shards, splits
-from jaxlm.data.records import Record
+from jaxlm.data.sources import catalogues, files, records, shards, splits
+from jaxlm.data.sources.records import Record
 
 Name = str | os.PathLike[str]
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from jaxlm import extras
 from jaxlm.checkpoints.saved import read_json
-from jaxlm.data import shards
-from jaxlm.data.records import Record
-from jaxlm.data.shards import Shard
+from jaxlm.data.sources import shards
+from jaxlm.data.sources.records import Record
+from jaxlm.data.sources.shards import Shard
 
 _INFO, _SPLITS = 'dataset_info.json', 'dataset_dict.json'
 Splits = Mapping[str, list[Shard]]

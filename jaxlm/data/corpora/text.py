@@ -13,10 +13,11 @@ import numpy as np
 from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
 from jaxlm.config import configurable
-from jaxlm.data import limits, records, shards
-from jaxlm.data.formats import plain
+from jaxlm.data import limits
 from jaxlm.data.inputs import TokenInputs
-from jaxlm.data.sources import Source
+from jaxlm.data.sources import records, shards
+from jaxlm.data.sources.data_source import Source
+from jaxlm.data.sources.formats import plain
 
 if TYPE_CHECKING:
   import grain

@@ -6,8 +6,8 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
-from jaxlm.data import files
-from jaxlm.data.records import Record
+from jaxlm.data.sources import files
+from jaxlm.data.sources.records import Record
 
 
 def read(path: pathlib.Path, start: int) -> Iterator[Record]:

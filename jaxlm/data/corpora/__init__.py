@@ -1,0 +1,1 @@
+"""Ready-made training inputs for each kind of corpus, and preparing tokens."""

@@ -1,0 +1,1 @@
+"""Trax's data pipelines: steps that tokenize, shuffle, filter and batch."""

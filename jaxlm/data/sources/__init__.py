@@ -1,0 +1,1 @@
+"""Reading records from files and data sets, and selecting splits of them."""
