@@ -14,7 +14,7 @@ from jaxlm import config, costs, data, optimizers, shapes, sharding
 from jaxlm import layers as tl
 from jaxlm.core import binding, passes, placement
 from jaxlm.costs.devices import GIB
-from jaxlm.data.corpora.text import require_sizes
+from jaxlm.data.corpora.token_windows import require_sizes
 from jaxlm.decoding import checks, sampling, steps
 from jaxlm.kernels import hardware
 from jaxlm.optimizers.trainers import blocks

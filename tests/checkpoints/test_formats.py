@@ -68,7 +68,8 @@ def test_a_weights_file_loads():
 def test_prepared_tokens_give_back_their_documents():
   lines = (KEPT / 'text.txt').read_text().splitlines()
   corpus = data.corpora.prepared.Corpus(KEPT / 'prepared', held_out=0.1)
-  tokens, ends = corpus.row(0, corpus.size)
+  tokens = corpus.tokens(0, corpus.size)
+  ends = corpus.document_starts(0, corpus.size)
   assert list(map(corpus.tokenizer.decode, np.split(tokens, ends))) == lines
   inputs = data.prepared_inputs(KEPT / 'prepared', None, 2, 16, 0.1)
   for row in next(inputs.train_stream(1)).inputs:

@@ -64,6 +64,33 @@ def test_rows_keep_documents_apart_and_evaluation_has_each_token_once(tmp_path):
   assert {d[0] for d in training} == set(range(65, min(counts)))
 
 
+def test_a_text_and_its_prepared_tokens_give_the_same_training_rows(tmp_path):
+  text = TEXT.encode('ascii', 'ignore').decode()
+  (tmp_path / 'a.txt').write_text(text)
+  sizes = dict(batch_size=3, length=16, held_out=0.2, seed=5)
+  in_memory = data.text_inputs(tmp_path / 'a.txt', **sizes)
+  on_disk = data.prepared_inputs(
+    prepared(tmp_path, [text]), isolate=False, **sizes
+  )
+  assert_same(*(take(x.train_stream(1), 60) for x in (in_memory, on_disk)))
+
+
+def test_the_order_of_rows_is_that_of_stored_runs(tmp_path):
+  """A run resumes from a batch's number, so batch n must never change."""
+  (tmp_path / 'a.txt').write_text(''.join(map(chr, range(32, 122))))
+  texts = [[''.join(map(chr, range(i, i + 40)))] for i in (32, 80)]
+  folders = [prepared(tmp_path, t, n) for t, n in zip(texts, 'ab', strict=True)]
+  sizes = dict(batch_size=3, length=8, held_out=0.1, seed=7)
+
+  def first_ids(inputs):
+    return [row[0] for b in take(inputs.train_stream(1), 5) for row in b[0]]
+
+  recorded = [73, 41, 65, 97, 57, 81, 89, 105, 49, 80, 64, 88, 96, 104, 48]
+  assert first_ids(data.text_inputs(tmp_path / 'a.txt', **sizes)) == recorded
+  recorded = [60, 44, 97, 52, 51, 105, 59, 43, 89, 43, 35, 99, 51, 57, 91]
+  assert first_ids(data.prepared_inputs(folders, [2, 1], **sizes)) == recorded
+
+
 def test_mixtures_resume_and_split_over_hosts(tmp_path):
   folders = [prepared(tmp_path, [c * 9] * 50, c) for c in 'ab']
   build = functools.partial(data.prepared_inputs, folders, [3, 1], 8, 4)
@@ -239,3 +266,11 @@ def test_the_batcher_evaluates_each_example_once():
   assert loop.history.get('eval', 'metrics/loss')[-1][1] == pytest.approx(
     -scores.mean(), 1e-5
   )
+
+
+def test_a_chain_declares_what_it_reads(tmp_path):
+  read, *others = pipeline(tmp_path, lambda examples: examples)
+  chain = data.Serial([data.Serial(read), others])
+  assert chain.repeats and chain.sources == read.sources != []
+  assert not data.Serial(pipeline(tmp_path, repeat=False)).repeats
+  assert not data.Serial(others).sources

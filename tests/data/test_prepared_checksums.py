@@ -54,7 +54,7 @@ def test_a_row_is_right_or_refused_and_far_blocks_are_not_read(folder):
   right = []
   for start in range(0, len(whole) - 50, 37):
     try:
-      ids, found = corpus.row(start, 50)
+      ids, found = corpus.tokens(start, 50), corpus.document_starts(start, 50)
     except ValueError:
       continue
     assert ids.tolist() == whole[start : start + 50].tolist()

@@ -43,7 +43,7 @@ import numpy as np
 from jaxlm import layers as tl
 from jaxlm.data.corpora import prepared
 
-read = prepared.Corpus.row
+read = prepared.Corpus.tokens
 
 
 def row(self, start, length):
@@ -52,7 +52,7 @@ def row(self, start, length):
   return read(self, start, length)
 
 
-prepared.Corpus.row = row
+prepared.Corpus.tokens = row
 
 
 @gin.configurable

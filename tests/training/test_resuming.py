@@ -143,10 +143,10 @@ def test_kills_at_ten_points_of_a_save(folder):
 @pytest.mark.slow
 def test_a_resume_does_not_read_its_way_through_the_data(tmp_path, monkeypatch):
   prepared(tmp_path, DOCUMENTS * 100)
-  starts, read = [], data.corpora.prepared.Corpus.row
+  starts, read = [], data.corpora.prepared.Corpus.tokens
 
   def row(self, start, length):
-    starts.extend([start] * (start < self.cut))
+    starts.extend([start] * (start < self.n_training))
     return read(self, start, length)
 
   def run(steps):
@@ -158,7 +158,7 @@ def test_a_resume_does_not_read_its_way_through_the_data(tmp_path, monkeypatch):
     )
     return list(starts)
 
-  monkeypatch.setattr(data.corpora.prepared.Corpus, 'row', row)
+  monkeypatch.setattr(data.corpora.prepared.Corpus, 'tokens', row)
   earlier, later = run(40), run(44)
   assert len(set(earlier)) >= 80
   assert len(set(later) - set(earlier[:80])) >= 8

@@ -1,28 +1,24 @@
 """A text that fits in memory, as batches for a language model."""
 
-import functools
 import hashlib
 import os
 import pathlib
 import sysconfig
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
 from jaxlm.config import configurable
-from jaxlm.data import limits
-from jaxlm.data.inputs import TokenInputs
+from jaxlm.data.corpora.token_windows import (
+  TokenSequence,
+  WindowInputs,
+  require_sizes,
+)
 from jaxlm.data.sources import records, shards
 from jaxlm.data.sources.data_source import Source
 from jaxlm.data.sources.formats import plain
-
-if TYPE_CHECKING:
-  import grain
-
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def read_documents(
@@ -80,31 +76,15 @@ def _standard_library() -> str:
   return '\n'.join(path.read_text('utf-8', 'replace') for path in paths)
 
 
-def require_sizes(held_out: float, batch_size: int, length: int) -> None:
-  if not 0 < held_out < 1:
-    raise ValueError(f'held_out is a share between 0 and 1, not {held_out}.')
-  limits.require_batch(batch_size, length, min_length=2)
+class _InMemory(TokenSequence):
+  """Token ids in an array: those for training, then those held out."""
 
+  def __init__(self, training: np.ndarray, held_out: np.ndarray) -> None:
+    self._ids = np.concatenate([training, held_out])
+    self.size, self.n_training = len(self._ids), len(training)
 
-def shuffled_starts(
-  n_tokens: int, length: int, seed: int
-) -> 'grain.MapDataset':
-  """Rows in endless epochs, each cut at another offset and in another order."""
-  import grain
-
-  n_windows = max(n_tokens // length - 1, 1)
-
-  @functools.lru_cache(1)
-  def offset(epoch: int) -> int:
-    rng = np.random.default_rng([seed, epoch])
-    return int(rng.integers(n_tokens - n_windows * length + 1))
-
-  return (
-    grain.MapDataset.range(n_windows)
-    .shuffle(seed)
-    .repeat(2**52 // n_windows)  # Grain's own infinity overflows at batch 1.
-    .map_with_index(lambda i, n: n * length + offset(i // n_windows))
-  )
+  def tokens(self, start: int, length: int) -> np.ndarray:
+    return self._ids[start : start + length]
 
 
 def _encode_documents(
@@ -121,7 +101,7 @@ def _encode_documents(
   return ids[:cut], ids[cut:], n_tokens / max(n_bytes, 1)
 
 
-class TextInputs(TokenInputs):
+class TextInputs(WindowInputs):
   """Batches of (ids, the same ids, loss weights) from windows of one text.
 
   The text may be a list of documents. The tokenizer's end token then follows
@@ -141,22 +121,21 @@ class TextInputs(TokenInputs):
     documents, text = text, _joined(text)
     if isinstance(documents, str) or tokenizer.end_token is None:
       cut = int(len(text) * (1 - held_out))
-      self._training = tokenizer.encode(text[:cut])
-      self._held_out = tokenizer.encode(text[cut:])
+      training = tokenizer.encode(text[:cut])
+      evaluation = tokenizer.encode(text[cut:])
       n_bytes = max(len(text[cut:].encode()), 1)
-      self.tokens_per_byte = len(self._held_out) / n_bytes
+      self.tokens_per_byte = len(evaluation) / n_bytes
     else:
       self.end_token = tokenizer.end_token
-      self._training, self._held_out, self.tokens_per_byte = _encode_documents(
+      training, evaluation, self.tokens_per_byte = _encode_documents(
         documents, tokenizer, held_out
       )
-    if len(self._training) < length or len(self._held_out) < 2:
+    if len(training) < length or len(evaluation) < 2:
       raise ValueError(
-        f'The text is too short: it gives {len(self._training)} tokens to '
-        f'train on and {len(self._held_out)} to hold out, and needs {length} '
+        f'The text is too short: it gives {len(training)} tokens to '
+        f'train on and {len(evaluation)} to hold out, and needs {length} '
         'and 2. Use more text, or lower text_inputs.length.'
       )
-    self._batch_size, self._length, self._seed = batch_size, length, seed
     self.tokenizer = tokenizer
     self.identity = {
       'text': hashlib.sha256(text.encode()).hexdigest()[:16],
@@ -165,34 +144,8 @@ class TextInputs(TokenInputs):
       'held_out': held_out,
       'seed': seed,
     }
-    super().__init__(lambda _: self._shuffled(), lambda _: self._in_order())
-
-  def _batch(self, tokens: np.ndarray, starts: np.ndarray) -> Batch:
-    index = starts[:, None] + np.arange(self._length)
-    ids = tokens.take(index, mode='clip').astype(np.int32)
-    return ids, ids, (index < len(tokens)).astype(np.float32)
-
-  def _shuffled(self) -> 'grain.DatasetIterator':
-    import grain
-
-    batches = (
-      shuffled_starts(len(self._training), self._length, self._seed)
-      .batch(self._batch_size, batch_fn=np.array)
-      .map(functools.partial(self._batch, self._training))
-    )
-    # Slicing an array is quicker than handing the work to a thread.
-    inline = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-    return iter(batches.to_iter_dataset(inline))
-
-  def _in_order(self) -> 'grain.MapDataset':
-    """Each held-out token once. What pads the last batch has no weight."""
-    import grain
-
-    starts = np.arange(self._batch_size) * self._length
-    stride = self._batch_size * self._length
-    return grain.MapDataset.range(0, len(self._held_out), stride).map(
-      lambda first: self._batch(self._held_out, first + starts)
-    )
+    sequence, pad_id = _InMemory(training, evaluation), int(evaluation[-1])
+    super().__init__([sequence], batch_size, length, seed, pad_id=pad_id)
 
 
 @configurable

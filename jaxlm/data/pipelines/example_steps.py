@@ -1,5 +1,6 @@
 """Trax's data steps: each maps an iterator of examples to another."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jaxlm.config import configurable
 from jaxlm.data import limits
 from jaxlm.data.sources import data_source, records
+from jaxlm.data.sources.data_source import Source
 from jaxlm.data.sources.records import Record
 
 Step = Callable[..., Iterator[Any]]
@@ -28,39 +30,57 @@ def as_step(change: Callable[[Any], Any]) -> Step:
   return step
 
 
-def repeats(step: Any) -> bool:
-  """Whether a step is known to give examples without end."""
-  return getattr(step, 'repeats', False)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pipeline:
+  """A step, or a chain of steps, that declares what it reads.
+
+  Any function from an iterator to an iterator is a step. Those from `Read` and
+  `Serial` are of this class, so that a run can check its data before it starts.
+
+  Attributes:
+    apply: Maps an iterator of examples, or None for a reader, to an iterator.
+    repeats: Whether it is known to give examples without end.
+    sources: Those that it is known to read.
+  """
+
+  apply: Step
+  repeats: bool = False
+  sources: Sequence[Source] = ()
+
+  def __call__(self, generator: Iterable[Any] | None = None) -> Iterator[Any]:
+    return self.apply(generator)
 
 
-def sources_of(steps: Any) -> list[data_source.Source]:
-  """The sources that a step, or a nested list of steps, is known to read."""
-  leaves = jax.tree.leaves(steps)
-  return [source for step in leaves for source in getattr(step, 'reads', ())]
+def Serial(*fns: Any) -> Pipeline:
+  """Chains steps into one, in which each takes the output of the one before.
 
+  Args:
+    *fns: Steps, which may be in nested lists. If the first is a reader, such as
+      `Read` or `TFDS`, the chain is called with no argument.
+  """
 
-def Serial(*fns: Any) -> Step:
-  """Chains steps, which may be in nested lists. The first may be a source."""
-
-  def chain(generator: Any = None) -> Iterator[Any]:
+  def chain(generator: Any) -> Iterator[Any]:
     for step in jax.tree.leaves(fns):
       generator = step(generator)
     return generator
 
-  vars(chain)['repeats'] = any(map(repeats, jax.tree.leaves(fns)))
-  vars(chain)['reads'] = sources_of(fns)
-  return chain
+  declared = [s for s in jax.tree.leaves(fns) if isinstance(s, Pipeline)]
+  return Pipeline(
+    chain,
+    repeats=any(step.repeats for step in declared),
+    sources=[source for step in declared for source in step.sources],
+  )
 
 
 @configurable
 def Read(
-  source: data_source.Source,
+  source: Source,
   keys: Sequence[str] | None = None,
   repeat: bool = True,
   seed: int | None = None,
   host_id: int | None = None,
   n_hosts: int | None = None,
-) -> Step:
+) -> Pipeline:
   """Gives a tuple of the fields `keys` of each record; by default, its text.
 
   With a `seed`, each epoch takes the files in another order. `host_id` and
@@ -76,23 +96,22 @@ def Read(
 
 
 def read(
-  source: data_source.Source,
+  source: Source,
   convert: Callable[[Record], Any],
   repeat: bool,
   seed: int | None = None,
   host_id: int | None = None,
   n_hosts: int | None = None,
-) -> Step:
+) -> Pipeline:
   host = host_id or 0, n_hosts or 1
   limits.require_count('host_id', host[0], host[1] - 1, least=0)
 
-  def start(generator: None = None) -> Iterator[Any]:
+  def start(generator: None) -> Iterator[Any]:
     from jaxlm.data.pipelines import iterators
 
     return iterators.Reader(source, convert, repeat, seed, host)
 
-  vars(start).update(repeats=repeat, reads=[source])
-  return start
+  return Pipeline(start, repeat, [source])
 
 
 def tfds_source(
@@ -100,7 +119,7 @@ def tfds_source(
   data_dir: Folder,
   train: bool,
   eval_holdout_size: float = 0,
-) -> data_source.Source:
+) -> Source:
   """The split that Trax takes for training or for evaluation."""
   name, cut = f'tfds:{name}', f'{100 * (1 - eval_holdout_size):f}%'
   if not 0 <= eval_holdout_size < 1:
@@ -116,7 +135,7 @@ def tfds_source(
       if 'test' in splits and 'validation' not in splits
       else 'validation'
     )
-  return data_source.Source(name, split, data_dir=data_dir)
+  return Source(name, split, data_dir=data_dir)
 
 
 @configurable
@@ -131,7 +150,7 @@ def TFDS(
   host_id: int | None = None,
   n_hosts: int | None = None,
   eval_holdout_size: float = 0,
-) -> Step:
+) -> Pipeline:
   """Endless tuples of the fields `keys`, with text as bytes."""
   if tfds_preprocess_fn is not None or use_alt_eval:
     raise ValueError(

@@ -10,6 +10,14 @@ from jaxlm.config import configurable
 from jaxlm.data.inputs import Inputs
 from jaxlm.data.pipelines import example_steps
 from jaxlm.data.pipelines.buckets import BucketByLength
+from jaxlm.data.pipelines.example_steps import (
+  AddLossWeights,
+  Folder,
+  Read,
+  Serial,
+  Shuffle,
+  Step,
+)
 from jaxlm.data.sources import data_source, splits
 from jaxlm.data.sources.data_source import Source
 from jaxlm.data.sources.records import Record
@@ -77,17 +85,17 @@ def of_records(
       )
   shuffled = (
     example_steps.read(training, convert, True, seed),
-    example_steps.Shuffle(queue_size, seed),
+    Shuffle(queue_size, seed),
   )
   in_order = example_steps.read(held_out, convert, False)
 
   def train_stream(n_devices: int) -> Iterator[Any]:
     require_apart(training, held_out)
-    return example_steps.Serial(shuffled, batch(n_devices))()
+    return Serial(shuffled, batch(n_devices))()
 
   inputs = kind(
     train_stream,
-    lambda n: _Restarting(example_steps.Serial(in_order, batch(n))),
+    lambda n: _Restarting(Serial(in_order, batch(n))),
   )
   inputs.identity = {
     'files': training.fingerprint(),  # All that the first release stored.
@@ -102,14 +110,14 @@ def of_records(
 
 def _contents(*chains: Any) -> dict[str, str]:
   """What identifies the data that some steps read, if that is known."""
-  read = example_steps.sources_of(chains)
+  read = Serial(chains).sources
   return {'contents': data_source.digest(read)} if read else {}
 
 
 @configurable
 def data_streams(
   dataset_name: str,
-  data_dir: example_steps.Folder = None,
+  data_dir: Folder = None,
   shuffle_buffer_size: int = 1024,
   eval_holdout_size: float = 0,
   input_name: str = 'inputs',
@@ -122,11 +130,11 @@ def data_streams(
   )
   keys = input_name, target_name
   return (
-    example_steps.Serial(
-      example_steps.Read(training, keys, True, 0),
-      example_steps.Shuffle(shuffle_buffer_size),
+    Serial(
+      Read(training, keys, True, 0),
+      Shuffle(shuffle_buffer_size),
     ),
-    example_steps.Read(held_out, keys, False),
+    Read(held_out, keys, False),
   )
 
 
@@ -137,10 +145,8 @@ def make_inputs(train_stream: Any, eval_stream: Any = None) -> Inputs:
   def stream(given: Any, restarts: bool) -> Any:
     if not isinstance(given, list | tuple):
       return lambda _: given
-    chain = example_steps.Serial(given)
-    return lambda _: (
-      _Restarting(chain, example_steps.repeats(chain)) if restarts else chain()
-    )
+    chain = Serial(given)
+    return lambda _: _Restarting(chain, chain.repeats) if restarts else chain()
 
   evaluation = None if eval_stream is None else stream(eval_stream, True)
   inputs = Inputs(stream(train_stream, False), evaluation)
@@ -185,7 +191,7 @@ def batcher(
     data_streams() if callable(data_streams) else data_streams
   )
 
-  def chain(n_devices: int, trains: bool) -> example_steps.Step:
+  def chain(n_devices: int, trains: bool) -> Step:
     size = batch_size or batch_size_per_device * n_devices
     size = size if trains else eval_batch_size
     boundaries = [bucket_length * 2**i // 4 for i in range(7 * variable_shapes)]
@@ -197,18 +203,16 @@ def batcher(
     sizes = [max(n // n_devices, 1) * n_devices for n in sizes]
     keys = [0, 1] if buckets_include_inputs_in_length else [1]
     limits, counts = buckets or (boundaries, sizes)
-    return example_steps.Serial(
+    return Serial(
       BucketByLength(limits, counts, keys, 0, strict_pad_on_len),
-      example_steps.Shuffle(batch_shuffle_size)
-      if trains and batch_shuffle_size
-      else [],
-      example_steps.AddLossWeights(id_to_mask),
+      Shuffle(batch_shuffle_size) if trains and batch_shuffle_size else [],
+      AddLossWeights(id_to_mask),
     )
 
   inputs = Inputs(
     lambda n: chain(n, True)(training()),
     lambda n: _Restarting(
-      lambda: chain(n, False)(evaluation()), example_steps.repeats(evaluation)
+      lambda: chain(n, False)(evaluation()), Serial(evaluation).repeats
     ),
     lambda n: chain(n, False)(training()),
   )
