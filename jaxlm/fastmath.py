@@ -53,6 +53,8 @@ random = types.SimpleNamespace(
 
 
 class Backend(enum.Enum):
+  """Trax's backends, of which only JAX is supported."""
+
   JAX = 'jax'
   TFNP = 'tensorflow-numpy'
   NUMPY = 'numpy'
@@ -60,7 +62,7 @@ class Backend(enum.Enum):
 
 @gin.configurable(module='jaxlm.fastmath.ops')
 def backend(name: str | Backend | None = 'jax') -> dict[str, Any]:
-  """Refuses all but JAX."""
+  """Returns Trax's description of the JAX backend, and raises for any other."""
   if (chosen := Backend(name or 'jax')) is not Backend.JAX:
     remedy = (
       'To use a model in TensorFlow, see `jaxlm export --format savedmodel` '
@@ -73,23 +75,28 @@ def backend(name: str | Backend | None = 'jax') -> dict[str, Any]:
 
 
 def set_backend(name: str | Backend | None) -> None:
+  """Does nothing for JAX, and raises for any other backend."""
   backend(name)
 
 
 def use_backend(name: str | Backend) -> contextlib.nullcontext[None]:
+  """A context that does nothing for JAX, and raises for any other backend."""
   backend(name)
   return contextlib.nullcontext()
 
 
 def backend_name() -> str:
+  """Returns 'jax'."""
   return backend()['name']
 
 
 def is_backend(name: str | Backend) -> bool:
+  """Whether `name` is the backend in use, which is always JAX."""
   return Backend(name) is Backend.JAX
 
 
 def disable_jit() -> None:
+  """Makes JAX run one operation at a time from now on, for debugging."""
   jax.config.update('jax_disable_jit', True)
 
 
@@ -106,7 +113,10 @@ def abstract_eval(f: Callable[..., Tree]) -> Callable[..., Tree]:
 def custom_vjp(
   f: Any, f_fwd: Any, f_bwd: Any, nondiff_argnums: Sequence[int] = ()
 ) -> Any:
-  """As in Trax, `f_bwd` has an entry even for each of `nondiff_argnums`."""
+  """Returns `f` with a gradient of your own, as `jax.custom_vjp` defines it.
+
+  As in Trax, `f_bwd` returns an entry even for each of `nondiff_argnums`.
+  """
   function = jax.custom_vjp(f)
   function.defvjp(f_fwd, f_bwd)
   return function
@@ -122,10 +132,12 @@ index_update, index_add, index_min, index_max = (
 
 
 def nested_map(f: Callable[[Any], Any], obj: Tree) -> Tree:
+  """Applies `f` to each leaf of a pytree."""
   return jax.tree.map(f, obj)
 
 
 def nested_stack(objs: Sequence[Tree], axis: int = 0) -> Tree:
+  """Stacks the matching leaves of several pytrees along a new axis."""
   return jax.tree.map(lambda *xs: numpy.stack(xs, axis), *objs)
 
 

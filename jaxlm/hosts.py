@@ -78,7 +78,7 @@ def abort() -> None:
 
 
 def _is_loopback(address: str) -> bool:
-  """JAX would listen on every interface even then."""
+  """Whether an address is local. JAX would still listen on every interface."""
   try:
     return ipaddress.ip_address(address.strip('[]')).is_loopback
   except ValueError:
@@ -86,6 +86,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def are_several() -> bool:
+  """Whether this program runs as more than one process."""
   return jax.process_count() > 1
 
 
@@ -104,25 +105,29 @@ def gather(value: Any = None) -> list[Any]:
 
 
 def agree(value: Any) -> bool:
+  """Waits for all hosts, and returns whether they gave the same JSON value."""
   first, *others = gather(value)
   return all(first == other for other in others)
 
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-  """Ends when the block has ended on all hosts. If one fails, all raise."""
+  """A barrier at the end of a block. If it raises on one host, all raise."""
   try:
     yield
   except Exception as error:
     gather(str(error)[:300])
     raise
-  for host, complaint in enumerate(gather()):
-    if complaint is not None:
-      raise OSError(f'Host {host}: {complaint}')
+  for host, failure in enumerate(gather()):
+    if failure is not None:
+      raise OSError(f'Host {host}: {failure}')
 
 
 def start_max(number: int) -> Array:
-  """The largest of the hosts' numbers. Only reading it waits for them."""
+  """Returns the largest of the hosts' numbers, as a scalar array.
+
+  The all-reduce is asynchronous: only reading the result waits for the others.
+  """
   spread, program = _max_program()
   own = np.full(jax.local_device_count(), number, np.int32)
   return program(jax.make_array_from_process_local_data(spread, own))
@@ -137,7 +142,7 @@ def _max_program() -> tuple[NamedSharding, Any]:
 
 
 def fetch(tree: Any) -> Any:
-  """Arrays in this host's memory, even if other hosts hold parts of them."""
+  """Copies a tree of arrays to NumPy, gathering the shards on other hosts."""
 
   def whole(x: Any) -> np.ndarray:
     if getattr(x, 'is_fully_addressable', True):

@@ -23,7 +23,13 @@ def is_id(source: str | os.PathLike[str], bare: bool = False) -> bool:
 def download(
   name: str, patterns: Sequence[str], beside: pathlib.Path | None = None
 ) -> pathlib.Path:
-  """The folder with a model's matching files, of the revision of `beside`."""
+  """Downloads some of a model's files, and returns their folder in the cache.
+
+  Args:
+    name: A Hugging Face id.
+    patterns: Globs for the files.
+    beside: The folder from an earlier call, to get the same revision.
+  """
   import huggingface_hub
   from huggingface_hub.utils import tqdm
 

@@ -12,7 +12,10 @@ Tree = Any  # Arrays or signatures, bare or nested in tuples, lists and dicts.
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class ShapeDtype:
-  """Stands for any array of this shape and dtype."""
+  """The shape and dtype of an array, without its values.
+
+  `layer.init` takes one for each input, as in `ShapeDtype((1, 128), 'int32')`.
+  """
 
   shape: tuple[int, ...]
   dtype: np.dtype
@@ -27,14 +30,19 @@ class ShapeDtype:
     return f'{self.dtype}{list(self.shape)}'
 
   def as_tuple(self) -> tuple[tuple[int, ...], np.dtype]:
+    """Returns (shape, dtype)."""
     return self.shape, self.dtype
 
   def replace(self, **changes: Any) -> 'ShapeDtype':
+    """Returns a copy with another `shape` or `dtype`."""
     return dataclasses.replace(self, **changes)
 
 
 def signature(tree: Tree) -> Tree:
-  """Replaces each array in `tree` with its ShapeDtype."""
+  """Returns the `ShapeDtype` of an array, or of each array in a pytree.
+
+  This is the form in which `layer.init` takes a description of its inputs.
+  """
 
   def describe(x: Any) -> ShapeDtype:
     x = x if hasattr(x, 'dtype') else np.asarray(x)
@@ -44,7 +52,7 @@ def signature(tree: Tree) -> Tree:
 
 
 def abstract(tree: Tree) -> Tree:
-  """Turns arrays or signatures into what `jax.eval_shape` takes."""
+  """Turns a pytree of arrays or signatures into `jax.ShapeDtypeStruct`s."""
   narrow = jax.dtypes.canonicalize_dtype
   return jax.tree.map(
     lambda x: jax.ShapeDtypeStruct(x.shape, narrow(x.dtype)), signature(tree)
@@ -52,7 +60,10 @@ def abstract(tree: Tree) -> Tree:
 
 
 def splice_signatures(*signatures: Tree) -> Tree:
-  """Joins stacks of signatures into one; a single item stays bare."""
+  """Concatenates signatures, and tuples or lists of them, into one flat tuple.
+
+  For example, `(a, b), c` gives `(a, b, c)`. A single item is returned bare.
+  """
   items = [
     item
     for stack in signatures
@@ -62,14 +73,16 @@ def splice_signatures(*signatures: Tree) -> Tree:
 
 
 def power_of_two(n: int) -> int:
-  """The least that is at least `n`. Rounding so keeps the shapes few."""
+  """Rounds up to a power of two, which keeps the shapes to compile few."""
   return 1 << (n - 1).bit_length()
 
 
 def assert_shape_equals(array: Any, shape: Sequence[int]) -> None:
+  """Raises an AssertionError unless `array` has this shape."""
   if tuple(array.shape) != tuple(shape):
     raise AssertionError(f'Expected shape {tuple(shape)}, got {array.shape}.')
 
 
 def assert_same_shape(first: Any, second: Any) -> None:
+  """Raises an AssertionError unless two arrays have one shape."""
   assert_shape_equals(first, second.shape)

@@ -16,9 +16,17 @@ def translate(
   length_penalty: float = 1.0,
   truncate: bool = False,
 ) -> list[str]:
-  """Each source's best beam, cut off at twice the source's length and 16.
+  """Translates texts with beam search, and returns the best beam of each.
 
-  A source that is too long is refused, or with `truncate` loses its end.
+  A translation has at most 16 tokens more than twice the longest source in its
+  batch of 32.
+
+  Args:
+    lm: An encoder-decoder.
+    sources: The texts.
+    n_beams: The width of the search.
+    length_penalty: Beams rank by log-probability over length to this power.
+    truncate: Whether a source that is too long loses its end, or is refused.
   """
   if not lm.takes_source:
     raise ValueError('Translation needs a model with a source and a target.')
@@ -50,7 +58,11 @@ def bleu(
   length_penalty: float = 1.0,
   truncate: bool = False,
 ) -> dict[str, Any]:
-  """sacrebleu's corpus score, with the signature that says how it was taken."""
+  """Translates `sources` as `translate` does, and scores that with sacrebleu.
+
+  Returns the number of 'pairs', the corpus 'bleu' against `references`, and the
+  'signature' that says how sacrebleu computed it.
+  """
   metric = extras.require('sacrebleu', 'bleu').BLEU()
   if not sources or len(sources) != len(references):
     raise ValueError('BLEU needs some sources, and a reference for each.')

@@ -1,4 +1,8 @@
-"""Bytes to named arrays and back. Reading never runs code from a file."""
+"""Reading and writing weights. Reading never runs code from a file.
+
+`runs` has the folder of a training run, and formats/ a module for each kind of
+file. `read` opens any checkpoint of a jaxlm or Trax model.
+"""
 
 import os
 

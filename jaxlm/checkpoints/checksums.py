@@ -17,6 +17,7 @@ KEY = 'xxh3'
 
 
 def of_bytes(contents: bytes) -> str:
+  """Returns the checksum of some bytes, in hexadecimal."""
   return xxh3_64_hexdigest(contents)
 
 
@@ -31,7 +32,7 @@ def added_to(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def verified(fields: Mapping[str, Any]) -> dict[str, Any]:
-  """The inverse of `added_to`. An object that has no checksum passes."""
+  """Checks a JSON object's checksum, if it has one, and returns the rest."""
   rest = {name: value for name, value in fields.items() if name != KEY}
   if KEY in fields and fields[KEY] != _of_json(rest):
     raise ValueError('its JSON does not match its checksum')
@@ -46,7 +47,7 @@ class Blocks(NamedTuple):
 
   @classmethod
   def of(cls, array: np.ndarray, n_rows: int | None = None) -> 'Blocks':
-    """Computes them for a C-contiguous array. A scalar is one row."""
+    """Computes the checksums of a C-contiguous array. A scalar is one row."""
     array = np.atleast_1d(array)
     n_rows = n_rows or rows_per_block(len(array), array.nbytes)
     blocks = (array[i : i + n_rows] for i in range(0, len(array), n_rows))

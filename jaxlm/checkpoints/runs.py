@@ -22,7 +22,7 @@ from jaxlm import hosts
 from jaxlm.checkpoints import checksums
 from jaxlm.checkpoints import saved as common
 from jaxlm.checkpoints.formats import orbax_trees, safetensors_file
-from jaxlm.checkpoints.saved import Saved
+from jaxlm.checkpoints.saved import ByName, Saved
 from jaxlm.shapes import Tree
 
 MANIFEST = 'run.json'
@@ -35,7 +35,7 @@ _COMMITTED = 'commit_success.txt'  # The last file that Orbax writes.
 # Until the first save. It tells a young run from one that lost its checkpoints.
 _UNSAVED = 'checkpoints/.none-yet'
 # A folder that has any of these but no manifest is somebody else's.
-_OURS = (
+_RUN_FILES = (
   'checkpoints',
   'config.gin',
   'metrics.jsonl',
@@ -61,7 +61,11 @@ def find(path: pathlib.Path) -> tuple['Run', str] | None:
 
 
 class Run:
-  """A run folder, which need not exist yet."""
+  """A run folder, local or in gs://, which need not exist yet.
+
+  A checkpoint has a name, which is its step, such as '100'. It also has labels,
+  such as 'model' for the latest, 'model_100' or 'lowest_loss'.
+  """
 
   def __init__(self, path: str | os.PathLike[str]) -> None:
     place = common.location(path)
@@ -77,10 +81,10 @@ class Run:
     self._during_save = contextlib.ExitStack()
 
   def manifest(self) -> dict[str, Any]:
-    """What the run says of itself; nothing, if it has not begun."""
+    """Returns the verified contents of run.json, or {} if the run is new."""
     file = self.path / MANIFEST
     if not file.exists():
-      for name in _OURS:
+      for name in _RUN_FILES:
         if (self.path / name).exists():
           raise ValueError(
             f'{self.path} holds a {name} that is not from a jaxlm run. Choose '
@@ -95,19 +99,22 @@ class Run:
       return checksums.verified(manifest)
 
   def read_text(self, name: str) -> str | None:
+    """Returns the text of a file in the folder, or None if it is missing."""
     file = self.path / name
     if not file.exists():
       return None
     return io.TextIOWrapper(io.BytesIO(file.read_bytes()), 'utf-8-sig').read()
 
   def write_text(self, name: str, text: str) -> None:
+    """Replaces a file in the folder atomically."""
     file = self.path / name
     # An object store replaces a file in one step as it is.
     whole = common.replacing if self.is_local else contextlib.nullcontext
-    with whole(file) as draft:
-      draft.write_bytes(text.encode())
+    with whole(file) as temporary:
+      temporary.write_bytes(text.encode())
 
   def append_text(self, name: str, text: str) -> None:
+    """Adds text to the end of a file in the folder."""
     if self.is_local:
       with (self.path / name).open('ab') as file:
         file.write(text.encode())
@@ -115,20 +122,20 @@ class Run:
       self.write_text(name, (self.read_text(name) or '') + text)
 
   def write_manifest(self, **facts: Any) -> None:
-    """Replaces all that it says, but for the checksum of the tokenizer."""
+    """Replaces run.json with `facts`, but keeps the tokenizer's checksum."""
     old = common.read_json(self.path / MANIFEST)
     kept = {key: old[key] for key in old.keys() & {_TOKENIZER_CHECKSUM}}
     manifest = checksums.added_to({'format': common.FORMAT, **kept, **facts})
     self.write_text(MANIFEST, json.dumps(manifest, indent=2) + '\n')
 
   def write_tokenizer(self, text: str) -> None:
-    """Stores it, and adds its checksum to the manifest."""
+    """Writes tokenizer.json, and adds its checksum to run.json."""
     self.write_text(TOKENIZER, text)
     checksum = {_TOKENIZER_CHECKSUM: self._tokenizer_checksum()}
     self.write_manifest(**self.manifest() | checksum)
 
   def verify_tokenizer(self) -> None:
-    """Raises if it is not what was stored. One without a checksum passes."""
+    """Raises if tokenizer.json has a checksum and does not match it."""
     if stored := self.manifest().get(_TOKENIZER_CHECKSUM):
       with _reading(self.path / TOKENIZER, 'Restore it from a copy.'):
         if stored != self._tokenizer_checksum():
@@ -166,6 +173,7 @@ class Run:
     self.write_text(_UNSAVED, 'This run has not saved a checkpoint yet.\n')
 
   def is_unsaved(self) -> bool:
+    """Whether the run has started, and is yet to save its first checkpoint."""
     return (self.path / _UNSAVED).exists()
 
   def latest(self) -> str | None:
@@ -196,14 +204,14 @@ class Run:
     return filter(is_marked if has_marks else is_dated, newest_first)
 
   def progress(self, name: str) -> dict[str, Any]:
-    """What was saved beside a checkpoint's arrays."""
+    """Returns a checkpoint's JSON: step, labels, data position and so on."""
     folder = self._checkpoints / name
     with _reading(folder):
       text = (folder / 'progress' / 'metadata').read_bytes()
       return checksums.verified(json.loads(text))
 
   def resolve(self, label: str = 'model') -> str:
-    """The name of the latest checkpoint, or of a label such as 'model_100'."""
+    """Returns the name of a labelled checkpoint; 'model' is the latest."""
     self.manifest()
     labels: dict[str, str] = {}
     # One that was put back from an archive may be the only one to list itself.
@@ -218,7 +226,7 @@ class Run:
     )
 
   def read(self, label: str = 'model') -> Saved:
-    """A labelled model, even while a live run replaces its checkpoints."""
+    """Opens a labelled checkpoint's model, even while a run replaces it."""
     if label == 'model' and (manifest := self.manifest()).get('converted'):
       return safetensors_file.read(
         self.path / CONVERTED, manifest['pretrained']
@@ -238,6 +246,7 @@ class Run:
     )
 
   def read_model(self, name: str) -> Saved:
+    """Opens a named checkpoint's model. Its `fetch` reads the arrays."""
     progress = self.progress(name)
     signature = common.signature_from_json(progress['signature'])
     model = self.shapes(name, 'model')
@@ -251,18 +260,18 @@ class Run:
       self.manifest().get('trained_length'),
     )
 
-  def _fetch_model(self, name: str, like: Tree) -> tuple[Tree, Tree]:
+  def _fetch_model(self, name: str, like: ByName) -> tuple[ByName, ByName]:
     wanted = self.shapes(name, 'model') | {'weights': like}
     model = self.restore(name, 'model', wanted)
     return model['weights'], model['state']
 
   def shapes(self, name: str, item: str) -> Tree:
-    """Those of one of the trees given to `save`."""
+    """Returns the shapes and dtypes of `item`, a tree given to `save`."""
     with self._opened(name) as folder:
       return orbax_trees.shapes(folder / item)
 
   def restore(self, name: str, item: str, like: Tree = None) -> Tree:
-    """Reads such a tree to the shardings in `like`, or else to the host."""
+    """Reads the tree `item` to the shardings in `like`, or else to the host."""
     like = like or self.shapes(name, item)
     with self._opened(name) as folder:
       return orbax_trees.restore(folder / item, like)
@@ -283,9 +292,12 @@ class Run:
   def save(
     self, trees: dict[str, Tree], progress: dict[str, Any], labels: list[str]
   ) -> str:
-    """Starts to write a checkpoint of `progress['step']`, and gives its name.
+    """Starts to write a checkpoint in the background, and returns its name.
 
-    It takes `labels` and 'model' from the checkpoints that had them.
+    Args:
+      trees: Trees of arrays, by the `item` under which `restore` finds them.
+      progress: JSON to store with them. It must have the 'step'.
+      labels: These, and 'model', move here from the checkpoints that had them.
     """
     self.wait()
     latest, name = self.latest(), str(progress['step'])
@@ -334,23 +346,23 @@ class Run:
     """Deletes the checkpoints that `latest` supersedes, and unfinished ones."""
     labels = self.progress(latest)['labels']
     (self.path / _UNSAVED).unlink(missing_ok=True)
-    doomed = [
+    obsolete = [
       path
       for path in self._checkpoints.iterdir()
       if path.name not in labels.values()
       and re.fullmatch(_DISPOSABLE, path.name)
       and self._own_labels(path.name) <= labels.keys()
     ]
-    if doomed and self.is_local:
+    if obsolete and self.is_local:
       _flush(self._checkpoints / latest)
-    for path in doomed:
+    for path in obsolete:
       if self.is_local:  # Renamed, so that no reader meets half of it.
         shutil.rmtree(path.rename(f'{path}.deleted'))
       else:
         path.rmtree()
 
   def _own_labels(self, name: str) -> set[str]:
-    """Those that a checkpoint was saved under; none if it is unfinished."""
+    """The labels that a checkpoint was saved under; none if unfinished."""
     if (self._checkpoints / name / _COMMITTED).exists():
       with contextlib.suppress(ValueError, FileNotFoundError):
         labels = self.progress(name)['labels']
@@ -385,6 +397,7 @@ def _reading(
   remedy: str = 'Restore it from a copy, or move it out of the run to go back '
   'to an earlier checkpoint, if one was kept.',
 ) -> Iterator[None]:
+  """Turns any failure to read `path` into an error that gives the remedy."""
   try:
     yield
   except (PermissionError, MemoryError):

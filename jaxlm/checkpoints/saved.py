@@ -1,4 +1,4 @@
-"""What every kind of checkpoint holds."""
+"""The contents of a checkpoint, and helpers for paths and atomic writes."""
 
 import contextlib
 import json
@@ -13,22 +13,29 @@ from jaxlm.checkpoints import cleanup
 from jaxlm.shapes import ShapeDtype, Tree, signature
 
 FORMAT = 1
+# Arrays, or `jax.ShapeDtypeStruct`s that stand for them, by name.
+ByName = dict[str, Any]
 
 
 class Saved(NamedTuple):
-  """A model's arrays: by name, or from Trax in order and without names.
+  """A model's weights and state, as a checkpoint of any format holds them.
 
-  With a `fetch`, they are only shapes so far. That takes the weights' shapes
-  with their shardings, and reads the weights and the state. `settings` is JSON
-  with each layer's settings that give its weights their meaning, or None if the
-  checkpoint records none. `trained_length` is the tokens in the longest row of
-  training, if that is known.
+  Attributes:
+    weights: Arrays by name. Trax's checkpoints have a list, with no names.
+    state: The model's other arrays, in the same form.
+    signature: The shapes and dtypes of the model's inputs, or None.
+    fetch: If given, `weights` and `state` are only shapes so far. It takes the
+      weights' shapes with their shardings, and reads (weights, state).
+    settings: JSON with each layer's settings that give its weights their
+      meaning, such as the number of heads; or None if the checkpoint records
+      none.
+    trained_length: The tokens in the longest row of training, if it is known.
   """
 
-  weights: dict[str, Any] | list[Any]
-  state: dict[str, Any] | list[Any]
+  weights: ByName | list[Any]
+  state: ByName | list[Any]
   signature: Tree
-  fetch: Callable[[Tree], tuple[Tree, Tree]] | None = None
+  fetch: Callable[[ByName], tuple[ByName, ByName]] | None = None
   settings: dict[str, Any] | None = None
   trained_length: int | None = None
 
@@ -46,7 +53,7 @@ def local(path: str | os.PathLike[str]) -> pathlib.Path:
 
 
 def location(path: str | os.PathLike[str]) -> Any:
-  """A local path, or one such as gs://bucket/run."""
+  """Returns a `pathlib.Path`, or an `epath.Path` for a gs:// URL."""
   if '://' not in os.fspath(path):
     if os.fspath(path).startswith('gs:/'):
       raise ValueError(
@@ -63,6 +70,7 @@ def location(path: str | os.PathLike[str]) -> Any:
 
 
 def signature_to_json(inputs: Tree) -> Any:
+  """Describes the shapes and dtypes of a tree of arrays as JSON."""
   if inputs is None:
     return None
   if isinstance(inputs, tuple | list):
@@ -74,6 +82,7 @@ def signature_to_json(inputs: Tree) -> Any:
 
 
 def signature_from_json(value: Any) -> Tree:
+  """Returns the tree of `ShapeDtype`s that `signature_to_json` described."""
   if value is None:
     return None
   if isinstance(value, list):
@@ -84,6 +93,7 @@ def signature_from_json(value: Any) -> Tree:
 
 
 def require_known_format(version: Any, path: pathlib.Path) -> None:
+  """Raises unless this release reads the format version found at `path`."""
   if version != FORMAT:
     raise ValueError(
       f'{path} has format {version}, and this jaxlm reads format {FORMAT}. '
@@ -93,14 +103,14 @@ def require_known_format(version: Any, path: pathlib.Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
-  """Gives a file to write, which takes the place of `path` only once whole."""
-  with _draft(local(path)) as draft:
-    yield draft
+  """Yields a temporary file to write, and then renames it to `path`."""
+  with _temporary(local(path)) as temporary:
+    yield temporary
 
 
 @contextlib.contextmanager
 def new_folder(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
-  """Gives a folder to fill, which becomes `path` only once whole."""
+  """Yields a temporary folder to fill, and then renames it to `path`."""
   path = local(path).resolve()
   if path.exists() and (path.is_file() or any(path.iterdir())):
     raise FileExistsError(f'{path} exists already. Choose a new folder.')
@@ -109,23 +119,23 @@ def new_folder(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
       f'{path} is a mount point or the working folder, and cannot be replaced. '
       'Choose a new folder inside it.'
     )
-  with _draft(path) as draft:
-    draft.mkdir()
-    yield draft
+  with _temporary(path) as temporary:
+    temporary.mkdir()
+    yield temporary
 
 
 @contextlib.contextmanager
-def _draft(path: pathlib.Path) -> Iterator[pathlib.Path]:
+def _temporary(path: pathlib.Path) -> Iterator[pathlib.Path]:
   """A hidden name beside `path`, which is renamed to it if all goes well."""
   path.parent.mkdir(parents=True, exist_ok=True)
-  draft = path.with_name(f'.{path.name[:40]}.{uuid.uuid4().hex}')
-  with cleanup.removing(draft):
-    yield draft
-    os.replace(draft, path)
+  temporary = path.with_name(f'.{path.name[:40]}.{uuid.uuid4().hex}')
+  with cleanup.removing(temporary):
+    yield temporary
+    os.replace(temporary, path)
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:
-  """An object, which is empty if there is no such file."""
+  """Reads a JSON object. A missing file gives an empty one."""
   try:
     fields = json.loads(path.read_bytes()) if path.exists() else {}
   except (ValueError, RecursionError) as error:

@@ -19,12 +19,12 @@ def rows_per_block(n_rows: int, n_bytes: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-  """An array in a file.
+  """A lazy array: it stays in its file until `read` or `rows` is called.
 
   Attributes:
     shape: Its shape.
-    dtype: The dtype in the file.
-    rows: Reads those from a start to an end, as the file has them.
+    dtype: Its dtype in the file.
+    rows: Reads rows `start` to `end` of the array as the file lays it out.
     transposed: Whether the file's rows are the array's columns.
     by_rows: Whether reading a few rows costs less than reading all.
   """

@@ -19,7 +19,7 @@ from jaxlm.cli import (
   sample_command,
 )
 
-_MISTAKES = (
+_USER_ERRORS = (
   ValueError,
   OSError,
   EOFError,
@@ -40,7 +40,7 @@ class _Commands(click.Group):
         raise
       # Gin appends every configurable that was on the stack.
       message = str(error).split('\n  In call to configurable')[0]
-      if not isinstance(error, _MISTAKES):
+      if not isinstance(error, _USER_ERRORS):
         kind = type(error).__name__
         message = f'{kind}: {message} (`jaxlm --debug ...` shows where.)'
       raise click.ClickException(message) from None

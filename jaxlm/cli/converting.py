@@ -97,6 +97,6 @@ def train(
       f'No pair of tokens repeats, so there are only {learned.vocab_size}.',
       err=True,
     )
-  with saved.replacing(path) as draft:
-    draft.write_text(learned.to_json(), 'utf-8')
+  with saved.replacing(path) as temporary:
+    temporary.write_text(learned.to_json(), 'utf-8')
   click.echo(path)

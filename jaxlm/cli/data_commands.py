@@ -20,7 +20,7 @@ def data() -> None:
   """
 
 
-def _reading(command: Callable[..., None]) -> Callable[..., None]:
+def _source_options(command: Callable[..., None]) -> Callable[..., None]:
   for option in (
     click.option('--tokenizer', default='byte', metavar='FILE|FOLDER|ID'),
     click.option('--data-dir', help='Where TFDS or Hugging Face keeps data.'),
@@ -60,7 +60,7 @@ def _source(options: dict[str, Any]) -> Any:
 
 
 @data.command()
-@_reading
+@_source_options
 @click.option('--json', 'as_json', is_flag=True, help='Print JSON.')
 def stats(as_json: bool, **options: Any) -> None:
   """Count the documents, and their characters, bytes and tokens."""
@@ -83,7 +83,7 @@ def stats(as_json: bool, **options: Any) -> None:
 
 
 @data.command()
-@_reading
+@_source_options
 @click.option(
   '--output', '-o', 'folder', required=True, metavar='FOLDER', help='A new one.'
 )

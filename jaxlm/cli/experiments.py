@@ -9,8 +9,8 @@ import click
 from jaxlm.cli import options
 
 
-def _anchored(name: str | None) -> str | None:
-  """A path as an absolute one, and an id as it is."""
+def _absolute(name: str | None) -> str | None:
+  """Makes a local path absolute, and leaves a Hugging Face id as it is."""
   is_local = name and os.path.exists(name.partition('/')[0] or '/')
   return os.path.abspath(name) if name and is_local else name
 
@@ -56,7 +56,7 @@ def _bind_data(text: str | None, data: tuple[str, ...]) -> None:
   _bind(
     {
       'jaxlm.data.text_inputs.path': path,
-      '{}.data': [*map(_anchored, data)] or None,
+      '{}.data': [*map(_absolute, data)] or None,
     }
   )
 
@@ -133,9 +133,9 @@ def train(
   _bind(
     {
       'trainer_lib.train.steps': steps,
-      'trainer_lib.train.init_checkpoint': _anchored(init_from),
+      'trainer_lib.train.init_checkpoint': _absolute(init_from),
       'trainer_lib.train.init_n_heads': n_heads,
-      f'{owner}tokenizer': _anchored(tokenizer),
+      f'{owner}tokenizer': _absolute(tokenizer),
       'trainer_lib.train.mesh': mesh,
     }
   )
@@ -260,7 +260,10 @@ def check(
 
 
 def _check_packing(model_fn: Any, settings: dict[str, Any]) -> None:
-  """Unless the model is stock. A leak fails only a config that packs rows."""
+  """Tests that packed documents do not see each other, in a custom model.
+
+  A leak is an error only if the config packs rows.
+  """
   import gin
 
   from jaxlm import config, testing

@@ -60,6 +60,7 @@ _quantize = click.option(
 
 
 def precision(command: Callable[..., None]) -> Callable[..., None]:
+  """Adds --dtype and --quantize to a command."""
   return _dtype(_quantize(command))
 
 
@@ -84,7 +85,7 @@ _CLUSTER = [
 
 
 def cluster(command: Callable[..., None]) -> Callable[..., None]:
-  """Joins other hosts before the command, if it is told of any."""
+  """Adds the multi-host options, and joins the other hosts if any is given."""
 
   @functools.wraps(command)
   def joined(timeout: int, **options: Any) -> None:
@@ -101,7 +102,7 @@ def cluster(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def source(command: Callable[..., None]) -> Callable[..., None]:
-  """SOURCE, and what it takes to read it."""
+  """Adds the SOURCE argument, and the options that say how to load it."""
   for option in (bindings, imports, n_heads, tokenizer):
     command = option(command)
   return click.argument('source')(command)

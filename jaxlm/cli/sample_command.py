@@ -142,7 +142,7 @@ def sample(**settings: Any) -> None:
 
 
 def _drop_unused(settings: dict[str, Any]) -> None:
-  """Leaves the options that have a value and an effect."""
+  """Removes the options that are unset or have no effect; raises if typed."""
   given = {name for name, value in settings.items() if value is not None}
   unused = [
     (name, f'{word} --{other}')
@@ -215,7 +215,7 @@ def _print_all(
   def show(i: int, result: Any) -> None:
     values = [result]
     if 'logprobs' in settings:
-      values = [result.output, [_described(lm, t) for t in result.tokens]]
+      values = [result.output, [_token_json(lm, t) for t in result.tokens]]
     fields = requests[i // samples].fields
     _print_json(fields | dict(zip(_OUTPUTS, values, strict=False)))
 
@@ -224,7 +224,7 @@ def _print_all(
   try:
     for _, prompt, n, _ in requests:
       with checks.blaming(len(prompts), 1):
-        prompts += [_given(lm, prompt)] * samples
+        prompts += [_as_prompt(lm, prompt)] * samples
       limits += [max_new_tokens if n is None else n] * samples
     lm.generate(prompts, limits, on_result=show, **settings)
   except checks.PromptError as error:
@@ -233,14 +233,14 @@ def _print_all(
 
 
 def _print_one(lm: Any, prompt: str, beams: int = 0, **settings: Any) -> None:
-  given = _given(lm, prompt)
+  given = _as_prompt(lm, prompt)
   if beams:
     pieces = [lm.beam_search([given], beams, **settings)[0][0].output]
   else:
     pieces = lm.stream(given, **settings)
   if 'logprobs' in settings:
     for token in (token for piece in pieces for token in piece.tokens):
-      _print_json(_described(lm, token))
+      _print_json(_token_json(lm, token))
     return
   shown = '' if lm.takes_source else prompt
   separator = ' ' * bool(shown)
@@ -259,12 +259,12 @@ def _print_json(fields: dict[str, Any]) -> None:
   print(line.encode(errors='backslashreplace').decode(), flush=True)
 
 
-def _described(lm: Any, token: Any) -> dict[str, Any]:
+def _token_json(lm: Any, token: Any) -> dict[str, Any]:
   text = lm.tokenizer and lm.tokenizer.decode([token.id])
   return {'text': text, **token._asdict(), 'top': [*token.top.items()]}
 
 
-def _given(lm: Any, prompt: Any) -> Any:
+def _as_prompt(lm: Any, prompt: Any) -> Any:
   return prompt if lm.takes_text or isinstance(prompt, list) else _ids(prompt)
 
 

@@ -91,6 +91,7 @@ def _parse_text(
 
 
 def is_bound(key: str) -> bool:
+  """Whether the active config binds a key, such as 'train.steps' or '%size'."""
   try:
     gin.query_parameter(key)
   except ValueError:
@@ -99,7 +100,7 @@ def is_bound(key: str) -> bool:
 
 
 def require_macros() -> None:
-  """Names any `%macro` with no finite value, which gin's own errors do not."""
+  """Raises for a `%macro` that is undefined or circular, and names it."""
   written = gin.config_str()
   syntax.require_finite(bindings(written))
   for name in syntax.macros(written):
@@ -108,7 +109,7 @@ def require_macros() -> None:
 
 
 def unused_bindings() -> list[str]:
-  """Bindings that nothing has read. One in an unknown scope is an error."""
+  """Returns the keys that nothing has read. Raises for an unknown scope."""
   written = gin.config_str()
   used = bindings(gin.operative_config_str())
   # Gin records a scoped call under the caller's whole scope.
@@ -130,7 +131,7 @@ def unused_bindings() -> list[str]:
 
 
 def require_used(overrides: Iterable[str]) -> None:
-  """Raises for a binding that nothing has read."""
+  """Raises if nothing has read one of these command-line bindings."""
   read = [key.split('/') for key in bindings(gin.operative_config_str())]
   for override in overrides:
     for *scope, name in (key.split('/') for key in bindings(override)):
@@ -152,7 +153,7 @@ def snapshot(overlay: str = '') -> str:
 
 
 def overlaid_model(text: str) -> Callable[..., Any]:
-  """The model of `text`, whose bindings hold for that model alone."""
+  """Returns the model function of gin `text`, with bindings of its own."""
 
   def build(mode: str) -> Any:
     with tables.using(tables.branch()):
@@ -164,7 +165,7 @@ def overlaid_model(text: str) -> Callable[..., Any]:
 
 
 def bound_model(text: str) -> Any:
-  """What `train.model` is in `text`, which must have been parsed."""
+  """Returns the function that parsed gin `text` binds to `train.model`."""
   return gin.get_configurable(syntax.model_reference(text).name)
 
 

@@ -19,7 +19,11 @@ _GIN_MODULES = {
 
 
 def configurable(target: T) -> T:
-  """Registers a function or class with gin under its public module."""
+  """Registers a function or class with gin, and returns it.
+
+  Its gin module is its top package, such as `jaxlm.data`, whichever file in
+  that it is in. Stored runs hold these names, so they must not change.
+  """
   module = target.__module__
   public = _GIN_MODULES.get(module, '.'.join(module.split('.')[:2]))
   with tables.isolated():  # The process's config may be finalized.
@@ -43,7 +47,7 @@ def tokenizer_vocab_size() -> int:
 def with_vocab_size(
   model_fn: Callable[..., T], size: int | None
 ) -> Callable[..., T]:
-  """`model_fn`, during which `@tokenizer_vocab_size()` is `size`."""
+  """Wraps `model_fn` so that `@tokenizer_vocab_size()` is `size` as it runs."""
 
   def build(mode: str) -> T:
     token = _vocab_size.set(size)

@@ -158,6 +158,7 @@ def imported(text: str) -> list[str]:
 
 
 def model_reference(text: str) -> Reference:
+  """Returns the `@name` that gin `text` binds to `train.model`."""
   values = settings(text)
   key = next((k for k in values if f'.{k}'.endswith(f'.{MODEL}')), None)
   if key is None or values[key] is None:

@@ -20,7 +20,10 @@ T = TypeVar('T')
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Tables:
-  """One gin config. Configurables and constants are common to all."""
+  """The state of one gin config: its bindings, imports and singletons.
+
+  The registered configurables and constants are common to all configs.
+  """
 
   bindings: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
   operative: dict[Any, Any] = dataclasses.field(default_factory=dict)
@@ -71,7 +74,7 @@ def isolated() -> contextlib.AbstractContextManager[None]:
 
 
 def iterating(tables: Tables, items: Iterable[T]) -> Iterator[T]:
-  """Makes each item under a config, and yields it under the caller's."""
+  """Computes each item under `tables`, but yields it under the outer config."""
   iterator = iter(items)
   while True:
     with using(tables):
@@ -83,9 +86,9 @@ def iterating(tables: Tables, items: Iterable[T]) -> Iterator[T]:
 
 
 def branch() -> Tables:
-  """The active config, with bindings that change apart from it.
+  """Returns a copy of the active config, whose bindings change independently.
 
-  What is read from the branch still counts in the operative config.
+  What is read from the copy still counts in the original's operative config.
   """
   own = active() or _PROCESS
   # Each `copy` is atomic, so another thread may be binding meanwhile.
@@ -95,9 +98,9 @@ def branch() -> Tables:
 
 
 def frozen() -> Tables:
-  """The active bindings as they are now, with singletons of their own.
+  """Returns a snapshot of the active bindings, with singletons of its own.
 
-  Using them leaves no trace in the process's config.
+  Using it leaves no trace in the process's config.
   """
   own = branch()
   operative = own.operative if active() else {}
@@ -105,7 +108,7 @@ def frozen() -> Tables:
 
 
 def under(tables: Tables, model_fn: Callable[..., T]) -> Callable[..., T]:
-  """`model_fn`, with each model built under its own copy of `tables`."""
+  """Wraps `model_fn` to build each model under its own copy of `tables`."""
 
   def build(mode: str) -> T:
     with using(tables), using(frozen()):

@@ -1,4 +1,10 @@
-"""Sources of documents, and of batches."""
+"""Training data: from files and data sets to batches.
+
+sources/    reads records from files and data sets: `Source`.
+pipelines/  has Trax's steps, which tokenize, shuffle, filter and batch.
+corpora/    has ready-made `Inputs` for a text, prepared tokens, pairs of
+            texts and synthetic tasks, and `prepare`.
+"""
 
 from jaxlm import aliases
 from jaxlm.data.byte_groups import byte_group_inputs

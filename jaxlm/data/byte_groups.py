@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxlm.config import configurable
 from jaxlm.data import limits
@@ -18,11 +18,12 @@ _log = logging.getLogger('jaxlm')
 
 
 def to_bytes(text: str) -> np.ndarray:
+  """Returns a text as big-endian UTF-32: uint8, [4 * len(text)]."""
   return np.frombuffer(text.encode('utf-32-be'), np.uint8)
 
 
-def to_text(groups: Any) -> str:
-  """What is no code point becomes U+FFFD."""
+def to_text(groups: ArrayLike) -> str:
+  """Decodes UTF-32 bytes of any shape. An invalid code point becomes U+FFFD."""
   return np.asarray(groups, np.uint8).tobytes().decode('utf-32-be', 'replace')
 
 
@@ -38,11 +39,20 @@ def encode(
   binary: bool = True,
   padding_weight: float = 1e-4,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-  """One row of `length` positions, cut or padded with zeros.
+  """Turns a text into one row of `length` positions, cut or padded with zeros.
 
-  Returns the inputs, which are the bytes after a position of zeros; the
-  targets, as bits or as bytes over 256; and a weight for each position, which
-  is 1 unless its input is all zeros.
+  Args:
+    text: The text.
+    length: The positions in the row.
+    group_size: The bytes in a position: a multiple of 4, one character's size.
+    binary: Whether the targets are bits, or else bytes divided by 256.
+    padding_weight: The loss weight of a position whose input is all zeros.
+
+  Returns:
+    inputs: int32, [length, group_size]: the bytes, shifted right one position.
+    targets: float32, [length, 8 * group_size], or [length, group_size] if not
+      `binary`.
+    weights: float32, [length].
   """
   _require_group_size(group_size)
   groups = np.zeros((length + 1, group_size), np.uint8)
@@ -58,7 +68,7 @@ def encode(
 
 @configurable
 def byte_group_inputs(
-  data: Any = (),
+  data: data_source.Names = (),
   fields: str | Sequence[str] = 'text',
   split: str = 'train[:90%]',
   eval_split: str = 'train[90%:]',
@@ -72,10 +82,27 @@ def byte_group_inputs(
   queue_size: int = 1024,
   seed: int = 0,
 ) -> Inputs:
-  """Gives each record a row of its own, as `encode` makes it.
+  """Inputs for `Llaminate`: a row of UTF-32 bytes for each record.
 
-  Without `lines`, a text file is cut into as many full rows as it takes.
-  The other arguments are those of `Source` and of `pair_inputs`.
+  A batch is (inputs, targets, loss weights), with the shapes that
+  `byte_groups.encode` gives after a batch axis. Longer records are cut, and
+  counted in the log.
+
+  Args:
+    data: A name or names, as `Source` takes them.
+    fields: The fields that make the text of a record.
+    split: The split to train on.
+    eval_split: The split to evaluate on. It must share no record with `split`.
+    lines: Whether each line of a text file is a record. Otherwise the file is
+      cut into as many full rows as it takes.
+    batch_size: The rows in a batch.
+    length: The positions in a row.
+    group_size: The bytes in a position, a multiple of 4.
+    binary: Whether the targets are bits, or else bytes divided by 256.
+    padding_weight: The loss weight of a position whose input is all zeros.
+    separator: What stands between fields.
+    queue_size: How many neighbouring records are shuffled together.
+    seed: Sets the order of training.
   """
   _require_group_size(group_size)
   limits.require_count('length', length, limits.MAX_TOKENS)
@@ -85,11 +112,11 @@ def byte_group_inputs(
     data, split, fields, separator, lines or n_characters
   )
 
-  def row(record: Record) -> Any:
+  def row(record: Record) -> tuple[np.ndarray, ...]:
     text = training.text(record)
     return encode(text, length, group_size, binary, padding_weight)
 
-  inputs = stream_inputs.of_records(
+  inputs = stream_inputs.from_records(
     Inputs,
     training,
     training.with_split(eval_split),
@@ -100,7 +127,7 @@ def byte_group_inputs(
     lines=lines,
     shape=[batch_size, length, group_size],
   )
-  share, count = stream_inputs.survey(
+  share, count = stream_inputs.estimate_share(
     training, lambda record: len(training.text(record)) > n_characters
   )
   if share:

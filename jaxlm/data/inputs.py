@@ -1,27 +1,58 @@
-"""The streams of an experiment."""
+"""The streams of batches that an experiment trains and evaluates on."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxlm.shapes import Tree
+import numpy as np
+from jax import Array
+
+from jaxlm.shapes import ShapeDtype
 from jaxlm.tokenizers import Tokenizer
 
-Stream = Callable[[int], Iterable[Tree]]
+# On the host, on a device, or only described, as for planning.
+BatchArray = np.ndarray | Array | ShapeDtype
+
+# From the number of devices to batches. A batch is whatever the model and its
+# loss take: usually a tuple of arrays, with the batch axis first.
+Stream = Callable[[int], Iterable[Any]]
 
 
 class Packed(NamedTuple):
-  """A batch whose rows hold several documents, which do not see each other."""
+  """A batch whose rows each hold several documents, kept from each other.
 
-  inputs: Any
-  targets: Any
-  weights: Any
-  segments: Any  # Changes value where a document begins.
+  A trainer passes `segments` to the model, so that no token sees another
+  document and each document's positions start at 0.
+
+  Attributes:
+    inputs: Token ids, [batch, length].
+    targets: Token ids, [batch, length].
+    weights: Each target's weight in the loss, [batch, length]; 0 for padding.
+    segments: Integers, [batch, length], that change where a document begins.
+  """
+
+  inputs: BatchArray
+  targets: BatchArray
+  weights: BatchArray
+  segments: BatchArray
 
 
 class Inputs:
-  """Functions from the number of devices to an iterable of batches."""
+  """The training and evaluation data of an experiment, as `train` takes them.
 
-  # Hashes and settings that a resumed run must have too, besides gin's.
+  Each stream is a function from the number of devices to an iterable of
+  batches, such as (inputs, targets, loss weights).
+
+  Args:
+    train_stream: For training. It must last for all the steps.
+    eval_stream: For evaluation; by default, `train_stream`.
+    train_eval_stream: Training data, batched as for evaluation; by default,
+      `train_stream`.
+
+  Attributes:
+    identity: JSON with hashes and settings of the data. A run stores it, and
+      refuses to resume if it has changed.
+  """
+
   identity: Mapping[str, Any] = {}
 
   def __init__(
@@ -41,13 +72,13 @@ class Inputs:
 
 
 class TokenInputs(Inputs):
-  """Inputs for a language model, which know their tokenizer.
+  """`Inputs` for a language model, which also say how their text was tokenized.
 
   Attributes:
-    tokenizer: What made the ids.
+    tokenizer: The one that made the ids. A run stores it.
     end_token: The id that follows each document, if any.
-    control_codes: The ids that open rows.
-    tokens_per_byte: For reporting bits per byte, if it is known.
+    control_codes: The ids that rows start with, as in CTRL, if any.
+    tokens_per_byte: For reporting the loss in bits per byte, if it is known.
   """
 
   tokenizer: Tokenizer

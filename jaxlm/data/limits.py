@@ -1,4 +1,4 @@
-"""Bounds on sizes, so that a slip is refused before it fills the memory."""
+"""Upper bounds on sizes, so that a typo is refused before it fills memory."""
 
 import numbers
 

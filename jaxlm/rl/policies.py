@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm import models
@@ -22,7 +23,16 @@ def _value() -> list[tl.Layer]:
 
 
 def RawPolicy(seq_model: tl.Layer, n_controls: int, n_actions: int) -> tl.Layer:
-  """Puts the two heads on a model of the observations as they are."""
+  """A policy and value function on raw observations. It ignores actions.
+
+  It maps observations [batch, T + 1, ...] and actions [batch, T, ...] to
+  log-probabilities [batch, T + 1, controls, choices] and values [batch, T + 1].
+
+  Args:
+    seq_model: From observations to vectors, [batch, T + 1, features].
+    n_controls: The number of choices that make one action.
+    n_actions: How many options each of those choices has.
+  """
   choices = [
     tl.Dense(n_controls * n_actions).named('choices'),
     tl.Fn('ByControl', lambda x: x.reshape(*x.shape[:2], n_controls, -1)),
@@ -40,9 +50,19 @@ def SerializedPolicy(
   observation_serializer: SpaceSerializer,
   action_serializer: SpaceSerializer,
 ) -> tl.Layer:
-  """Puts them on a model from symbols to vectors, which has no shift.
+  """A policy and value function on observations and actions as symbols.
 
+  It maps observations [batch, T + 1, ...] and actions [batch, T, ...] to
+  log-probabilities [batch, T + 1, controls, choices] and values [batch, T + 1].
   A control's choice may depend on those of the controls before it.
+
+  Args:
+    seq_model: A causal model from symbols [batch, length] to vectors [batch,
+      length, features]. It must not shift its input.
+    n_controls: The number of choices that make one action.
+    n_actions: How many options each of those choices has.
+    observation_serializer: Turns an observation into symbols.
+    action_serializer: Turns an action into `n_controls` symbols.
   """
   if action_serializer.representation_length != n_controls:
     raise ValueError(
@@ -53,7 +73,7 @@ def SerializedPolicy(
   value = [tl.Fn('FirstControl', lambda x: x[:, :, 0]), _value()]
   size = observation_serializer.representation_length
 
-  def with_last_action(rows: Any) -> Any:
+  def with_last_action(rows: Array) -> Array:
     return jnp.pad(rows, [(0, 0), (0, -rows.shape[1] % (size + n_controls))])
 
   return tl.Serial(
@@ -71,7 +91,7 @@ def SerializedPolicy(
 
 
 def analyze_action_space(action_space: Any) -> tuple[int, int]:
-  """How many controls there are, and how many choices each has."""
+  """Returns (controls, choices for each) of a Discrete or a MultiDiscrete."""
   sizes = space_serializer.sizes_of(action_space)
   if len(set(sizes)) != 1:
     raise ValueError(f'Each control needs as many choices: {action_space}.')
@@ -84,7 +104,15 @@ def wrap_policy(
   action_space: Any,
   vocab_size: int | None,
 ) -> tl.Layer:
-  """A SerializedPolicy, or without a `vocab_size` a RawPolicy."""
+  """Adds a policy head and a value head to a sequence model.
+
+  Args:
+    seq_model: The body, as `SerializedPolicy` or `RawPolicy` takes it.
+    observation_space: A Gymnasium space.
+    action_space: A Discrete, or a MultiDiscrete of equal sizes.
+    vocab_size: The number of symbols of a `SerializedPolicy`, or None for a
+      `RawPolicy`.
+  """
   sizes = analyze_action_space(action_space)
   if vocab_size is None:
     return RawPolicy(seq_model, *sizes)
@@ -104,10 +132,13 @@ def policy_and_value_net(
   two_towers: bool = False,
   mode: str = 'train',
 ) -> tl.Layer:
-  """A policy with its value function.
+  """Builds a policy and its value function for two Gymnasium spaces.
+
+  It maps observations [batch, T + 1, ...] and actions [batch, T, ...] to
+  log-probabilities [batch, T + 1, controls, choices] and values [batch, T + 1].
 
   Args:
-    observation_space: Of Gymnasium.
+    observation_space: A Gymnasium space.
     action_space: A Discrete, or a MultiDiscrete of equal sizes.
     body: A function of `mode`, and of `vocab_size` if that is given here.
     vocab_size: With it, the body reads serialized observations and actions.

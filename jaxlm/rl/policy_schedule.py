@@ -17,7 +17,14 @@ from jaxlm.training import History
 
 
 class Control(NamedTuple):
-  """If `flip`, what is multiplied is the value's distance from 1."""
+  """A hyperparameter that the policy adjusts by multiplying it.
+
+  Attributes:
+    name: 'learning_rate', or another of the optimizer's `opt_params`.
+    start: Its first value.
+    bounds: (low, high), to which it is clipped.
+    flip: Whether its distance from 1 is multiplied instead, as for a momentum.
+  """
 
   name: str
   start: float
@@ -28,18 +35,23 @@ class Control(NamedTuple):
     return np.asarray(1 - value if self.flip else value, float)
 
   def moved(self, value: float, multiplier: float) -> float:
+    """Returns `value` after one action, within the bounds."""
     new = self._flipped(self._flipped(value) * multiplier)
     return float(np.clip(new, *self.bounds))
 
   def share(self, values: np.ndarray) -> np.ndarray:
-    """From 0 to 1 between the bounds, on a logarithmic scale."""
+    """Rescales values to [0, 1] between the bounds, on a logarithmic scale."""
     low, high = sorted(np.log(self._flipped(np.array(self.bounds))))
     return (np.log(self._flipped(values)) - low) / (high - low)
 
 
 @configurable
 class PolicySchedule:
-  """Maps a step to {control: value}, which changes after each evaluation.
+  """A schedule in which a policy sets hyperparameters from the metrics so far.
+
+  It maps a step to {hyperparameter: value}. After each evaluation the policy
+  sees the history, and multiplies each of these controls by a factor of its
+  choice.
 
   Args:
     history: By default, that of the Loop whose first task has this schedule.
@@ -49,12 +61,12 @@ class PolicySchedule:
     control_configs: (name, start, (low, high), flip) for each control, which is
       'learning_rate' or another of the optimizer's `opt_params`.
     observation_range: Metrics are clipped to it, and controls spread over it.
-    action_multipliers: The choices for a control.
+    action_multipliers: The factors from which the policy chooses.
     policy_and_value_model: The `body` of `policy_and_value_net`.
-    policy_and_value_two_towers: See there.
-    policy_and_value_vocab_size: See there.
+    policy_and_value_two_towers: Its `two_towers`.
+    policy_and_value_vocab_size: Its `vocab_size`.
     policy_dir: The last of its files `model-NNNNNN*` has the policy's weights.
-    temperature: Of its choices; 0 takes the likeliest.
+    temperature: For sampling the policy's choices; 0 takes the likeliest.
     seed: A choice depends on this and on the history alone, so runs resume.
 
   Attributes:
@@ -118,7 +130,7 @@ class PolicySchedule:
     self._has_policy = policy_dir is not None
 
   def follow(self, history: History) -> None:
-    """A Loop offers its history, which is taken unless one was given."""
+    """Uses a Loop's history, unless the constructor was given another."""
     if self._follows:
       self.history, self._latest = history, ([], {})
 

@@ -16,7 +16,7 @@ from jaxlm.shapes import Tree
 
 
 def Serialize(serializer: SpaceSerializer) -> tl.Layer:
-  """[batch, time, ...] -> [batch, time, symbols]."""
+  """A layer from [batch, time, *space.shape] to [batch, time, symbols]."""
 
   def serialize(x: Array) -> Array:
     shape = *x.shape[:2], serializer.representation_length
@@ -28,7 +28,10 @@ def Serialize(serializer: SpaceSerializer) -> tl.Layer:
 
 
 def Interleave() -> tl.Layer:
-  """Serialized observations and actions -> rows of o0 a0 o1 a1 and so on."""
+  """A layer that alternates observations and actions: o0 a0 o1 a1 and so on.
+
+  It maps [batch, T or T + 1, m] and [batch, T, n] symbols to [batch, length].
+  """
 
   def interleave(first: Array, second: Array) -> Array:
     n_missing = first.shape[1] - second.shape[1]
@@ -42,7 +45,11 @@ def Interleave() -> tl.Layer:
 
 
 def Deinterleave(x_size: int, y_size: int) -> tl.Layer:
-  """Undoes Interleave for steps of these sizes. Rows may hold vectors."""
+  """A layer that undoes `Interleave`.
+
+  It maps [batch, length, ...] to observations [batch, time, x_size, ...] and
+  actions [batch, time or time - 1, y_size, ...].
+  """
 
   def deinterleave(rows: Array) -> tuple[Array, Array]:
     (batch, length, *features), size = rows.shape, x_size + y_size
@@ -54,7 +61,10 @@ def Deinterleave(x_size: int, y_size: int) -> tl.Layer:
 
 
 def RepresentationMask(serializer: SpaceSerializer) -> tl.Layer:
-  """[batch, time, ...] -> each step's largest, for each of its symbols."""
+  """A layer from a mask [batch, time, ...] to one [batch, time, symbols].
+
+  Every symbol of a step gets the largest of that step's values.
+  """
 
   def spread(mask: Array) -> Array:
     steps = mask.reshape(*mask.shape[:2], -1).max(-1, keepdims=True)
@@ -71,16 +81,18 @@ def SignificanceWeights(serializer: SpaceSerializer, decay: float) -> tl.Layer:
 
 @configurable
 class SerializedModel(tl.Serial):
-  """(observations, actions, targets, mask) -> (logits, symbols, weights).
+  """A world model: a language model over serialized observations and actions.
 
-  Observations are [batch, T + 1, ...], and actions [batch, T or T + 1, ...].
-  The results are for the targets' symbols, [batch, T + 1, symbols], and go
-  straight into WeightedCategoryCrossEntropy.
+  It maps (observations, actions, targets, mask) to (logits, symbols, weights),
+  which are the inputs of `WeightedCategoryCrossEntropy`. Observations and
+  targets are [batch, T + 1, ...], actions [batch, T or T + 1, ...] and the mask
+  [batch, T + 1, ...]. The targets' symbols and their weights are [batch, T + 1,
+  symbols], and the logits have one more axis, for the vocabulary.
 
   Args:
     seq_model: A function of `mode` that gives a language model.
-    observation_serializer: From `space_serializer.create`.
-    action_serializer: Likewise.
+    observation_serializer: Turns an observation into symbols.
+    action_serializer: Turns an action into symbols.
     significance_decay: The weight of a digit, as a share of the one before.
     mode: 'train' or 'eval'.
   """
@@ -100,31 +112,36 @@ class SerializedModel(tl.Serial):
         'A SerializedModel does not decode, but the model inside it does: use '
         'make_predict_model() with seq_model_weights.'
       )
-    seen = self.observation_serializer = observation_serializer
-    done = self.action_serializer = action_serializer
+    obs = self.observation_serializer = observation_serializer
+    act = self.action_serializer = action_serializer
     self._seq_model = seq_model
     weigh = (
-      RepresentationMask(seen),
-      SignificanceWeights(seen, significance_decay),
+      RepresentationMask(obs),
+      SignificanceWeights(obs, significance_decay),
     )
     super().__init__(
-      tl.Parallel(Serialize(seen), Serialize(done), Serialize(seen)),
+      tl.Parallel(Serialize(obs), Serialize(act), Serialize(obs)),
       Interleave(),
       as_layer(seq_model(mode=mode)),
-      Deinterleave(seen.representation_length, done.representation_length),
+      Deinterleave(obs.representation_length, act.representation_length),
       tl.Parallel(None, tl.Drop(), None, weigh),
     )
 
   def make_predict_model(self) -> tl.Layer:
-    """The language model in predict mode, with no weights yet."""
+    """Builds the inner language model in predict mode, with no weights yet.
+
+    Assign it `seq_model_weights` and `seq_model_state` to decode with it.
+    """
     return self._seq_model(mode='predict')
 
   @property
   def seq_model_weights(self) -> Tree:
+    """The weights of the inner language model."""
     return self.weights[2]
 
   @property
   def seq_model_state(self) -> Tree:
+    """The state of the inner language model."""
     return self.state[2]
 
 
@@ -138,7 +155,18 @@ def TimeSeriesModel(
   significance_decay: float = 0.7,
   mode: str = 'train',
 ) -> SerializedModel:
-  """A SerializedModel of one number a step, whose actions are all 0."""
+  """A `SerializedModel` of one number a step, [batch, time]; actions are 0.
+
+  Args:
+    seq_model: A function of `vocab_size` and `mode` that gives a language
+      model.
+    low: The least value. Smaller ones are clipped.
+    high: The greatest value. Larger ones are clipped.
+    precision: The digits, and so the symbols, for each number.
+    vocab_size: The base of those digits.
+    significance_decay: The weight of a digit, as a share of the one before.
+    mode: 'train' or 'eval'.
+  """
   spaces = extras.require('gymnasium', 'rl').spaces
   return SerializedModel(
     functools.partial(seq_model, vocab_size=vocab_size),

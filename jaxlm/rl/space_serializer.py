@@ -10,10 +10,17 @@ from jax import Array
 
 
 class SpaceSerializer:
-  """Maps [batch, *space.shape] to [batch, representation_length] and back.
+  """Turns the elements of a Gymnasium space into integer symbols, and back.
+
+  `serialize` maps [batch, *space.shape] to [batch, representation_length], and
+  `deserialize` is its inverse. `create` chooses the subclass for a space.
 
   Attributes:
-    significance_map: For each symbol, 0 if it matters most, then 1, and so on.
+    space: The space.
+    vocab_size: The symbols are from 0 to one below this.
+    representation_length: The symbols for one element.
+    significance_map: [representation_length]: 0 for the most significant
+      digits, 1 for the next, and so on.
   """
 
   significance_map: np.ndarray
@@ -58,17 +65,23 @@ class MultiDiscreteSpaceSerializer(SpaceSerializer):
 
 
 class DiscreteSpaceSerializer(MultiDiscreteSpaceSerializer):
-  """One symbol."""
+  """Serializes a Discrete as one symbol."""
 
 
 @gin.configurable(
   module='jaxlm.rl.space_serializer', denylist=['space', 'vocab_size']
 )
 class BoxSpaceSerializer(SpaceSerializer):
-  """Each number's first `precision` digits in base `vocab_size`.
+  """Serializes each number of a Box as fixed-point digits.
 
-  They tell its place between the space's bounds, which are cut to `max_range`.
-  It comes back as the lower edge of its cell.
+  The digits give the number's position between the space's bounds.
+  Deserializing gives the lower edge of the interval that has those digits.
+
+  Args:
+    space: A Box.
+    vocab_size: The base of the digits.
+    precision: The digits for each number.
+    max_range: The space's bounds, which may be infinite, are clipped to this.
   """
 
   def __init__(
@@ -128,7 +141,10 @@ def sizes_of(space: Any) -> np.ndarray:
 
 
 def create(space: Any, vocab_size: int) -> SpaceSerializer:
-  """The serializer for a Discrete, a MultiDiscrete or a Box."""
+  """Returns a `SpaceSerializer` from a Gymnasium space to `vocab_size` ids.
+
+  The space must be a Discrete, a MultiDiscrete or a Box.
+  """
   if (kind := _kind(space)) is None:
     raise ValueError(f'Only {", ".join(_KINDS)} serialize, and not {space}.')
   return _KINDS[kind](space, vocab_size)

@@ -42,12 +42,14 @@ _KINDS: tuple[type[Tokenizer], ...] = (
 
 
 def load(source: Source, with_start: bool = False) -> Tokenizer:
-  """Takes 'byte', 'tiktoken:NAME', a file, a folder or a Hugging Face id.
+  """Returns the tokenizer of a name, a file, a folder or a Hugging Face id.
 
   Args:
-    source: docs/pretrained.md lists the formats.
-    with_start: Whether the tokenizer of a Hugging Face model opens each text as
-      it does for that model, with Llama's <s> for instance.
+    source: 'byte'; 'tiktoken:NAME'; a tokenizer.json, or a .model, .tiktoken or
+      .subword file; a folder with one, or with GPT-2's, CTRL's or CPM's
+      vocabulary; or a Hugging Face id. A `Tokenizer` is returned as it is.
+    with_start: Whether the tokenizer of a Hugging Face model starts each text
+      as it does for that model, with Llama's <s> for instance.
   """
   if isinstance(source, Tokenizer):
     return source
@@ -97,13 +99,13 @@ def find(path: pathlib.Path) -> Tokenizer | None:
 
 
 def for_model(tokenizer: Tokenizer, folder: pathlib.Path) -> Tokenizer:
-  """One that opens and ends a text as a folder's Hugging Face model does."""
+  """Returns a copy with the prefix, start and end ids of a folder's model."""
   opening = tokenizer.opening(folder)
   return _with_ids(tokenizer, folder).with_conventions(prefix=opening)
 
 
 def _folder(path: pathlib.Path) -> pathlib.Path | None:
-  """Where the files are that may say more of a tokenizer."""
+  """The folder whose config files apply to the tokenizer at `path`, if any."""
   if path.is_dir():
     return path
   is_described = any((path.parent / name).exists() for name in _DESCRIPTIONS)
@@ -126,7 +128,7 @@ def _read(path: pathlib.Path) -> tuple[Tokenizer | None, bool]:
 
 
 def _with_ids(tokenizer: Tokenizer, folder: pathlib.Path) -> Tokenizer:
-  """Takes the start and end tokens of a model, a run or prepared data."""
+  """Copies the start and end tokens of a model, a run or prepared data."""
   files = transformers_files.model_files(folder)
   starts, ends = (
     transformers_files.token_ids(files, key, tokenizer.vocab_size) or []

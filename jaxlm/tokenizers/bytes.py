@@ -6,6 +6,8 @@ from jaxlm.tokenizers.interface import Ids, Tokenizer
 
 
 class ByteTokenizer(Tokenizer):
+  """Uses a text's UTF-8 bytes as its ids, so it takes any text."""
+
   kind, vocab_size = 'byte', 256
 
   def __init__(self) -> None:

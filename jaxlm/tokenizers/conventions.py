@@ -7,7 +7,9 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Conventions:
-  """Is stored with the tokenizer, in run folders and in prepared data.
+  """The special ids and settings with which a model uses its tokenizer.
+
+  They are stored with the tokenizer, in run folders and in prepared data.
 
   Attributes:
     prefix: The ids that open every text, such as Llama's <s>.
@@ -29,6 +31,6 @@ class Conventions:
     object.__setattr__(self, 'prefix', tuple(self.prefix))  # JSON gives a list.
 
   def given(self) -> dict[str, Any]:
-    """The fields that are not at their defaults."""
+    """Returns the fields that differ from their defaults."""
     defaults = vars(Conventions())
     return {k: v for k, v in vars(self).items() if v != defaults[k]}

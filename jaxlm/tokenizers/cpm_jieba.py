@@ -34,9 +34,12 @@ def _segmenter() -> Any:
 
 
 class CpmTokenizer(Tokenizer):
-  """Takes a SentencePiece model in base64, and the pieces of vocab.json.
+  """CPM's tokenizer, which segments Chinese into words and then into pieces.
 
-  The ids are vocab.json's, since only it has the mark for a newline.
+  Args:
+    model: A SentencePiece model, in base64.
+    pieces: Those of vocab.json, in the order of their ids. The ids are not the
+      model's own, since only vocab.json has the mark for a newline.
   """
 
   kind = 'cpm'

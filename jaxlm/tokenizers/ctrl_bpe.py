@@ -14,7 +14,7 @@ from tokenizers import models
 from jaxlm.tokenizers.interface import Ids, Tokenizer, first_file, lines
 
 _END = '</w>'  # In the codes, after a word's last piece.
-_GOES_ON = '@@'  # In the vocabulary, after the others.
+_CONTINUATION = '@@'  # In the vocabulary, after the others.
 _CONTROL_CODES = """
   Alone Ask Ass Atheism Books Christianity Computing Confession Confessions
   Conspiracy Diet Event Explain Extract Feminism Finance Fitness Funny Gaming
@@ -26,7 +26,7 @@ _CONTROL_CODES = """
 
 
 class CtrlTokenizer(Tokenizer):
-  """Whitespace only parts words, except that a newline is a token.
+  """CTRL's word-level BPE. It drops whitespace, but a newline is a token.
 
   Args:
     tokens: In the order of their ids.
@@ -106,9 +106,9 @@ class CtrlTokenizer(Tokenizer):
     return [i for symbol in symbols for i in self._look_up(symbol)]
 
   def _look_up(self, symbol: str) -> list[int]:
-    """A symbol that is not in the vocabulary goes back to the pair it was."""
+    """The ids of a symbol. One that the vocabulary lacks is unmerged first."""
     ends = symbol.endswith(_END)
-    token = symbol.removesuffix(_END) if ends else symbol + _GOES_ON
+    token = symbol.removesuffix(_END) if ends else symbol + _CONTINUATION
     if token in self._ids or symbol not in self._parts:
       return [self._ids.get(token, self.unknown)]
     return [i for part in self._parts[symbol] for i in self._look_up(part)]
@@ -120,8 +120,10 @@ class CtrlTokenizer(Tokenizer):
   def decode(self, ids: Ids) -> str:
     text, gap = [], ''
     for token in (self._tokens[i] for i in ids):
-      text += [token] if token == '\n' else [gap, token.removesuffix(_GOES_ON)]
-      gap = '' if token == '\n' or token.endswith(_GOES_ON) else ' '
+      text += (
+        [token] if token == '\n' else [gap, token.removesuffix(_CONTINUATION)]
+      )
+      gap = '' if token == '\n' or token.endswith(_CONTINUATION) else ' '
     return ''.join(text)
 
   def check_prompt(self, ids: Ids) -> None:

@@ -1,4 +1,4 @@
-"""The tokenizer interface, and decoding a few ids at a time."""
+"""The `Tokenizer` interface, streaming detokenization, and shared helpers."""
 
 import abc
 import base64
@@ -19,14 +19,26 @@ Ids = Sequence[int] | np.ndarray
 
 
 class Tokenizer(abc.ABC):
-  """Maps text to ids in [0, vocab_size)."""
+  """Maps text to token ids and back. `tokenizers.load` gives one.
+
+  Attributes:
+    vocab_size: The ids are from 0 to one below this.
+    start_token: The id from which a model continues an empty text, or None.
+    end_token: The id that follows each document, or None.
+    conventions: How a model uses the vocabulary: those two ids, the `prefix` of
+      ids that start every text, and transformers' settings and chat template.
+    unknown: The id for text that the vocabulary lacks, or None.
+    control_codes: The tokens that a prompt should start with, as in CTRL.
+    kind: The name of its class in a stored file.
+    fields: The JSON arguments that build it again.
+  """
 
   vocab_size: int
   conventions = Conventions()
   unknown: int | None = None
-  control_codes: Sequence[str] = ()  # Tokens that should open a prompt.
-  kind = ''  # Its name in a stored file,
-  fields: dict[str, Any]  # and the arguments that build it again.
+  control_codes: Sequence[str] = ()
+  kind = ''
+  fields: dict[str, Any]
 
   @classmethod
   def from_files(cls, path: pathlib.Path) -> 'Tokenizer | None':
@@ -35,11 +47,11 @@ class Tokenizer(abc.ABC):
 
   @abc.abstractmethod
   def encode(self, text: str) -> np.ndarray:
-    """Gives a vector of integers, of any dtype that holds them."""
+    """Returns the ids of a text: [n_tokens], of any integer dtype."""
 
   @abc.abstractmethod
   def decode(self, ids: Ids) -> str:
-    """Gives U+FFFD for bytes that are not a whole character."""
+    """Returns the text of some ids. An incomplete character becomes U+FFFD."""
 
   def encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
     """The ids of one long text, in bounded memory and on every core.
@@ -60,17 +72,17 @@ class Tokenizer(abc.ABC):
     return self.conventions.end_token
 
   def with_conventions(self, **changes: Any) -> Self:
-    """A copy in which some fields of `conventions` have other values."""
+    """Returns a copy with other `conventions`, such as `end_token=2`."""
     tokenizer = copy.copy(self)
     tokenizer.conventions = dataclasses.replace(self.conventions, **changes)
     return tokenizer
 
   def configured(self, folder: pathlib.Path) -> 'Tokenizer':
-    """As transformers would load it from a folder with its config files."""
+    """Returns a copy with a folder's settings, as transformers applies them."""
     return self
 
   def opening(self, folder: pathlib.Path) -> Sequence[int]:
-    """The ids that transformers puts first for the model in a folder."""
+    """Returns the ids that start each text for a transformers model folder."""
     return self.conventions.prefix
 
   def same_as(self, other: 'Tokenizer') -> bool:
@@ -84,15 +96,15 @@ class Tokenizer(abc.ABC):
     if own != theirs or not self.shares_origin(other):
       return False
     # Settings are compared by their effect, since many spell out a default.
-    texts = {*self._telling_texts(), *other._telling_texts()}
+    texts = {*self._probe_texts(), *other._probe_texts()}
     return all(self._ids_of(text) == other._ids_of(text) for text in texts)
 
   def shares_origin(self, other: 'Tokenizer') -> bool:
-    """Whether both were read from one vocabulary, under whatever settings."""
+    """Whether two tokenizers have one vocabulary, whatever their settings."""
     return not self._origins().isdisjoint(other._origins())
 
-  def _telling_texts(self) -> list[str]:
-    """Texts whose ids show each setting that this kind of tokenizer has."""
+  def _probe_texts(self) -> list[str]:
+    """Texts whose ids differ if any of this tokenizer's settings differs."""
     return []
 
   def _ids_of(self, text: str) -> list[int] | None:
@@ -106,24 +118,24 @@ class Tokenizer(abc.ABC):
     return {json.dumps([self.kind, self.fields])}
 
   def to_json(self) -> str:
-    """The contents of a file that `tokenizers.load` reads back."""
+    """Returns the text of a file that `tokenizers.load` reads back."""
     conventions = self.conventions.given()
     stored = {'conventions': conventions} if conventions else {}
     return json.dumps({'kind': self.kind, **self.fields, **stored})
 
   def check_prompt(self, ids: Ids) -> None:  # noqa: B027
-    """Warns of a prompt that the vocabulary's models do not expect."""
+    """Warns of an unusual prompt, such as one for CTRL with no control code."""
 
 
-def telling_texts(special_tokens: Iterable[str]) -> list[str]:
-  """Words and special tokens, with and without spaces before and after."""
+def probe_texts(special_tokens: Iterable[str]) -> list[str]:
+  """Texts of words and special tokens, with and without spaces around them."""
   words = "the The  it's 2024,\tx_1\r\n\n ﬁ é e\u0301 日本 😀 "
   around = ''.join(f'a{t}a {t} a {t.upper()}' for t in special_tokens)
   return [words, f' {words}', around]
 
 
 def lines(path: pathlib.Path) -> list[str]:
-  """Only LF and CRLF end a line: other line breaks can be tokens."""
+  """Reads a file's lines. Only LF and CRLF end one, as others can be tokens."""
   text = path.read_bytes().decode('utf-8-sig')
   return text.replace('\r\n', '\n').rstrip('\n').split('\n')
 
@@ -138,32 +150,41 @@ def added_tokens(folder: pathlib.Path) -> dict[int, dict[str, Any]]:
 
 
 def read_model(path: pathlib.Path) -> str:
-  """A SentencePiece model, in base64."""
+  """Reads a SentencePiece model file, and returns it in base64."""
   return base64.b64encode(path.read_bytes()).decode()
 
 
 def first_file(folder: pathlib.Path, *names: str) -> pathlib.Path | None:
+  """Returns the first of these files that the folder has, if any."""
   return next((folder / n for n in names if (folder / n).is_file()), None)
 
 
 class Detokenizer:
-  """Turns the ids after `prompt` into text, never splitting a character."""
+  """Decodes generated ids as they arrive, and never splits a character.
+
+  Args:
+    tokenizer: What decodes them.
+    prompt: The ids before the first, on which their text may depend.
+  """
 
   def __init__(self, tokenizer: Tokenizer, prompt: Ids = ()) -> None:
     self._tokenizer = tokenizer
     # A token's text can depend on the one before it, so some are kept.
     self._context = [int(i) for i in prompt]
     self._pending: list[int] = []
-    self._n_given = len(tokenizer.decode(self._context))
+    self._n_emitted = len(tokenizer.decode(self._context))
 
   def push(self, ids: Ids, final: bool = False) -> str:
-    """Returns the new text, less an unfinished character unless `final`."""
+    """Adds some ids, and returns the text that they complete.
+
+    An unfinished character is held back, unless these ids are the `final` ones.
+    """
     self._pending += [int(i) for i in ids]
     text = self._tokenizer.decode(self._context + self._pending)
     whole = text if final else text.rstrip('\ufffd')
-    piece = whole[self._n_given :]
-    self._n_given += len(piece)
+    piece = whole[self._n_emitted :]
+    self._n_emitted += len(piece)
     if piece and whole == text:
       self._context, self._pending = self._pending, []
-      self._n_given = len(self._tokenizer.decode(self._context))
+      self._n_emitted = len(self._tokenizer.decode(self._context))
     return piece

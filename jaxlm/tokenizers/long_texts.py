@@ -17,15 +17,15 @@ import numpy as np
 Encode = Callable[[str], np.ndarray]
 
 WINDOW, _OVERLAP = 2**16, 2**10  # Characters.
-_AGREEING = 16  # How many tokens in a row two windows must share.
+_MIN_MATCH = 16  # How many tokens in a row two windows must share.
 
 
 def encode(whole: Encode, pieces: Iterable[str]) -> Iterator[np.ndarray]:
   """Yields arrays that join to `whole(''.join(pieces))`."""
   windows = _encoded(whole, _windows(pieces))
   text, ids, _ = next(windows)
-  # `ids` are those of `text[:n_encoded]`, and `n_given` of them are yielded.
-  n_encoded, n_given = len(text), 0
+  # `ids` are those of `text[:n_encoded]`, and `n_emitted` of them are yielded.
+  n_encoded, n_emitted = len(text), 0
   for window, following, overlap in windows:
     if len(text) >= 2 * n_encoded:  # Doubling keeps the time linear.
       ids, n_encoded = whole(text), len(text)
@@ -33,13 +33,13 @@ def encode(whole: Encode, pieces: Iterable[str]) -> Iterator[np.ndarray]:
     # where they stop being those of the later one.
     first = len(overlap) - _n_shared(ids[::-1], overlap[::-1])
     last = _n_shared(following, overlap)
-    if n_encoded < len(text) or last - first < _AGREEING:
+    if n_encoded < len(text) or last - first < _MIN_MATCH:
       text += window[_OVERLAP:]
       continue
     seam = (first + last) // 2
-    yield ids[n_given : len(ids) - len(overlap) + seam]
-    text, ids, n_encoded, n_given = window, following, len(window), seam
-  yield (ids if n_encoded == len(text) else whole(text))[n_given:]
+    yield ids[n_emitted : len(ids) - len(overlap) + seam]
+    text, ids, n_encoded, n_emitted = window, following, len(window), seam
+  yield (ids if n_encoded == len(text) else whole(text))[n_emitted:]
 
 
 def _n_shared(a: np.ndarray, b: np.ndarray) -> int:

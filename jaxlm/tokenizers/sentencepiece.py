@@ -17,18 +17,24 @@ from jaxlm.tokenizers.interface import (
   Ids,
   Tokenizer,
   added_tokens,
+  probe_texts,
   read_model,
-  telling_texts,
 )
 
 
 def processor(model: str, extra: str) -> Any:
+  """Loads a model from base64. `extra` is what to install if that fails."""
   library = extras.require('sentencepiece', extra)
   return library.SentencePieceProcessor(model_proto=base64.b64decode(model))
 
 
 class SentencePieceTokenizer(Tokenizer):
-  """Takes a .model file in base64, and ids to put before every text."""
+  """A SentencePiece model as a tokenizer.
+
+  Args:
+    model: The contents of a .model file, in base64.
+    prefix: The ids to put before every text.
+  """
 
   kind = 'sentencepiece'
 
@@ -93,8 +99,8 @@ class SentencePieceTokenizer(Tokenizer):
   def _origins(self) -> set[str]:
     return {self.fields['model']}
 
-  def _telling_texts(self) -> list[str]:
-    return telling_texts(self._special)
+  def _probe_texts(self) -> list[str]:
+    return probe_texts(self._special)
 
   def encode(self, text: str) -> np.ndarray:
     ids: list[int] = []

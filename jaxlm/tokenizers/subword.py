@@ -21,6 +21,8 @@ _ESCAPE = re.compile(r'\\(u|\\|[0-9]{1,9};|[0-9]*\Z)')
 
 
 class SubwordTokenizer(Tokenizer):
+  """Trax's subword tokenizer. `subwords` are in the order of their ids."""
+
   kind, conventions = 'subword', Conventions(end_token=1)
 
   def __init__(self, subwords: Sequence[str]) -> None:

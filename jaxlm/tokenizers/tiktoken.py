@@ -16,7 +16,7 @@ from jaxlm.tokenizers.transformers_files import END_OF_TEXT
 
 
 class TiktokenTokenizer(Tokenizer):
-  """Takes the parts of an encoding.
+  """A tiktoken encoding, such as OpenAI's cl100k_base, as a tokenizer.
 
   Args:
     ranks: Each token, in base64 as in a .tiktoken file, and its id.
@@ -53,14 +53,14 @@ class TiktokenTokenizer(Tokenizer):
 
   @classmethod
   def from_encoding(cls, encoding: Any) -> 'TiktokenTokenizer':
-    """Takes a `tiktoken.Encoding`."""
+    """Wraps a `tiktoken.Encoding`."""
     tokens = encoding._mergeable_ranks.items()
     ranks = {base64.b64encode(token).decode(): i for token, i in tokens}
     return cls(ranks, encoding._pat_str, encoding._special_tokens)
 
   @classmethod
   def named(cls, name: str) -> 'TiktokenTokenizer':
-    """Such as 'cl100k_base', which tiktoken downloads."""
+    """Has tiktoken download an encoding, such as 'cl100k_base'."""
     return cls.from_encoding(extras.require('tiktoken').get_encoding(name))
 
   @classmethod

@@ -19,8 +19,8 @@ from jaxlm.tokenizers.interface import (
   Tokenizer,
   added_tokens,
   lines,
+  probe_texts,
   read_model,
-  telling_texts,
 )
 from jaxlm.tokenizers.transformers_files import END_OF_TEXT, named_token
 
@@ -29,7 +29,12 @@ _PIECE = re.compile(r'.{100000,}?(?<=\w)(?=\n)|.+', re.DOTALL)
 
 
 class HuggingFaceTokenizer(Tokenizer):
-  """Takes the text of a tokenizer.json, and ids to put before every text."""
+  """A tokenizer of Hugging Face's `tokenizers` library.
+
+  Args:
+    definition: The text of a tokenizer.json.
+    prefix: The ids to put before every text.
+  """
 
   kind = 'huggingface'
 
@@ -104,9 +109,9 @@ class HuggingFaceTokenizer(Tokenizer):
     plain = transformers_files.pipeline(self.definition, {}).to_str()
     return {plain, self.conventions.sentencepiece or plain}
 
-  def _telling_texts(self) -> list[str]:
+  def _probe_texts(self) -> list[str]:
     added = self.pipeline.get_added_tokens_decoder().values()
-    return telling_texts(token.content for token in added)
+    return probe_texts(token.content for token in added)
 
   def encode(self, text: str) -> np.ndarray:
     if len(text) > long_texts.WINDOW:  # It takes 200 bytes a character.
@@ -184,7 +189,14 @@ def _byte_level(model: Any, prefix_space: bool = False) -> tokenizers.Tokenizer:
 def train_bpe(
   texts: Iterable[str], vocab_size: int, special_tokens: Sequence[str] = ()
 ) -> HuggingFaceTokenizer:
-  """Learns byte-level BPE, until `vocab_size` or until no pair repeats."""
+  """Learns a byte-level BPE tokenizer, like GPT-2's, from some texts.
+
+  Args:
+    texts: The documents. They are read once, and not kept.
+    vocab_size: With the 256 bytes and the special tokens. The result is smaller
+      if no pair of tokens repeats before then.
+    special_tokens: Texts that are always one token. They get the first ids.
+  """
   if '' in special_tokens:
     raise ValueError('A special token cannot be empty.')
   if not 256 + len(special_tokens) <= vocab_size <= 2**22:

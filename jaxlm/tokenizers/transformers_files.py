@@ -76,7 +76,7 @@ def read_config(folder: pathlib.Path) -> dict[str, Any]:
 
 
 def _chat_templates(folder: pathlib.Path) -> str | list[dict[str, str]]:
-  """Those in files of their own, in the form that the config has for them."""
+  """The chat templates in .jinja files, in the form that a config has them."""
   others = sorted((folder / 'additional_chat_templates').glob('*.jinja'))
   files = {'default': folder / 'chat_template.jinja'}
   files |= {file.stem: file for file in others}
@@ -89,11 +89,12 @@ def _chat_templates(folder: pathlib.Path) -> str | list[dict[str, str]]:
 
 
 def class_name(config: Config) -> str:
+  """The tokenizer class that a config names, without its 'Fast'."""
   return config.get('tokenizer_class', GENERIC).removesuffix('Fast')
 
 
 def text(token: Any) -> Any:
-  """A config gives a token as a string, or as an object with its flags."""
+  """A token's text. A config has it as a string, or in an object with flags."""
   return token.get('content', token) if isinstance(token, dict) else token
 
 
@@ -169,7 +170,7 @@ def _rebuilt(fields: dict[str, Any], config: Config) -> dict[str, Any]:
 
 
 def _add_tokens(tokenizer: tokenizers.Tokenizer, config: Config) -> None:
-  """Those that the config numbers, and then the others that it names."""
+  """Adds a config's tokens: those with ids, then those with only names."""
   numbered = config.get('added_tokens_decoder', {})
   add_numbered(tokenizer, {int(i): token for i, token in numbered.items()})
   defaults = _DEFAULT_TOKENS.get(class_name(config), {}).items()

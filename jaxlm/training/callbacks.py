@@ -17,20 +17,24 @@ if TYPE_CHECKING:
 
 
 class TrainingStepCallback:
-  """A Loop is given the class, and builds it with itself as the argument."""
+  """The base class for code that a `Loop` runs before and after training steps.
+
+  Pass a subclass, not an instance, in the Loop's `callbacks`. The Loop builds
+  it with itself as the argument.
+  """
 
   def __init__(self, loop: 'Loop') -> None:
     self._loop = loop
 
   def call_at(self, step: int) -> bool:
-    """Whether the other two methods run at this step."""
+    """Whether to call `on_step_begin` and `on_step_end` at this step."""
     return True
 
   def on_step_begin(self, step: int) -> None:
-    pass
+    """Runs before a training step. Steps count from 1."""
 
   def on_step_end(self, step: int) -> None:
-    """Runs before the step's evaluation and checkpoint."""
+    """Runs after a training step, before its evaluation and checkpoint."""
 
   def close(self) -> None:
     """Runs when `Loop.run` ends, for whatever reason."""

@@ -10,18 +10,26 @@ Schedule = Callable[[int], float]
 
 @configurable
 def constant(value: float) -> Schedule:
+  """A schedule whose learning rate is `value` at every step."""
   return warmup(0, value)
 
 
 @configurable
 def warmup(n_warmup_steps: int, max_value: float) -> Schedule:
-  """Rises linearly, and then stays."""
+  """A schedule that rises linearly to `max_value` just after the warm-up.
+
+  The warm-up lasts `n_warmup_steps`, and the rate stays constant from then on.
+  """
   return lambda step: max_value * min(step / (n_warmup_steps + 1), 1)
 
 
 @configurable
 def warmup_and_rsqrt_decay(n_warmup_steps: int, max_value: float) -> Schedule:
-  """Rises linearly, and then falls as 1 / sqrt(step)."""
+  """A schedule with a linear warm-up and an inverse square root decay.
+
+  It reaches `max_value` just after `n_warmup_steps`, and then falls in
+  proportion to 1 / sqrt(step).
+  """
   peak = n_warmup_steps + 1
   return lambda step: (
     max_value * min(step / peak, math.sqrt(peak / max(step, 1)))
@@ -35,7 +43,11 @@ def cosine(
   n_warmup_steps: int = 0,
   min_value: float = 0.0,
 ) -> Schedule:
-  """Rises linearly, falls by half a cosine until `n_steps`, and then stays."""
+  """A schedule with a linear warm-up and a cosine decay.
+
+  It reaches `max_value` at step `n_warmup_steps`, falls by half a cosine to
+  `min_value` at step `n_steps`, and stays there.
+  """
   if not 0 <= n_warmup_steps < n_steps:
     raise ValueError(
       f'n_warmup_steps={n_warmup_steps} must be below n_steps={n_steps}.'
@@ -62,7 +74,23 @@ def multifactor(
   second_constant_step: int = 10000,
   minimum: float = 0,
 ) -> Schedule:
-  """The product of the named factors, but at least `minimum`."""
+  """A schedule that is a product of named factors, as in Trax.
+
+  Args:
+    factors: Names joined by '*'. At step t, 'constant' is `constant`;
+      'two_constants' is that until `second_constant_step`; 'linear_warmup' is
+      min(t / warmup_steps, 1); 'rsqrt_decay' is 1 / sqrt(max(t, warmup_steps));
+      'rsqrt_normalized_decay' is that times sqrt(warmup_steps); 'decay_every'
+      falls in stairs; and 'cosine_decay' goes from 1 to 0 in each cycle.
+    constant: The value of 'constant', and the first of 'two_constants'.
+    warmup_steps: The length of the warm-up. The cosine's cycles start after it.
+    decay_factor: What 'decay_every' is multiplied by at each stair.
+    steps_per_decay: The length of a stair.
+    steps_per_cycle: The length of a cycle of 'cosine_decay'.
+    second_constant: The second value of 'two_constants'.
+    second_constant_step: The step at which it takes over.
+    minimum: The least learning rate.
+  """
   known: dict[str, Schedule] = {
     'constant': lambda t: constant,
     'two_constants': lambda t: (

@@ -40,7 +40,7 @@ def test_over_half_may_not_be_left_out(tmp_path):
 
 
 def test_a_large_source_is_sampled_throughout(tmp_path, monkeypatch):
-  monkeypatch.setattr(stream_inputs, '_SURVEYED', 50)
+  monkeypatch.setattr(stream_inputs, '_MAX_SAMPLE', 50)
   path = write(tmp_path / 'a.jsonl', ['fine'] * 50 + ['far too long'] * 250)
   with pytest.raises(ValueError, match=r'about 2\d\d of 297 pairs'):
     pair_inputs(path)

@@ -67,7 +67,7 @@ def plain_path(folder: pathlib.Path) -> Iterator[pathlib.Path]:
 
 
 def writer() -> Any:
-  """An AsyncCheckpointer, whose `save` takes `arguments`."""
+  """Returns an Orbax AsyncCheckpointer that puts a checksum in every chunk."""
   import orbax.checkpoint as ocp
 
   arrays = ocp.BasePyTreeCheckpointHandler(
@@ -82,7 +82,7 @@ def writer() -> Any:
 
 
 def arguments(trees: Mapping[str, Tree], progress: Mapping[str, Any]) -> Any:
-  """Has a writer put each tree, and the JSON, in a folder of its own."""
+  """Returns the `args` of its `save`: a folder for each tree, and for JSON."""
   import orbax.checkpoint as ocp
 
   return ocp.args.Composite(

@@ -27,20 +27,22 @@ _FLOATS = {'F64': 'f8', 'F32': 'f4', 'F16': 'f2', 'BF16': 'bfloat16'}
 def write_arrays(
   path: pathlib.Path, arrays: Mapping[str, Any], metadata: dict[str, str]
 ) -> None:
+  """Writes named arrays and their checksums to a file, atomically."""
   arrays = {name: np.asarray(x, order='C') for name, x in arrays.items()}
   sums = {name: checksums.Blocks.of(x) for name, x in arrays.items()}
   metadata = metadata | {checksums.KEY: json.dumps(sums)}
-  with common.replacing(path) as draft:
-    draft.touch()
-    mode = draft.stat().st_mode  # The library ignores the umask.
+  with common.replacing(path) as temporary:
+    temporary.touch()
+    mode = temporary.stat().st_mode  # The library ignores the umask.
     try:
-      safetensors.numpy.save_file(arrays, draft, metadata)
+      safetensors.numpy.save_file(arrays, temporary, metadata)
     except safetensors.SafetensorError as error:
       raise OSError(f'Could not write {path}. {error}') from None
-    draft.chmod(mode)
+    temporary.chmod(mode)
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
+  """Writes a model's weights, state, signature and settings to one file."""
   state = {_STATE + name: value for name, value in dict(saved.state).items()}
   header = {
     'format': common.FORMAT,
@@ -76,7 +78,7 @@ def _mismatch(path: pathlib.Path, name: str) -> ValueError:
 
 
 def _checksums(path: pathlib.Path, file: Any) -> dict[str, checksums.Blocks]:
-  """Those of every tensor of an open file, or of none."""
+  """The checksums of each tensor of an open file, or {} if it has none."""
   if (text := (file.metadata() or {}).get(checksums.KEY)) is None:
     return {}
   try:
@@ -89,7 +91,10 @@ def _checksums(path: pathlib.Path, file: Any) -> dict[str, checksums.Blocks]:
 
 
 def tensors(path: pathlib.Path) -> dict[str, Stored]:
-  """Those that are not plain floats are given the dtype `void`."""
+  """Returns the tensors of any safetensors file by name, as lazy arrays.
+
+  Those that are not plain floats are given the dtype `void`.
+  """
   # The library vouches for the header, but cannot read a part of a tensor.
   with _open(path) as checked, path.open('rb') as file:
     header = json.loads(file.read(int.from_bytes(file.read(8), 'little')))
@@ -120,7 +125,7 @@ def tensors(path: pathlib.Path) -> dict[str, Stored]:
 
 
 def read(path: pathlib.Path, lazily: bool = False) -> Saved:
-  """If `lazily`, the matrices of floats are `Stored`."""
+  """Reads what `write` wrote. If `lazily`, float matrices stay in the file."""
   with _open(path) as file:
     header, sums = _header(path, file), _checksums(path, file)
 

@@ -29,6 +29,7 @@ def find(path: pathlib.Path) -> pathlib.Path | None:
 
 
 def tensors(prefix: pathlib.Path) -> dict[str, Stored]:
+  """Returns a checkpoint's variables by name, as lazy arrays."""
   tf = extras.require('tensorflow')
 
   def damaged(error: Exception) -> ValueError:

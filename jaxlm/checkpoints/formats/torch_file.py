@@ -151,9 +151,9 @@ def _are_counts(*values: Any) -> bool:
   return all(type(n) is int and 0 <= n < 2**56 for n in values)
 
 
-def _require(holds: Any, complaint: str) -> None:
+def _require(holds: Any, message: str) -> None:
   if not holds:
-    raise ValueError(complaint)
+    raise ValueError(message)
 
 
 def read(path: pathlib.Path) -> Any:

@@ -112,6 +112,7 @@ def _read_records(path: pathlib.Path) -> list[np.ndarray]:
 
 
 def read(path: pathlib.Path) -> Saved:
+  """Reads a Trax `model.pkl.gz`, with any weights file that goes with it."""
   source = path
   try:
     with gzip.open(path) as file:

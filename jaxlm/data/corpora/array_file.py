@@ -1,4 +1,4 @@
-"""A CRC-32C for each block of a file, so that any part can be verified."""
+"""Vectors on disk with a CRC-32C for each block, verified as it is read."""
 
 import functools
 import pathlib
@@ -10,13 +10,13 @@ import numpy as np
 BLOCK = 4096  # Bytes: a page, which the system would read whole anyway.
 
 
-def _beside(path: pathlib.Path) -> pathlib.Path:
+def _checksum_path(path: pathlib.Path) -> pathlib.Path:
   return path.with_suffix('.crc')
 
 
 def write(path: pathlib.Path) -> None:
   """Writes the checksums of `x.bin` to `x.crc`, as little-endian uint32."""
-  with path.open('rb') as file, _beside(path).open('wb') as out:
+  with path.open('rb') as file, _checksum_path(path).open('wb') as out:
     while chunk := file.read(256 * BLOCK):
       starts = range(0, len(chunk), BLOCK)
       sums = [google_crc32c.value(chunk[i : i + BLOCK]) for i in starts]
@@ -41,15 +41,15 @@ class ArrayFile:
     _require_size(path, n_bytes)
     self._sums: Any = None
     if has_checksums:
-      _require_size(_beside(path), -(-n_bytes // BLOCK) * 4)
-      self._sums = np.asarray(np.memmap(_beside(path), '<u4', 'r'))
+      _require_size(_checksum_path(path), -(-n_bytes // BLOCK) * 4)
+      self._sums = np.asarray(np.memmap(_checksum_path(path), '<u4', 'r'))
 
   @functools.cached_property
   def _mapped(self) -> np.ndarray:
     return np.asarray(np.memmap(self._path, self._dtype, 'r'))
 
   def read(self, start: int, length: int) -> np.ndarray:
-    """Elements `start` to `start + length`."""
+    """Returns elements `start` to `start + length`, verified."""
     width = self._dtype.itemsize
     first, skip = divmod(start * width, BLOCK)
     n_blocks = -(-(skip + length * width) // BLOCK)
@@ -62,11 +62,11 @@ class ArrayFile:
     return np.frombuffer(data, self._dtype, length, skip)
 
   def between(self, low: int, high: int) -> np.ndarray:
-    """Of a sorted vector, the elements that are in [low, high)."""
+    """Returns the elements in [low, high). The vector must be sorted."""
     return self._mapped[self._search(low, high)]
 
-  def first_from(self, low: int) -> int:
-    """Of a sorted vector, the first element that is at least `low`."""
+  def first_at_least(self, low: int) -> int:
+    """Returns the first element from `low` up. The vector must be sorted."""
     return int(self._mapped[self._search(low, low).start])
 
   def _search(self, low: int, high: int) -> slice:

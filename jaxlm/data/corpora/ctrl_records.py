@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -21,9 +20,11 @@ _log = logging.getLogger('jaxlm')
 def records(
   documents: Iterable[np.ndarray], code: int, length: int, unknown: int | None
 ) -> Iterator[dict[str, list[int]]]:
-  """Cuts a text as CTRL does: a record's last target is the next one's first.
+  """Cuts documents into CTRL's records of `length` inputs and outputs.
 
-  The short tail is left out, and so are records with two unknown tokens.
+  The inputs are `code` and then all outputs but the last. A record's last
+  output is the next one's first. The short tail is left out, and so are records
+  with two `unknown` tokens.
   """
   tokens = itertools.chain.from_iterable(ids.tolist() for ids in documents)
   row = list(itertools.islice(tokens, length))
@@ -60,7 +61,7 @@ def _row(record: Record) -> tuple[np.ndarray, ...]:
 
 @configurable
 def record_inputs(
-  data: Any = (),
+  data: data_source.Names = (),
   split: str = 'train[:95%]',
   eval_split: str = 'train[95%:]',
   tokenizer: tokenizers.Source | None = None,
@@ -68,12 +69,16 @@ def record_inputs(
   queue_size: int = 16384,
   seed: int = 0,
 ) -> TokenInputs:
-  """Reads TFRecords with the features `input` and `output`, of any length.
+  """Returns `Inputs` from CTRL's TFRecords, with features `input` and `output`.
+
+  A batch is (ids, the same ids, loss weights), each [batch_size, 1 + length]
+  for records of any one length. A row starts with its control code, of weight
+  0.
 
   Args:
     data: A name or names, as `Source` takes them.
-    split: To train on.
-    eval_split: To evaluate on. It must share no record with `split`.
+    split: The split to train on.
+    eval_split: The split to evaluate on. It must share no record with `split`.
     tokenizer: The one that made them, to store with the run.
     batch_size: The rows in a batch.
     queue_size: How many neighbouring records are shuffled together.
@@ -82,7 +87,7 @@ def record_inputs(
   if tokenizer is None:
     raise ValueError('Give the tokenizer of the records, as --tokenizer.')
   batch, training = Batch(batch_size), data_source.Source(data, split)
-  inputs = stream_inputs.of_records(
+  inputs = stream_inputs.from_records(
     TokenInputs,
     training,
     training.with_split(eval_split),

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,7 @@ def _encode(
 
 @configurable
 def pair_inputs(
-  data: Any = (),
+  data: data_source.Names = (),
   fields: Sequence[str] = ('source', 'target'),
   split: str = 'train[:99%]',
   eval_split: str = 'train[99%:]',
@@ -49,13 +48,16 @@ def pair_inputs(
   queue_size: int = 16384,
   seed: int = 0,
 ) -> TokenInputs:
-  """Gives (source, target, loss weights), in buckets by length.
+  """Returns `Inputs` for a translation model, from records with two texts.
+
+  A batch is (sources, targets, loss weights), each [rows, boundary] for one of
+  `boundaries`, padded with id 0.
 
   Args:
     data: A name or names, as `Source` takes them.
-    fields: Those of the source and of the target.
-    split: To train on.
-    eval_split: To evaluate on. It must share no record with `split`.
+    fields: The fields of the source text and of the target text.
+    split: The split to train on.
+    eval_split: The split to evaluate on. It must share no record with `split`.
     tokenizer: For both sides. It must not give id 0, which is padding.
     end_token: An id, or its text, that ends each target; by default the
       tokenizer's.
@@ -96,7 +98,7 @@ def pair_inputs(
 
   training = data_source.Source(data, split, fields)
   held_out = training.with_split(eval_split)
-  inputs = stream_inputs.of_records(
+  inputs = stream_inputs.from_records(
     TokenInputs,
     training,
     held_out,
@@ -107,11 +109,10 @@ def pair_inputs(
     boundaries=[*map(int, boundaries)],
     batch_tokens=batch_tokens,
   )
-  stream_inputs.require_apart(
-    training, held_out
-  )  # Before the time goes on counting.
+  # Fail before the slow count below.
+  stream_inputs.require_disjoint(training, held_out)
   for each in (training, held_out):
-    share, count = stream_inputs.survey(
+    share, count = stream_inputs.estimate_share(
       each, lambda record: encode(record) is None
     )
     left_out = (

@@ -21,7 +21,10 @@ Folder = str | os.PathLike[str]
 
 
 class Corpus(TokenSequence):
-  """A folder from `prepare`. Its last documents, or tokens, are held out."""
+  """The tokens in a folder from `prepare`, read from disk and verified.
+
+  The last `held_out` of them, as a share, are for evaluation.
+  """
 
   def __init__(self, folder: Folder, held_out: float) -> None:
     path = saved.local(folder)
@@ -49,7 +52,7 @@ class Corpus(TokenSequence):
     self.tokenizer = tokenizers.load(path)
     # At the end of a document, if one is near, so that none is on both sides.
     cut = int(self.size * (1 - held_out))
-    end = self._ends.first_from(cut)
+    end = self._ends.first_at_least(cut)
     self.n_training = end if end - cut < (self.size - cut) / 2 else cut
 
   def tokens(self, start: int, length: int) -> np.ndarray:
@@ -60,7 +63,16 @@ class Corpus(TokenSequence):
 
 
 class PreparedInputs(WindowInputs):
-  """See `prepared_inputs`."""
+  """The `Inputs` that `prepared_inputs` returns: windows of tokens on disk.
+
+  Args:
+    corpora: The opened folders.
+    weights: Each one's share of the training rows.
+    shape: (batch_size, length), over all hosts.
+    isolate: Whether documents in a row are hidden from each other.
+    seed: Sets the order of training.
+    host: (host_id, n_hosts), to get only that share of each batch's rows.
+  """
 
   def __init__(
     self,
@@ -113,7 +125,11 @@ def prepared_inputs(
   host_id: int | None = None,
   n_hosts: int | None = None,
 ) -> PreparedInputs:
-  """Packs documents end to end, and cuts them into rows.
+  """Returns `Inputs` for a language model, from folders of prepared tokens.
+
+  Documents are packed end to end and cut into rows, which are read from disk as
+  needed. A batch is a `Packed` of [batch_size, length] arrays. With control
+  codes or without `isolate`, it is (ids, the same ids, loss weights).
 
   Args:
     data: Folders from `jaxlm data prepare`, all with one tokenizer. If they

@@ -26,7 +26,10 @@ _GROUP = 2**18  # The characters that a thread takes at a time.
 
 
 class Piece(NamedTuple):
-  """A document, or a part of a long one."""
+  """A tokenized document, or a part of a long one.
+
+  `is_last` says whether the document ends with it.
+  """
 
   n_characters: int
   n_bytes: int
@@ -35,7 +38,7 @@ class Piece(NamedTuple):
 
 
 def pieces(source: Source, tokenizer: tokenizers.Tokenizer) -> Iterator[Piece]:
-  """The source's documents in order. Empty ones count too."""
+  """Tokenizes a source's documents on every core, in order, empty ones too."""
 
   def encode(group: list[tuple[str, str]]) -> list[Piece]:
     done = []
@@ -71,13 +74,17 @@ def pieces(source: Source, tokenizer: tokenizers.Tokenizer) -> Iterator[Piece]:
 def _documents(
   source: Source,
 ) -> Iterator[tuple[str, str, Iterator[str] | None]]:
-  """Each document's text and place; or a long one's beginning, and the rest."""
+  """Yields (text, place, None) for each document that is short enough to hold.
+
+  For a longer one it yields its beginning, its file, and an iterator of the
+  rest.
+  """
   for part in source.parts:
     records, held, size = part.read(), [], 0
     for record in records:
       held.append(source.text(record))
       size += len(held[-1])
-      if not record.goes_on:
+      if not record.continues:
         yield ''.join(held), record.place, None
         held, size = [], 0
       elif size > _GROUP:  # Only a plain text goes on, and to its file's end.
@@ -90,7 +97,10 @@ def _documents(
 def _encode_long(
   passages: Iterator[str], file: str, tokenizer: tokenizers.Tokenizer
 ) -> Iterator[Piece]:
-  """One document. Its pieces' counts of text are right only in their sum."""
+  """Tokenizes one long document in pieces.
+
+  Their counts of characters and bytes are right only in their sum.
+  """
   n_characters = n_bytes = 0
 
   def counted(text: str) -> str:
@@ -109,11 +119,16 @@ def _encode_long(
     raise ValueError(error if is_placed else f'{file}: {error}') from None
 
 
-def stats(source: Source, tokenizer: tokenizers.Source = 'byte') -> Any:
-  """The number of documents, and their lengths in three units.
+def stats(
+  source: Source, tokenizer: tokenizers.Source = 'byte'
+) -> dict[str, Any]:
+  """Counts a source's documents, and measures their lengths.
 
-  Each unit has its total, min, mean and max, and a histogram that counts the
-  documents by the least power of two that holds them.
+  Returns:
+    A dictionary with 'documents', their number, and with 'characters', 'bytes'
+    and 'tokens'. Each of those has the 'total', 'min', 'mean' and 'max' length,
+    and a 'histogram' that counts documents by the least power of two that holds
+    them.
   """
   units = 'characters', 'bytes', 'tokens'
   seen: Any = [collections.Counter() for _ in units]
@@ -154,7 +169,10 @@ def prepare(
   control_code: str | None = None,
   length: int | None = None,
 ) -> dict[str, Any]:
-  """Writes a new folder of tokens, and returns its manifest.
+  """Tokenizes a source into a new folder, on every core and in bounded memory.
+
+  Returns the folder's manifest, with its counts of 'documents', 'tokens' and
+  'bytes'.
 
   Args:
     source: The documents. Empty ones are left out.
@@ -192,15 +210,15 @@ def prepare(
         digest.update(ids.tobytes() + bytes([is_last]))
         yield ids, is_last
 
-  with saved.new_folder(folder) as draft:
+  with saved.new_folder(folder) as temporary:
     if format == 'tokens':
-      _write_tokens(documents(), draft)
+      _write_tokens(documents(), temporary)
     else:
       texts = (ids for ids, _ in documents())
       examples: Any = ({'tokens': ids.tolist()} for ids in texts)
       if code is not None and length:
         examples = ctrl_records.records(texts, code, length, tokenizer.unknown)
-      with open(draft / 'tokens.tfrecords', 'wb') as file:
+      with open(temporary / 'tokens.tfrecords', 'wb') as file:
         for example in examples:
           tfrecords.write(file, example)
         if counts['tokens'] and not file.tell():
@@ -217,9 +235,9 @@ def prepare(
       'hash': digest.hexdigest()[:16],
       **counts,
     }
-    (draft / tokenizers.FILE).write_text(tokenizer.to_json(), 'utf-8')
-    manifest['checksum'] = checksum(manifest, draft)
-    (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + '\n')
+    (temporary / tokenizers.FILE).write_text(tokenizer.to_json(), 'utf-8')
+    manifest['checksum'] = checksum(manifest, temporary)
+    (temporary / MANIFEST).write_text(json.dumps(manifest, indent=2) + '\n')
   return manifest
 
 
@@ -232,6 +250,7 @@ def checksum(manifest: dict[str, Any], folder: pathlib.Path) -> int:
 
 
 def token_id(tokenizer: tokenizers.Tokenizer, token: int | str) -> int:
+  """Returns the id of one token, which is given as an id or as its text."""
   ids: Any = [token]
   if isinstance(token, str):
     ids = tokenizer.with_conventions(prefix=()).encode(token).tolist()
@@ -247,7 +266,7 @@ def token_id(tokenizer: tokenizers.Tokenizer, token: int | str) -> int:
 def end_ids(
   tokenizer: tokenizers.Tokenizer, end: int | str | None
 ) -> list[int]:
-  """The one given, or else the tokenizer's, if it has one."""
+  """Returns [the id of `end`], or else [the tokenizer's end token], or []."""
   end = tokenizer.end_token if end is None else end
   return [] if end is None else [token_id(tokenizer, end)]
 

@@ -15,13 +15,13 @@ from jaxlm.data.inputs import Inputs
 
 Batch = tuple[np.ndarray, ...]
 Rows = Sequence[Sequence[int]] | np.ndarray
-Draw = Callable[[np.random.Generator], tuple[Rows, Rows, Rows]]
+Sampler = Callable[[np.random.Generator], tuple[Rows, Rows, Rows]]
 
 
-class _Stream(Iterator[Batch]):
-  """Has the methods by which a run saves its place in the data."""
+class _BatchIterator(Iterator[Batch]):
+  """Endless random batches. Its state is the number of the next one."""
 
-  def __init__(self, draw: Draw, multiple: int, seed: list[int]) -> None:
+  def __init__(self, draw: Sampler, multiple: int, seed: list[int]) -> None:
     self._draw, self._multiple, self._seed = draw, multiple, seed
     self._index = 0
 
@@ -53,7 +53,7 @@ def _inputs(
   pad_to_multiple: int,
   seed: int,
 ) -> Inputs:
-  """`draw` takes a range of lengths and a generator."""
+  """`draw` makes a batch from a range of lengths and a random generator."""
   if not train or not evaluate or pad_to_multiple < 1:
     raise ValueError(
       'train_length, eval_min_length, eval_max_length and pad_to_multiple must '
@@ -65,8 +65,8 @@ def _inputs(
     functools.partial(draw, n) for n in (train, evaluate)
   )
   return Inputs(
-    lambda _: _Stream(train_draw, pad_to_multiple, [seed, 0]),
-    lambda _: _Stream(eval_draw, pad_to_multiple, [seed, 1]),
+    lambda _: _BatchIterator(train_draw, pad_to_multiple, [seed, 0]),
+    lambda _: _BatchIterator(eval_draw, pad_to_multiple, [seed, 1]),
   )
 
 
@@ -87,10 +87,22 @@ def sequence_copy_inputs(
   seed: int = 0,
   train_min_length: int = 1,
 ) -> Inputs:
-  """Rows 0 w 0 w, with loss on the second w, which `reverse` turns round.
+  """Returns `Inputs` on which a language model learns to copy a sequence.
 
-  The ids of w are 1 to vocab_size - 2. As in Trax, its length is below
-  `train_length` or `eval_max_length`, and the same in a whole batch.
+  A row is `0 w 0 w`, where w is random ids from 1 to vocab_size - 2, of one
+  length in a batch. A batch is (rows, the same rows, loss weights), and only
+  the second w has any weight.
+
+  Args:
+    vocab_size: The number of ids.
+    batch_size: The rows in a batch.
+    train_length: In training, w is shorter than this.
+    eval_min_length: The least length of w in evaluation.
+    eval_max_length: In evaluation, w is shorter than this.
+    reverse: Whether the second w is reversed.
+    pad_to_multiple: Rows are padded with 0 to a multiple of this.
+    seed: Batch i depends on this and on i alone.
+    train_min_length: The least length of w in training.
   """
   _require_ids(vocab_size, 3)
 
@@ -118,9 +130,19 @@ def simple_sequence_copy_inputs(
   pad_to_multiple: int = 32,
   seed: int = 0,
 ) -> Inputs:
-  """A source of ids 1 to vocab_size - 2, and the same as the target.
+  """Returns `Inputs` on which an encoder-decoder learns to copy its source.
 
-  A batch has one length, of at most `train_length` or `eval_max_length`.
+  A batch is (sources, the same as targets, loss weights). The ids are random,
+  from 1 to vocab_size - 2, and the rows of a batch have one length.
+
+  Args:
+    vocab_size: The number of ids.
+    batch_size: The rows in a batch.
+    train_length: The greatest length in training.
+    eval_min_length: The least length in evaluation.
+    eval_max_length: The greatest length in evaluation.
+    pad_to_multiple: Rows are padded with 0 to a multiple of this.
+    seed: Batch i depends on this and on i alone.
   """
   _require_ids(vocab_size, 3)
 
@@ -144,11 +166,22 @@ def addition_inputs(
   encdec: bool = False,
   seed: int = 0,
 ) -> Inputs:
-  """Sums in base b = vocab_size - 3, least significant digit first.
+  """Returns `Inputs` on which a model learns to add two numbers.
 
-  Digit d has id d + 1, and the plus sign b + 1. A row is S x + y S sum, where S
-  is b + 2; with `encdec`, the source is x + y and the target the sum. The
-  lengths are those of x + y.
+  Numbers are in base b = vocab_size - 3, least significant digit first. Digit d
+  has id d + 1, the plus sign b + 1, and a separator S has b + 2. A row is
+  `S x + y S sum`. A batch is (rows, the same rows, loss weights), and only the
+  sum has any weight.
+
+  Args:
+    vocab_size: The number of ids.
+    batch_size: The rows in a batch.
+    train_length: The greatest length of `x + y` in training.
+    eval_min_length: Its least length in evaluation.
+    eval_max_length: Its greatest length in evaluation.
+    encdec: Whether a batch has `x + y` as its source and the sum as its target.
+    pad_to_multiple: Rows are padded with 0 to a multiple of this.
+    seed: Batch i depends on this and on i alone.
   """
   _require_ids(vocab_size, 5)
   base = vocab_size - 3

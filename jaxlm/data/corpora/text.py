@@ -24,11 +24,13 @@ from jaxlm.data.sources.formats import plain
 def read_documents(
   path: str | os.PathLike[str], fields: str | Sequence[str] = 'text'
 ) -> list[str]:
-  """The text of each record that has any. A plain text is one document.
+  """Reads a file or a data set into memory, and returns each document's text.
+
+  A plain text is one document. Empty documents are left out.
 
   Args:
     path: A file, a glob or a data set's folder, as `Source` takes them.
-    fields: Those that make the text of a record.
+    fields: The fields that make the text of a record.
   """
   # A Source takes no pipe, since it may read its files more than once.
   if _is_plain_text(path):
@@ -39,7 +41,7 @@ def read_documents(
   documents, passages = [], []
   for record in found:
     passages.append(records.text(record, names))
-    if not record.goes_on:
+    if not record.continues:
       documents.append(''.join(passages))
       passages.clear()
   if not any(text and not text.isspace() for text in documents):
@@ -50,9 +52,10 @@ def read_documents(
 def read_text(
   path: str | os.PathLike[str], fields: str | Sequence[str] = 'text'
 ) -> str:
-  """A plain text as it is, or the text of records with a line end after each.
+  """Reads a file or a data set into one string.
 
-  The arguments are those of `read_documents`.
+  A plain text comes as it is, and records come with a newline after each. The
+  arguments are those of `read_documents`.
   """
   documents = read_documents(path, fields)
   return documents[0] if _is_plain_text(path) else _joined(documents)
@@ -90,7 +93,7 @@ class _InMemory(TokenSequence):
 def _encode_documents(
   documents: Sequence[str], tokenizer: tokenizers.Tokenizer, held_out: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
-  """The ids to train on, those held out, and the tokens in a byte of these."""
+  """Returns the training ids, the held-out ids, and the latter's ids a byte."""
   end = np.array([tokenizer.end_token], np.int32)
   rows = [np.concatenate([tokenizer.encode(each), end]) for each in documents]
   ids, ends = np.concatenate(rows), np.cumsum([*map(len, rows)])
@@ -102,10 +105,18 @@ def _encode_documents(
 
 
 class TextInputs(WindowInputs):
-  """Batches of (ids, the same ids, loss weights) from windows of one text.
+  """The `Inputs` that `text_inputs` returns: windows of a text in memory.
 
-  The text may be a list of documents. The tokenizer's end token then follows
-  each, or a line end if it has none.
+  A batch is (ids, the same ids, loss weights), each [batch_size, length].
+
+  Args:
+    text: One text, or a list of documents. The tokenizer's end token follows
+      each document, or a newline if it has none.
+    tokenizer: What encodes it.
+    batch_size: The rows in a batch, over all devices.
+    length: The tokens in a row.
+    held_out: The share of the text, at its end, that is kept for evaluation.
+    seed: Sets the order of training.
   """
 
   def __init__(
@@ -159,7 +170,10 @@ def text_inputs(
   bpe_size: int = 1024,
   fields: str | Sequence[str] = 'text',
 ) -> TextInputs:
-  """Reads a text into memory, to train on.
+  """Reads a text into memory, and returns `Inputs` for a language model.
+
+  A batch is (ids, the same ids, loss weights), each [batch_size, length]. Each
+  epoch cuts the text into rows at another offset, and shuffles them.
 
   Args:
     path: A plain text, or records such as JSON Lines, which may be compressed.
@@ -169,8 +183,8 @@ def text_inputs(
     length: The tokens in a row.
     held_out: The share of characters, at the end, that is kept for evaluation.
     seed: Sets the order of training.
-    bpe_size: The size of 'bpe', which is learned from the training part.
-    fields: Those that make the text of a record.
+    bpe_size: The vocabulary size of 'bpe', learned from the training part.
+    fields: The fields that make the text of a record.
   """
   require_sizes(held_out, batch_size, length)
   text: str | list[str]

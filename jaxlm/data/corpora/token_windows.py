@@ -211,7 +211,7 @@ class WindowInputs(TokenInputs):
     for i, (sequence, start, length) in windows.items():
       real = i, slice(n_codes, n_codes + length)
       ids[real], weights[real] = sequence.tokens(start, length), 1
-      if n_codes:
+      if sequence.control_code is not None:
         ids[i, 0] = sequence.control_code
     if not self._is_packed:
       return ids, ids, weights

@@ -14,8 +14,11 @@ from jaxlm.shapes import power_of_two
 
 def _stack(
   arrays: Sequence[np.ndarray], boundary: int | None, strict: bool
-) -> Any:
-  """Pads with zeros: to the longest, or so that few shapes occur."""
+) -> np.ndarray:
+  """Stacks arrays on a new first axis, padding with zeros to the largest.
+
+  With a `boundary`, the first axis is padded further, so that few shapes occur.
+  """
   shape = np.max([x.shape for x in arrays], axis=0).astype(int).tolist()
   if shape and boundary is not None:
     power = power_of_two(shape[0])
@@ -39,10 +42,20 @@ def BucketByLength(
   length_axis: int = 0,
   strict_pad_on_len: bool = False,
 ) -> Step:
-  """Batches examples by the first boundary that holds them.
+  """A step that batches examples of similar length, and pads them with zeros.
 
-  One more batch size is for those that none holds. When the data end, the
-  batches that are left are smaller.
+  Each item of an example, [length, ...], becomes [batch, padded length, ...].
+  When the data end, the remaining batches are smaller.
+
+  Args:
+    boundaries: Rising lengths. An example goes to the first that holds it.
+    batch_sizes: One for each boundary, and one more for longer examples.
+    length_keys: An example's length is that of the longest of these items; by
+      default, items 0 and 1.
+    length_axis: The axis of an item that has its length.
+    strict_pad_on_len: Whether every item is padded to a multiple of its
+      bucket's boundary. Otherwise one under half of it is padded to a power of
+      two.
   """
   lengths, extra = [*boundaries, None], len(batch_sizes) - len(boundaries)
   if (
@@ -80,5 +93,8 @@ def BucketByLength(
 
 @configurable
 def Batch(batch_size: int) -> Step:
-  """Pads each batch to its longest example. The last one may be smaller."""
+  """A step that stacks `batch_size` examples, padded with zeros to the longest.
+
+  The last batch may be smaller.
+  """
   return BucketByLength([], [batch_size], None, 0, False)

@@ -1,4 +1,7 @@
-"""Trax's data steps: each maps an iterator of examples to another."""
+"""Trax's data steps, each of which maps an iterator of examples to another.
+
+An example is usually a tuple, such as (inputs, targets), of texts or arrays.
+"""
 
 import dataclasses
 import os
@@ -19,13 +22,16 @@ _MAX_DROPPED = 10**6  # Or an endless stream could hang.
 Folder = str | os.PathLike[str] | None
 
 
-def as_step(change: Callable[[Any], Any]) -> Step:
-  """A step from a function of a Grain data set."""
+def as_step(transform: Callable[[Any], Any]) -> Step:
+  """Makes a step from a function of a `grain.IterDataset`.
+
+  The step's output can save and restore its position if its input can.
+  """
 
   def step(examples: Iterable[Any]) -> Iterator[Any]:
     from jaxlm.data.pipelines import iterators
 
-    return iterators.through(examples, change)
+    return iterators.transformed(examples, transform)
 
   return step
 
@@ -81,10 +87,16 @@ def Read(
   host_id: int | None = None,
   n_hosts: int | None = None,
 ) -> Pipeline:
-  """Gives a tuple of the fields `keys` of each record; by default, its text.
+  """A first step, which reads a source and gives a tuple for each record.
 
-  With a `seed`, each epoch takes the files in another order. `host_id` and
-  `n_hosts` take every nth record, for a loop of your own; Loop wants them all.
+  Args:
+    source: The records.
+    keys: The fields to put in each tuple. By default it has just the text.
+    repeat: Whether to start again at the end, for ever.
+    seed: With one, each epoch takes the files in another order.
+    host_id: Which share of the records to give, for a training loop of your
+      own. `Loop` needs all of them on every host.
+    n_hosts: How many shares there are. Each has every nth record.
   """
 
   def convert(record: Record) -> Any:
@@ -103,6 +115,7 @@ def read(
   host_id: int | None = None,
   n_hosts: int | None = None,
 ) -> Pipeline:
+  """`Read`, with a function from a record to an example, or to None to skip."""
   host = host_id or 0, n_hosts or 1
   limits.require_count('host_id', host[0], host[1] - 1, least=0)
 
@@ -151,7 +164,23 @@ def TFDS(
   n_hosts: int | None = None,
   eval_holdout_size: float = 0,
 ) -> Pipeline:
-  """Endless tuples of the fields `keys`, with text as bytes."""
+  """A first step, which gives endless examples from TensorFlow Datasets.
+
+  Each is a tuple of fields, in which text is bytes.
+
+  Args:
+    dataset_name: 'name[/config][:version]'.
+    data_dir: Where TFDS keeps its data.
+    tfds_preprocess_fn: Trax's argument. It must be None.
+    keys: The fields to give; by default, 'text'.
+    train: Whether to read 'train', or else 'validation' or failing that 'test'.
+    use_alt_eval: Trax's argument. It must be False.
+    shuffle_train: Whether each epoch of training has its own order of files.
+    host_id: Which share of the records to give, as in `Read`.
+    n_hosts: How many shares there are.
+    eval_holdout_size: If above 0, this share at the end of 'train' is for
+      evaluation, in place of another split.
+  """
   if tfds_preprocess_fn is not None or use_alt_eval:
     raise ValueError(
       'TFDS takes neither tfds_preprocess_fn, as there is no tf.data here, nor '
@@ -164,7 +193,7 @@ def TFDS(
 
 @configurable
 def Shuffle(queue_size: int = 1024, seed: int = 0) -> Step:
-  """Shuffles each run of `queue_size` examples."""
+  """A step that shuffles each group of `queue_size` consecutive examples."""
   limits.require_count('queue_size', queue_size, limits.MAX_QUEUE)
 
   def shuffle(examples: Any) -> Any:
@@ -178,6 +207,7 @@ def Shuffle(queue_size: int = 1024, seed: int = 0) -> Step:
 
 
 def length_of(example: Any, keys: Sequence[int] | None, axis: int) -> int:
+  """The longest size along `axis` of an example's items `keys`, or 0 and 1."""
   items = [example]
   if isinstance(example, tuple | list):
     items = [example[i] for i in keys or range(len(example))[:2]]
@@ -195,7 +225,15 @@ def FilterByLength(
   length_keys: Sequence[int] | None = None,
   length_axis: int = 0,
 ) -> Step:
-  """Goes by the longest of the items at `length_keys`; by default, 0 and 1."""
+  """A step that drops the examples that are too long or too short.
+
+  Args:
+    max_length: The greatest length to keep, or None for no limit.
+    min_length: The least length to keep.
+    length_keys: An example's length is that of the longest of these items; by
+      default, items 0 and 1.
+    length_axis: The axis of an item that has its length.
+  """
 
   def keep(examples: Any) -> Any:
     n_dropped = 0
@@ -219,7 +257,11 @@ def FilterByLength(
 
 @configurable
 def AppendValue(val: Mapping[int, Any] | None = None) -> Step:
-  """Adds ids, such as an end token, to the items that `val` has keys for."""
+  """A step that appends ids, such as an end token, to items of each example.
+
+  Args:
+    val: {index of an item: the ids to append}, such as `{1: [1]}`.
+  """
 
   def append(i: int, x: np.ndarray) -> np.ndarray:
     return np.append(x, val[i]).astype(x.dtype) if val and i in val else x
@@ -234,7 +276,12 @@ def AppendValue(val: Mapping[int, Any] | None = None) -> Step:
 
 @configurable
 def AddLossWeights(id_to_mask: int | None = None) -> Step:
-  """Gives (inputs, targets) a weight for each target: 0 at `id_to_mask`."""
+  """A step from (inputs, targets) to (inputs, targets, loss weights).
+
+  The weights are float32, in the shape of the targets: 0 where a target is
+  `id_to_mask`, and 1 elsewhere. Weights that an example has already are
+  multiplied by these.
+  """
 
   def add(example: Any) -> Any:
     if len(example) not in (2, 3):
@@ -248,6 +295,8 @@ def AddLossWeights(id_to_mask: int | None = None) -> Step:
   return as_step(lambda examples: examples.map(add))
 
 
-def add_loss_weights(generator: Any, id_to_mask: int | None = None) -> Any:
-  """`AddLossWeights(id_to_mask)(generator)`."""
+def add_loss_weights(
+  generator: Iterable[Any], id_to_mask: int | None = None
+) -> Iterator[Any]:
+  """Applies `AddLossWeights(id_to_mask)` to an iterator of examples."""
   return AddLossWeights(id_to_mask)(generator)

@@ -1,7 +1,8 @@
-"""Iterators of examples that can save their place, as Grain's do.
+"""Iterators of examples that can save and restore their position.
 
-A step of Trax's is any function of an iterator, so steps pass iterators. One
-that follows a plain generator has no place to save; a Loop replays that.
+A step is any function of an iterator, so steps pass iterators and not Grain's
+data sets. After a plain generator no position can be saved, and a resumed Loop
+reads its way back to where it was.
 """
 
 import functools
@@ -15,7 +16,9 @@ from jaxlm.data.sources import data_source
 from jaxlm.data.sources.records import Record
 
 
-class _Wrapped(grain.DatasetIterator):
+class _GrainIterator(grain.DatasetIterator):
+  """Any iterator as a Grain iterator, with its state if it has one."""
+
   def __init__(self, examples: Any) -> None:
     super().__init__()
     self._examples = examples
@@ -30,19 +33,26 @@ class _Wrapped(grain.DatasetIterator):
     self._examples.set_state(state)
 
 
-class _Dataset(grain.IterDataset):
+class _GrainDataset(grain.IterDataset):
+  """Any iterator as a Grain data set, which can be read once."""
+
   def __init__(self, examples: Iterator[Any]) -> None:
     super().__init__()
     self._examples = examples
 
   def __iter__(self) -> grain.DatasetIterator:
-    return _Wrapped(self._examples)
+    return _GrainIterator(self._examples)
 
 
-def through(examples: Iterable[Any], change: Callable[[Any], Any]) -> Any:
-  """Applies a function of a Grain data set."""
+def transformed(
+  examples: Iterable[Any], transform: Callable[[Any], Any]
+) -> Any:
+  """Applies a function of a `grain.IterDataset` to any iterator.
+
+  The result has `get_state` and `set_state` only if `examples` has.
+  """
   examples = iter(examples)
-  result = iter(change(_Dataset(examples)))
+  result = iter(transform(_GrainDataset(examples)))
   return result if hasattr(examples, 'get_state') else (x for x in result)
 
 
@@ -107,7 +117,10 @@ class Reader:
 
 
 class Buckets(grain.IterDataset):
-  """Lists of examples that `choose` puts in one bucket, each of its size."""
+  """Groups examples into buckets, and yields (bucket, examples) when one fills.
+
+  `choose` gives an example's bucket, and `sizes` how many each bucket holds.
+  """
 
   def __init__(
     self, parent: Any, choose: Callable[[Any], int], sizes: Sequence[int]
@@ -116,40 +129,42 @@ class Buckets(grain.IterDataset):
     self._choose, self._sizes = choose, sizes
 
   def __iter__(self) -> grain.DatasetIterator:
-    return _Filling(iter(self._parent), self._choose, self._sizes)
+    return _BucketIterator(iter(self._parent), self._choose, self._sizes)
 
 
-class _Filling(grain.DatasetIterator):
+class _BucketIterator(grain.DatasetIterator):
+  """The iterator of `Buckets`. Its state includes the waiting examples."""
+
   def __init__(
     self, parent: Any, choose: Callable[[Any], int], sizes: Sequence[int]
   ) -> None:
     super().__init__(parent)
     self._choose, self._sizes = choose, sizes
-    self._held: list[list[Any]] = [[] for _ in sizes]
+    self._waiting: list[list[Any]] = [[] for _ in sizes]
 
   def __next__(self) -> tuple[int, list[Any]]:
     for example in self._parent:
       i = self._choose(example)
-      self._held[i].append(tuple(map(np.asarray, example)))
-      if len(self._held[i]) == self._sizes[i]:
+      self._waiting[i].append(tuple(map(np.asarray, example)))
+      if len(self._waiting[i]) == self._sizes[i]:
         break
     else:  # The end of the data, after which the part-filled buckets go out.
-      if not any(self._held):
+      if not any(self._waiting):
         raise StopIteration
-      i = next(i for i, held in enumerate(self._held) if held)
-    full, self._held[i] = self._held[i], []
+      i = next(i for i, held in enumerate(self._waiting) if held)
+    full, self._waiting[i] = self._waiting[i], []
     return i, full
 
   def get_state(self) -> dict[str, Any]:
     held = [
       [[[x.tolist(), x.dtype.name] for x in example] for example in bucket]
-      for bucket in self._held
+      for bucket in self._waiting
     ]
     return {'parent': self._parent.get_state(), 'held': held}
 
   def set_state(self, state: dict[str, Any]) -> None:
     self._parent.set_state(state['parent'])
-    self._held = [
+    self._waiting = [
       [tuple(np.array(*x) for x in example) for example in bucket]
       for bucket in state['held']
     ]

@@ -1,4 +1,4 @@
-"""Trax's ways from streams of examples to the inputs of `train`."""
+"""Building the `Inputs` of `train` from streams of examples."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -23,12 +23,12 @@ from jaxlm.data.sources.data_source import Source
 from jaxlm.data.sources.records import Record
 
 T = TypeVar('T', bound=Inputs)
-_SURVEYED = 2**15  # Records; a share is then right to within a point.
+_MAX_SAMPLE = 2**15  # Records; a share is then right to within a point.
 
 
 @dataclasses.dataclass
-class _Restarting:
-  """Each evaluation reads such a stream from its start."""
+class _RestartingStream:
+  """An iterable that calls `start` anew, so each evaluation reads it afresh."""
 
   start: Callable[[], Iterator[Any]]
   repeats: bool = False  # Whether it is known never to end.
@@ -37,7 +37,7 @@ class _Restarting:
     return iter(self.start())
 
 
-def require_apart(training: Source, held_out: Source) -> None:
+def require_disjoint(training: Source, held_out: Source) -> None:
   """Raises if a model would be evaluated on records that it trains on."""
   if place := splits.first_shared(training.parts, held_out.parts):
     raise ValueError(
@@ -47,13 +47,15 @@ def require_apart(training: Source, held_out: Source) -> None:
     )
 
 
-def survey(source: Source, test: Callable[[Record], bool]) -> tuple[float, str]:
+def estimate_share(
+  source: Source, test: Callable[[Record], bool]
+) -> tuple[float, str]:
   """The share of records for which `test` holds, and a phrase such as '3 of 9'.
 
   In a large source only a random sample is tested, so that a run starts soon.
   """
   total = sum(part.size() for part in source.parts)
-  n = min(total, _SURVEYED)
+  n = min(total, _MAX_SAMPLE)
   chosen = set(
     np.random.default_rng(0).choice(total, n, replace=False).tolist()
   )
@@ -62,7 +64,7 @@ def survey(source: Source, test: Callable[[Record], bool]) -> tuple[float, str]:
   return share, f'{about}{round(share * total):,} of {total:,}'
 
 
-def of_records(
+def from_records(
   kind: type[T],
   training: Source,
   held_out: Source,
@@ -74,8 +76,15 @@ def of_records(
 ) -> T:
   """Inputs that repeat and shuffle one source, and read the other in order.
 
-  `batch` gives the steps that batch examples for a number of devices.
-  `settings` are JSON values that a resumed run must have too.
+  Args:
+    kind: The class of the result.
+    training: The records to train on.
+    held_out: The records to evaluate on.
+    convert: From a record to an example, or to None to skip it.
+    batch: From the number of devices to the steps that batch examples.
+    queue_size: How many neighbouring examples are shuffled together.
+    seed: Sets the order of training.
+    **settings: JSON values that must be the same when a run resumes.
   """
   for source in (training, held_out):
     if next(source.records(), None) is None:
@@ -90,16 +99,16 @@ def of_records(
   in_order = example_steps.read(held_out, convert, False)
 
   def train_stream(n_devices: int) -> Iterator[Any]:
-    require_apart(training, held_out)
+    require_disjoint(training, held_out)
     return Serial(shuffled, batch(n_devices))()
 
   inputs = kind(
     train_stream,
-    lambda n: _Restarting(Serial(in_order, batch(n))),
+    lambda n: _RestartingStream(Serial(in_order, batch(n))),
   )
   inputs.identity = {
     'files': training.fingerprint(),  # All that the first release stored.
-    **_contents(shuffled, in_order),
+    **_data_identity(shuffled, in_order),
     'fields': training.fields,
     'queue_size': queue_size,
     'seed': seed,
@@ -108,8 +117,8 @@ def of_records(
   return inputs
 
 
-def _contents(*chains: Any) -> dict[str, str]:
-  """What identifies the data that some steps read, if that is known."""
+def _data_identity(*chains: Any) -> dict[str, str]:
+  """A hash of the data that some steps read, if they declare any."""
   read = Serial(chains).sources
   return {'contents': data_source.digest(read)} if read else {}
 
@@ -123,7 +132,19 @@ def data_streams(
   input_name: str = 'inputs',
   target_name: str = 'targets',
 ) -> tuple[Callable[[], Any], Callable[[], Any]]:
-  """For `batcher`: two fields of ids, from a TensorFlow data set."""
+  """Returns the training and evaluation streams of a TFDS set, for `batcher`.
+
+  Each is a function that gives an iterator of (inputs, targets).
+
+  Args:
+    dataset_name: 'name[/config][:version]'. Its fields must hold ids already.
+    data_dir: Where TFDS keeps its data.
+    shuffle_buffer_size: How many neighbouring examples are shuffled together.
+    eval_holdout_size: If above 0, this share at the end of 'train' is for
+      evaluation, in place of another split.
+    input_name: The field of the inputs.
+    target_name: The field of the targets.
+  """
   training, held_out = (
     example_steps.tfds_source(dataset_name, data_dir, trains, eval_holdout_size)
     for trains in (True, False)
@@ -140,17 +161,25 @@ def data_streams(
 
 @configurable
 def make_inputs(train_stream: Any, eval_stream: Any = None) -> Inputs:
-  """Takes iterators of batches, or lists of steps that give them."""
+  """Makes `Inputs` from two data pipelines.
+
+  Args:
+    train_stream: An iterator of batches, or a list of steps that gives them.
+    eval_stream: The same for evaluation. A list of steps starts afresh at each
+      evaluation. By default it is the training stream.
+  """
 
   def stream(given: Any, restarts: bool) -> Any:
     if not isinstance(given, list | tuple):
       return lambda _: given
     chain = Serial(given)
-    return lambda _: _Restarting(chain, chain.repeats) if restarts else chain()
+    return lambda _: (
+      _RestartingStream(chain, chain.repeats) if restarts else chain()
+    )
 
   evaluation = None if eval_stream is None else stream(eval_stream, True)
   inputs = Inputs(stream(train_stream, False), evaluation)
-  inputs.identity = _contents(train_stream, eval_stream)
+  inputs.identity = _data_identity(train_stream, eval_stream)
   return inputs
 
 
@@ -169,19 +198,20 @@ def batcher(
   id_to_mask: int | None = None,
   strict_pad_on_len: bool = False,
 ) -> Inputs:
-  """Batches (inputs, targets) by length, and adds loss weights.
+  """Makes `Inputs` that batch (inputs, targets) by length, with loss weights.
 
   Args:
     data_streams: Two functions that give the examples for training and for
       evaluation, or a function for the two.
     variable_shapes: Whether to make buckets if none are given.
-    batch_size_per_device: For examples of `bucket_length`.
-    batch_size: In place of that, over all devices.
-    eval_batch_size: The same for evaluation.
+    batch_size_per_device: The batch size for examples of `bucket_length`.
+    batch_size: The same over all devices. If given, it takes precedence.
+    eval_batch_size: The same for evaluation, over all devices.
     bucket_length: Buckets go from a quarter of it to 16 times it, and their
       batches shrink as they grow.
     buckets: The boundaries and batch sizes of BucketByLength.
-    buckets_include_inputs_in_length: Or only the targets count.
+    buckets_include_inputs_in_length: Whether an example's length is that of the
+      longer of its inputs and targets, or else that of its targets.
     batch_shuffle_size: If given, training's batches are shuffled too.
     max_eval_length: The last boundary in evaluation.
     id_to_mask: Targets with this id get no weight.
@@ -211,10 +241,10 @@ def batcher(
 
   inputs = Inputs(
     lambda n: chain(n, True)(training()),
-    lambda n: _Restarting(
+    lambda n: _RestartingStream(
       lambda: chain(n, False)(evaluation()), Serial(evaluation).repeats
     ),
     lambda n: chain(n, False)(training()),
   )
-  inputs.identity = _contents(training, evaluation)
+  inputs.identity = _data_identity(training, evaluation)
   return inputs

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxlm import tokenizers
 from jaxlm.config import configurable
@@ -38,10 +39,15 @@ def Tokenize(
   vocab_dir: Folder = None,
   n_reserved_ids: int = 0,
 ) -> Step:
-  """Turns the texts at `keys`, by default all, to ids.
+  """A step that turns the texts in each example to int32 vectors of ids.
 
-  `vocab_type` is 'subword', 'sentencepiece', 'char' for bytes, or 'tokenizer'
-  for anything that `tokenizers.load` takes.
+  Args:
+    keys: The indices or keys of the items to tokenize; by default, all.
+    vocab_type: 'subword', 'sentencepiece', 'char' for UTF-8 bytes, or
+      'tokenizer' for anything that `tokenizers.load` takes.
+    vocab_file: The vocabulary's file. 'char' needs none.
+    vocab_dir: The folder of that file.
+    n_reserved_ids: Is added to every id, to keep the first ids for other uses.
   """
   tokenizer = _tokenizer(vocab_type, vocab_file, vocab_dir)
 
@@ -63,18 +69,22 @@ def Tokenize(
 
 @configurable
 def tokenize(stream: Iterable[Any], *arguments: Any, **options: Any) -> Any:
-  """`Tokenize(...)(stream)`."""
+  """Tokenizes an iterator of examples. The other arguments are `Tokenize`'s."""
   return Tokenize(*arguments, **options)(stream)
 
 
 @configurable
 def detokenize(
-  x: Any,
+  x: ArrayLike,
   vocab_type: str = 'subword',
   vocab_file: str | None = None,
   vocab_dir: Folder = None,
   n_reserved_ids: int = 0,
 ) -> str:
+  """Returns the text of a vector of ids `x`, leaving out the reserved ids.
+
+  The other arguments are those that `Tokenize` was given.
+  """
   ids = np.asarray(x) - n_reserved_ids
   return _tokenizer(vocab_type, vocab_file, vocab_dir).decode(ids[ids >= 0])
 
@@ -85,5 +95,6 @@ def vocab_size(
   vocab_dir: Folder = None,
   n_reserved_ids: int = 0,
 ) -> int:
+  """Returns the number of ids, with reserved ones, for `Tokenize`'s arguments."""
   tokenizer = _tokenizer(vocab_type, vocab_file, vocab_dir)
   return tokenizer.vocab_size + n_reserved_ids

@@ -40,7 +40,7 @@ def _saved_to_disk(folder: pathlib.Path) -> list[Shard]:
 
 
 def _prepared(folder: pathlib.Path) -> Splits:
-  """A folder that TFDS wrote. Its own readers of TFRecords need TensorFlow."""
+  """The splits of a folder that TFDS wrote, read without TensorFlow."""
   info, splits = read_json(folder / _INFO), {}
   if 'name' not in info or not isinstance(info.get('splits'), list):
     raise ValueError(
@@ -62,6 +62,8 @@ def _prepared(folder: pathlib.Path) -> Splits:
 
 
 def _of_length(path: pathlib.Path, length: int) -> Shard:
+  """A shard of TFDS, which must have the `length` that its metadata gives."""
+
   def read(start: int) -> Iterator[Record]:
     n_read = start
     for record in shards.of_file(path).read(start):
@@ -114,7 +116,7 @@ def _download(name: str, root: pathlib.Path) -> pathlib.Path:
 
 
 def huggingface(name: str, data_dir: str | os.PathLike[str] | None) -> Splits:
-  """Takes 'path[:subset]', as `datasets.load_dataset` does."""
+  """The splits of 'path[:subset]', from `datasets.load_dataset`."""
   path, _, subset = name.partition(':')
   folder = pathlib.Path(path)
   if (folder / 'state.json').exists() or (folder / _SPLITS).exists():

@@ -11,18 +11,22 @@ from jaxlm.data.sources import catalogues, files, records, shards, splits
 from jaxlm.data.sources.records import Record
 
 Name = str | os.PathLike[str]
+Names = Name | Sequence[Name]
 
 
 @configurable
 class Source:
-  """Records in a fixed order; iterating gives each one's text.
+  """The records of some files or of a data set, in a fixed order.
+
+  Iterating over it gives each record's text. Files are read as records are
+  needed, and can be read any number of times.
 
   Args:
     name: A file, a glob, a folder that TFDS prepared or `save_to_disk` wrote,
       'tfds:NAME' or 'hf:PATH[:SUBSET]'. A list of them is joined end to end.
     split: As in TFDS, such as 'train[10%:20%]+test[:100]', of each name. Files
       have only 'train'.
-    fields: Those that make the text. 'a/b' is field b within a.
+    fields: The fields that make the text. 'a/b' is field b within a.
     separator: Stands between fields, and between the strings of a list.
     lines: Whether each line of a text file is a record, and not the whole.
       A number cuts the text into records of so many characters.
@@ -31,7 +35,7 @@ class Source:
 
   def __init__(
     self,
-    name: Name | Sequence[Name],
+    name: Names,
     split: str = 'train',
     fields: str | Sequence[str] = 'text',
     separator: str = '\n',
@@ -66,16 +70,18 @@ class Source:
     return other
 
   def fingerprint(self) -> str:
-    """A hash of each file's size and ends."""
+    """Returns a quick hash of each file's size, and first and last 64 KiB."""
     return _hash(shards.fingerprint(part.shard.origin) for part in self.parts)
 
   def records(self) -> Iterator[Record]:
+    """Yields the records of the split, from the first."""
     return (record for part in self.parts for record in part.read())
 
   def __iter__(self) -> Iterator[str]:
     return map(self.text, self.records())
 
   def text(self, record: Record) -> str:
+    """Returns a record's `fields`, joined by `separator`."""
     return records.text(record, self.fields, self.separator)
 
 
@@ -98,7 +104,7 @@ def digest(sources: Iterable[Source]) -> str:
 def find_splits(
   name: str, lines: bool | int = False, data_dir: Name | None = None
 ) -> catalogues.Splits:
-  """The shards of each split of one name, as `Source` takes it."""
+  """Returns {split name: shards} for one of the names that `Source` takes."""
   kind, _, rest = name.partition(':')
   if kind in ('tfds', 'hf') and not rest.startswith('//'):
     find = catalogues.tfds if kind == 'tfds' else catalogues.huggingface

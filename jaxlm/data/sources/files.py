@@ -23,7 +23,7 @@ else:
 
 MAX_LINE = 2**26  # Characters.
 # What the decompressors raise for a damaged file.
-DAMAGE = (
+CORRUPTION_ERRORS = (
   OSError,
   EOFError,
   zlib.error,
@@ -66,7 +66,7 @@ def _with_arrow(codec: str, file: IO[bytes]) -> Any:
   return pyarrow.input_stream(file, compression=codec)
 
 
-class _Streams(io.RawIOBase):
+class _ConcatenatedStreams(io.RawIOBase):
   """The contents of compressed streams that follow one another in a file.
 
   `bz2.open` and `lzma.open` take a later stream that fails at its start for
@@ -105,11 +105,13 @@ class _Streams(io.RawIOBase):
 
 
 def _streams(new: Callable[[], Any], padding: bytes = b'') -> Any:
-  return lambda file: io.BufferedReader(_Streams(new, file, padding), _CHUNK)
+  return lambda file: io.BufferedReader(
+    _ConcatenatedStreams(new, file, padding), _CHUNK
+  )
 
 
 def _zstd_decompressor() -> zstd.ZstdDecompressor:
-  """One that takes the largest window, which `zstd --long=31` writes."""
+  """A decompressor that accepts the largest window, of `zstd --long=31`."""
   window = zstd.DecompressionParameter.window_log_max
   return zstd.ZstdDecompressor(options={window: window.bounds()[1]})
 
@@ -189,7 +191,7 @@ def lines(
           )
         yield number, line
         number += line[-1] == '\n'
-    except DAMAGE as error:
+    except CORRUPTION_ERRORS as error:
       raise ValueError(
         f'{path} is truncated or corrupt near line {number}, or is not '
         f'compressed as its name says: {error}'

@@ -5,11 +5,17 @@ from typing import Any, NamedTuple
 
 
 class Record(NamedTuple):
-  """A document, a row of a table, or a passage of a long text."""
+  """A document, a row of a table, or a passage of a long text.
+
+  Attributes:
+    fields: Its values by name. Plain text has the one field 'text'.
+    place: The file, and the line or row, for error messages.
+    continues: Whether the next record is more of the same document.
+  """
 
   fields: dict[str, Any]
-  place: str  # The file, and the line or row, for error messages.
-  goes_on: bool = False  # Whether the next record is more of the same text.
+  place: str
+  continues: bool = False
 
 
 def field(record: Record, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""One file, or one table, as numbered records."""
+"""Shards: one file, or one table, as a numbered sequence of records."""
 
 import functools
 import hashlib
@@ -55,7 +55,10 @@ _UNSUPPORTED = re.compile(r'\.(tar|tgz|7z|rar|xlsx?|ods|docx|pdf|avro|orc)$')
 
 
 def _format(path: pathlib.Path) -> Callable[..., Read] | None:
-  """Goes by the last known ending, as in `a.jsonl-00000-of-00002.gz`."""
+  """The reader for a file's format, or None for plain text.
+
+  It goes by the last known ending, as in `a.jsonl-00000-of-00002.gz`.
+  """
   if _UNSUPPORTED.search(name := files.unpacked_name(path)):
     raise ValueError(
       f'{path}: jaxlm does not read this format. Unpack it, or save it as '

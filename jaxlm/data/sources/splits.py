@@ -12,18 +12,20 @@ from jaxlm.data.sources.shards import Shard
 
 
 class Part(NamedTuple):
-  """A range of a shard's records. An `end` of None is the shard's own."""
+  """Records `start` to `end` of a shard. An `end` of None means the last."""
 
   shard: Shard
   start: int = 0
   end: int | None = None
 
   def read(self, skip: int = 0) -> Iterator[Record]:
+    """Yields its records, after the first `skip`."""
     start = self.start + skip
     count = None if self.end is None else self.end - start
     return itertools.islice(self.shard.read(start), count)
 
   def size(self) -> int:
+    """Returns the number of records, which may take a pass over the file."""
     return (self.shard.size() if self.end is None else self.end) - self.start
 
 

@@ -31,7 +31,7 @@ def reader(
 
 
 def _lines(path: pathlib.Path) -> Iterator[str]:
-  """Without the byte-order mark that each of several joined files brings."""
+  """A file's lines, without the byte-order marks of concatenated files."""
   return (line.removeprefix(_BOM) for _, line in files.lines(path))
 
 

@@ -27,7 +27,7 @@ def _are_records(head: list[str]) -> bool:
 def _lines(
   path: pathlib.Path, cut_long: bool = False
 ) -> Iterator[tuple[int, str]]:
-  """`files.lines`, unless they are records under a name that does not say."""
+  """`files.lines`, but refuses JSON records in a file not named as such."""
   numbered = files.lines(path, cut_long)
   if not files.unpacked_name(path).endswith(ENDINGS):
     numbered, ahead = itertools.tee(numbered)  # A pipe can be read only once.
@@ -53,7 +53,7 @@ def pieces(path: pathlib.Path, size: int) -> Iterator[Record]:
   rest = ''
   for passage in passages(path):
     text = rest + passage.fields['text']
-    end = len(text) // size * size if passage.goes_on else len(text)
+    end = len(text) // size * size if passage.continues else len(text)
     for i in range(0, end, size):
       yield Record({'text': text[i : i + size]}, passage.place)
     rest = text[end:]
@@ -67,14 +67,17 @@ def _ends_passage(line: str, size: int) -> bool:
 
 
 def passages(path: pathlib.Path) -> Iterator[Record]:
-  """A whole text in pieces, which mostly end before the end of a line."""
+  """A whole text as records of about 16,000 characters, to bound memory.
+
+  All but the last have `continues` set. Most end after the last word of a line.
+  """
   held: list[str] = []
   size = 0
   for number, line in _lines(path, cut_long=True):
     size += len(line)
     if size > _PASSAGE and _ends_passage(line, size):
       text, held, size = ''.join([*held, line[:-1]]), [line[-1]], 0
-      yield Record({'text': text}, f'{path}, line {number}', goes_on=True)
+      yield Record({'text': text}, f'{path}, line {number}', continues=True)
     else:
       held.append(line)
   if held:

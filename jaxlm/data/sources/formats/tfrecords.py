@@ -30,7 +30,10 @@ def _example() -> Any:
 
 
 def decode(record: bytes) -> dict[str, Any]:
-  """Numbers as vectors, and strings as bytes: bare if there is just one."""
+  """Parses a tf.train.Example into its features by name.
+
+  Numbers become vectors. Strings become a list of bytes, or bytes if just one.
+  """
   fields = {}
   for name, feature in _example().FromString(record).features.feature.items():
     kind = feature.WhichOneof('kind') or 'bytes_list'
@@ -70,7 +73,7 @@ def frames(path: pathlib.Path, start: int = 0) -> Iterator[bytes]:
         record = file.read(size)
         if file.read(4) != _checksum(record):
           raise ValueError('it fails its checksum')
-      except (ValueError, *files.DAMAGE) as error:
+      except (ValueError, *files.CORRUPTION_ERRORS) as error:
         raise ValueError(
           f'{path}, record {number + 1}, is truncated or corrupt: {error}.'
         ) from None
