@@ -1,7 +1,7 @@
 """The streams of batches that an experiment trains and evaluates on."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from jax import Array
@@ -10,15 +10,15 @@ from jaxlm.shapes import ShapeDtype
 from jaxlm.tokenizers import Tokenizer
 
 # On the host, on a device, or only described, as for planning.
-BatchArray = np.ndarray | Array | ShapeDtype
+ArrayT = TypeVar('ArrayT', bound=np.ndarray | Array | ShapeDtype)
 
 # From the number of devices to batches. A batch is whatever the model and its
 # loss take: usually a tuple of arrays, with the batch axis first.
 Stream = Callable[[int], Iterable[Any]]
 
 
-class Packed(NamedTuple):
-  """A batch whose rows each hold several documents, kept from each other.
+class Packed(NamedTuple, Generic[ArrayT]):
+  """A batch of packed rows, each of which holds several separate documents.
 
   A trainer passes `segments` to the model, so that no token sees another
   document and each document's positions start at 0.
@@ -30,10 +30,10 @@ class Packed(NamedTuple):
     segments: Integers, [batch, length], that change where a document begins.
   """
 
-  inputs: BatchArray
-  targets: BatchArray
-  weights: BatchArray
-  segments: BatchArray
+  inputs: ArrayT
+  targets: ArrayT
+  weights: ArrayT
+  segments: ArrayT
 
 
 class Inputs:

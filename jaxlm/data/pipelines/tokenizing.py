@@ -95,6 +95,6 @@ def vocab_size(
   vocab_dir: Folder = None,
   n_reserved_ids: int = 0,
 ) -> int:
-  """Returns the number of ids, with reserved ones, for `Tokenize`'s arguments."""
+  """Returns the number of ids of a `Tokenize` step, reserved ones included."""
   tokenizer = _tokenizer(vocab_type, vocab_file, vocab_dir)
   return tokenizer.vocab_size + n_reserved_ids
