@@ -19,6 +19,7 @@ from support.zoo import TINY, tiny_lm
 
 from jaxlm import layers as tl
 from jaxlm import models, optimizers, rl
+from jaxlm.core import tree
 from jaxlm.rl import space_serializer
 from jaxlm.training import EvalTask, History, Loop, TrainTask
 
@@ -143,7 +144,7 @@ def with_policy(folder, choices, **options):
   options = dict(observation_metrics=[('eval', 'metrics/loss')]) | options
   net = rl.PolicySchedule(**options).net
   net.save_to_file(folder / 'model-000009.pkl')
-  [head] = [x for path, x in tl.tree.walk(net) if path == 'choices']
+  [head] = [x for path, x in tree.walk(net) if path == 'choices']
   head.weights = 0 * head.weights[0], 50 * np.eye(5, dtype='f')[choices].ravel()
   net.save_to_file(folder / 'model-000010.pkl')
   return functools.partial(rl.PolicySchedule, policy_dir=folder, **options)
