@@ -1,8 +1,10 @@
-"""`jaxlm.load`."""
+"""`jaxlm.load`: from any checkpoint to a model that is ready to use."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
+
+from jax.typing import DTypeLike
 
 from jaxlm import config, importers, sharding, tokenizers
 from jaxlm.byte_model import ByteModel
@@ -16,13 +18,13 @@ def load(
   n_heads: int | None = None,
   *,
   tokenizer: tokenizers.Source | None = None,
-  dtype: Any = 'float32',
+  dtype: DTypeLike = 'float32',
   quantize: str | None = None,
   mesh: sharding.MeshLike = None,
   max_len: int | None = None,
   imports: Sequence[str] = (),
   bindings: Sequence[str] = (),
-) -> Any:
+) -> LanguageModel | ByteModel:
   """Loads a run folder, another framework's checkpoint or a Hugging Face id.
 
   It gives a LanguageModel, or for a Llaminate a ByteModel. Any thread may call
@@ -49,7 +51,7 @@ def load(
   with config.isolated():
     found = importers.find(source, n_heads, tokenizer)
     model_fn = found.parse(imports, bindings)
-    options: Any = {
+    options: dict[str, Any] = {
       'dtype': dtype,
       'mesh': mesh,
       'quantize': quantize,
@@ -57,7 +59,7 @@ def load(
       'trained_length': found.length_limit(bindings),
     }
     saved = found.weights(imports) if bindings else found.read()
-    lm: Any
+    lm: LanguageModel | ByteModel
     if found.pretrained or not isinstance(model_fn('eval'), ByteGroupModel):
       lm = LanguageModel(
         model_fn,

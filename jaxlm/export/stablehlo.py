@@ -10,6 +10,7 @@ from jaxlm.export import sampler
 
 
 def write(function: sampler.Sampler, folder: pathlib.Path) -> None:
+  """Writes sampler.jax, for any batch size and length, and its weights."""
   scope = jax.export.SymbolicScope()
   inputs = {
     name: jax.ShapeDtypeStruct(

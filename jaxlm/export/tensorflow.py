@@ -19,7 +19,10 @@ _DEFAULT = ('inp', 'length', 'top_k', 'top_p', 'temperature')
 _WIDE = ('inp', 'length', 'seed', 'prompt_lengths')  # These are int64.
 
 
-def _convert(function: Any, **options: Any) -> Any:
+def _convert(
+  function: Callable[..., Tree], **options: Any
+) -> Callable[..., Any]:
+  """A JAX function as a TensorFlow one, lowered for every platform."""
   from jax.experimental import jax2tf
 
   return jax2tf.convert(
@@ -28,6 +31,7 @@ def _convert(function: Any, **options: Any) -> Any:
 
 
 def write(function: sampler.Sampler, folder: pathlib.Path) -> None:
+  """Writes a SavedModel with `serving_default` and `serving_full`."""
   tf = extras.require('tensorflow')
   module = tf.Module()
   # As constants they would not fit in the graph's 2 GB.
@@ -116,7 +120,8 @@ def to_tensorflow(layer: tl.Layer, by_row: bool = False) -> Any:
 
 
 @functools.cache
-def _module_class() -> Any:
+def _module_class() -> type:
+  """The class of `to_tensorflow`'s result, which needs TensorFlow imported."""
   tf = extras.require('tensorflow')
 
   class LayerModule(tf.Module):  # type: ignore[name-defined]
@@ -148,12 +153,14 @@ def _module_class() -> Any:
 
     @property
     def state(self) -> Tree:
+      """The state's variables, nested as the layer's own state is."""
       return jax.tree.unflatten(self._state_tree, list(self._state))
 
     def pure_fn(self, x: Tree, state: Tree, rng: Any = None) -> Tree:
       """Returns the outputs and the new state, with the cache if it decodes."""
       x = jax.tree.map(tf.convert_to_tensor, x)
-      run, shapes = self._run, None
+      run: Callable[..., Tree] = self._run
+      shapes = None
       if self._by_row:
         self._require_rows_apart(x)
         run, shapes = _by_row(run), [None, 'batch, ...', None, None]
@@ -210,7 +217,7 @@ def _require_rows_apart(run: Callable[[Tree], Tree], rows: Tree) -> None:
       )
 
 
-def _by_row(run: Any) -> Any:
+def _by_row(run: Callable[..., Tree]) -> Callable[..., Tree]:
   """Layers need to know their batch size, so each row is a batch of one."""
 
   def mapped(weights: Tree, x: Tree, state: Tree, rng: Any) -> Tree:

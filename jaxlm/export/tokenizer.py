@@ -28,7 +28,16 @@ def write(
   folder: pathlib.Path,
   start: Sequence[int] = (),
 ) -> library.Tokenizer | None:
-  """Writes and returns one that puts `start` first, if there is such a form."""
+  """Writes a tokenizer as tokenizer.json, or else in jaxlm's own form.
+
+  Args:
+    own: The model's tokenizer. For None, nothing is written.
+    folder: Where the file goes.
+    start: Ids that the written tokenizer puts before each text.
+
+  Returns:
+    The library's tokenizer, or None if it has no form for this kind.
+  """
   prefix = list(start)
   match own:
     case None:

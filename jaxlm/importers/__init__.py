@@ -5,7 +5,13 @@ from collections.abc import Sequence
 
 from jaxlm import config, hub, tokenizers
 from jaxlm.checkpoints import location, runs, saved
-from jaxlm.importers import ctrl, huggingface, megatron, run_folder, trax
+from jaxlm.importers import (
+  huggingface,
+  megatron,
+  run_folder,
+  tensorflow_ctrl,
+  trax,
+)
 from jaxlm.importers.source import Source
 
 Path = str | os.PathLike[str]
@@ -16,7 +22,13 @@ def find(
   n_heads: int | None = None,
   tokenizer: tokenizers.Source | None = None,
 ) -> Source:
-  """Opens a folder, a file or a Hugging Face id; `jaxlm.load` has the rest."""
+  """Recognises a checkpoint and checks its tensors, but reads no weights yet.
+
+  Args:
+    source: A folder, a file or a Hugging Face id; see docs/pretrained.md.
+    n_heads: The number of attention heads, for a format that does not store it.
+    tokenizer: In place of the source's own.
+  """
   path = location(source)
   if hub.is_id(source):
     path = huggingface.download(str(source))
@@ -28,7 +40,7 @@ def find(
       'owner, as in openai-community/gpt2.'
     )
   given = None if tokenizer is None else tokenizers.load(tokenizer)
-  for importer in (run_folder, huggingface, megatron, ctrl, trax):
+  for importer in (run_folder, huggingface, megatron, tensorflow_ctrl, trax):
     if found := importer.find(path, n_heads, given):
       break
   else:
@@ -54,6 +66,15 @@ def convert(
   imports: Sequence[str] = (),
   bindings: Sequence[str] = (),
 ) -> None:
-  """Writes anything that `jaxlm.load` reads as a new run folder, in float32."""
+  """Writes anything that `jaxlm.load` reads as a new run folder, in float32.
+
+  Args:
+    source: A folder, a file or a Hugging Face id; see docs/pretrained.md.
+    run: The folder to write. It must not exist yet, or be empty.
+    n_heads: The number of attention heads, for a format that does not store it.
+    tokenizer: In place of the source's own.
+    imports: Modules outside jaxlm that the source's config may import.
+    bindings: Changes to the model that keep its weights, in gin's syntax.
+  """
   saved.local(run)  # Before a download in vain.
   run_folder.write(find(source, n_heads, tokenizer), run, imports, bindings)

@@ -1,4 +1,4 @@
-"""Hugging Face's folders and ids."""
+"""Hugging Face's folders and ids. `hf/` has a file for each model family."""
 
 import pathlib
 import re
@@ -9,8 +9,10 @@ from jaxlm import hub, tokenizers
 from jaxlm.checkpoints import Stored
 from jaxlm.checkpoints.formats import safetensors_file, torch_file
 from jaxlm.checkpoints.saved import read_json
-from jaxlm.importers.decoder import Decoder
-from jaxlm.importers.families import FAMILIES, Family
+from jaxlm.importers import pretrained
+from jaxlm.importers.hf import FAMILIES
+from jaxlm.importers.hf.family import Family
+from jaxlm.importers.pretrained import Arguments
 from jaxlm.importers.source import Source
 from jaxlm.tokenizers import Tokenizer, transformers_files
 
@@ -20,10 +22,11 @@ _BUFFERS = r'.*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq|pos_encoding)'
 
 
 def download(name: str) -> pathlib.Path:
+  """Fetches a model's config, tokenizer and weights, and gives their folder."""
   folder = hub.download(name, hub.SMALL_FILES)
   if not (folder / 'config.json').exists():
     raise ValueError(f'{name} has no config.json.')
-  _describe(folder, name)  # Before gigabytes are fetched in vain.
+  _read_config(folder, name)  # Before gigabytes are fetched in vain.
   for file in _WEIGHTS:
     if shards := _shards(folder, file):
       return hub.download(name, shards, folder)
@@ -35,6 +38,7 @@ def download(name: str) -> pathlib.Path:
 def find(
   path: pathlib.Path, n_heads: int | None, tokenizer: Tokenizer | None
 ) -> Source | None:
+  """The model in a folder that has a config.json, or else None."""
   folder = (
     path.parent
     if path.name.startswith(('config.json', *_WEIGHTS)) and path.is_file()
@@ -42,15 +46,16 @@ def find(
   )
   if not (folder / 'config.json').is_file():
     return None
-  family, decoder = _describe(folder, folder / 'config.json')
+  family, arguments = _read_config(folder, folder / 'config.json')
   tensors = _tensors(folder)
   if not any(name.startswith(family.prefix) for name in tensors):
     tensors = {
       ('' if name.startswith('lm_head.') else family.prefix) + name: tensor
       for name, tensor in tensors.items()
     }
-  if decoder.tie_embeddings and (head := tensors.pop('lm_head.weight', None)):
-    name = family.layout.name(next(decoder.places()))
+  is_tied = arguments.get('tie_embeddings')
+  if is_tied and (head := tensors.pop('lm_head.weight', None)):
+    name = family.names.tensor('Embedding.embedding')
     table = tensors.setdefault(name, head)
     if not _are_equal(table, head):
       raise ValueError(
@@ -59,13 +64,14 @@ def find(
       )
   tokenizer = tokenizer or tokenizers.find(folder)
   files = transformers_files.model_files(folder)
-  return decoder.source(
+  return pretrained.source(
+    arguments,
     tensors,
-    family.layout,
+    family.names,
     folder,
     tokenizer=tokenizer and tokenizers.for_model(tokenizer, folder),
     end_tokens=transformers_files.token_ids(
-      files, 'eos_token_id', decoder.vocab_size
+      files, 'eos_token_id', arguments['vocab_size']
     ),
     hf_config=files,
   )
@@ -78,7 +84,9 @@ def _are_equal(a: Stored, b: Stored) -> bool:
   )
 
 
-def _describe(folder: pathlib.Path, origin: object) -> tuple[Family, Decoder]:
+def _read_config(
+  folder: pathlib.Path, origin: object
+) -> tuple[Family, Arguments]:
   config = read_json(folder / 'config.json')
   if (kind := str(config.get('model_type'))) not in FAMILIES:
     raise ValueError(

@@ -4,26 +4,30 @@ import pathlib
 import warnings
 from typing import Any
 
+from jaxlm import layers as tl
 from jaxlm import tokenizers
-from jaxlm.importers import decoder, families, ranks
-from jaxlm.importers.decoder import Decoder, Layout
+from jaxlm.importers import pretrained, ranks
+from jaxlm.importers.hf.config_reader import ConfigReader
+from jaxlm.importers.name_table import NameTable
 from jaxlm.importers.source import Source
+from jaxlm.models import LayerSpec
 
 _BLOCK = 'transformer.layers.{}'
-_LAYOUT = Layout.of_pytorch(
-  transposed=decoder.KERNELS,
-  embedding='word_embeddings',
-  positions='position_embeddings',
-  first_norm=f'{_BLOCK}.input_layernorm',
-  q=f'{_BLOCK}.attention.query_key_value',
-  k=f'{_BLOCK}.attention.query_key_value',
-  v=f'{_BLOCK}.attention.query_key_value',
-  output=f'{_BLOCK}.attention.dense',
-  second_norm=f'{_BLOCK}.post_attention_layernorm',
-  up=f'{_BLOCK}.mlp.dense_h_to_4h',
-  down=f'{_BLOCK}.mlp.dense_4h_to_h',
-  final_norm='transformer.final_layernorm',
-  head='output_layer',
+_NAMES = NameTable(
+  {
+    'Embedding': 'word_embeddings',
+    'PositionalEncoding': 'position_embeddings',
+    'block_{}.LayerNorm': f'{_BLOCK}.input_layernorm',
+    'block_{}.CausalAttention.q': f'{_BLOCK}.attention.query_key_value',
+    'block_{}.CausalAttention.k': f'{_BLOCK}.attention.query_key_value',
+    'block_{}.CausalAttention.v': f'{_BLOCK}.attention.query_key_value',
+    'block_{}.CausalAttention.output': f'{_BLOCK}.attention.dense',
+    'block_{}.LayerNorm_1': f'{_BLOCK}.post_attention_layernorm',
+    'block_{}.FeedForward.up': f'{_BLOCK}.mlp.dense_h_to_4h',
+    'block_{}.FeedForward.down': f'{_BLOCK}.mlp.dense_4h_to_h',
+    'LayerNorm': 'transformer.final_layernorm',
+    'head': 'output_layer',
+  }
 )
 # Arguments that change the maths and no tensor, and the value that we take.
 _OPTIONS = {
@@ -42,10 +46,11 @@ def find(
   n_heads: int | None,
   tokenizer: tokenizers.Tokenizer | None,
 ) -> Source | None:
+  """The model in a folder of mp_rank files, or in one below it; else None."""
   if (found := ranks.read(path)) is None:
     return None
   folder, arguments, n_ranks = found.folder, found.arguments, len(found.tensors)
-  families.require_options(arguments, _OPTIONS)
+  ConfigReader(arguments).require(**_OPTIONS)
   tokenizer = tokenizer or tokenizers.find(path if path.is_dir() else folder)
 
   def shape(name: str) -> tuple[int, ...]:
@@ -57,31 +62,37 @@ def find(
 
   max_len, d_model = shape('position_embeddings')
   n_heads = argument('num_attention_heads', default=n_heads)
-  d_head = decoder.head_width(d_model, n_heads, folder)
+  d_head = pretrained.head_width(d_model, n_heads, folder)
   if d_model // d_head % n_ranks:
     raise ValueError(f'{n_ranks} ranks cannot share n_heads={n_heads}.')
   names = found.tensors[0]
   blocks = {name.split('.')[2] for name in names if '.layers.' in name}
   uses_tanh = argument('openai_gelu', 'bias_gelu_fusion', default=False)
   uses_tanh |= 'bias_gelu_fusion' not in arguments
-  model = Decoder(
-    vocab_size=_unpadded(
+  epsilon = float(argument('layernorm_epsilon', 'norm_epsilon', default=1e-5))
+  model = {
+    'vocab_size': _unpadded(
       n_ranks * shape('word_embeddings')[0],
       n_ranks * argument('make_vocab_size_divisible_by', default=128),
       tokenizer,
     ),
-    d_model=d_model,
-    d_ff=n_ranks * shape(f'{_BLOCK}.mlp.dense_h_to_4h')[0],
-    n_layers=argument('num_layers', default=len(blocks)),
-    n_heads=d_model // d_head,
-    n_kv_heads=d_model // d_head,
-    d_head=d_head,
-    max_len=max_len,
-    ff_activation='FastGelu' if uses_tanh else 'Gelu',
-    tie_embeddings='output_layer.weight' not in names,
-    epsilon=float(argument('layernorm_epsilon', 'norm_epsilon', default=1e-5)),
+    'd_model': d_model,
+    'd_ff': n_ranks * shape(f'{_BLOCK}.mlp.dense_h_to_4h')[0],
+    'n_layers': argument('num_layers', default=len(blocks)),
+    'n_heads': d_model // d_head,
+    'n_kv_heads': d_model // d_head,
+    'd_head': d_head,
+    'max_len': max_len,
+    'positions': 'learned',
+    'norm': LayerSpec(tl.LayerNorm, epsilon=epsilon),
+    'ff_activation': tl.FastGelu if uses_tanh else tl.Gelu,
+    'gated': False,
+    'use_bias': True,
+    'tie_embeddings': 'output_layer.weight' not in names,
+  }
+  return pretrained.source(
+    model, found.merged(model), _NAMES, folder, tokenizer=tokenizer
   )
-  return model.source(found.merged(model), _LAYOUT, folder, tokenizer=tokenizer)
 
 
 def _unpadded(

@@ -10,7 +10,8 @@ import numpy as np
 from jaxlm.checkpoints import Stored
 from jaxlm.checkpoints.formats import torch_file
 from jaxlm.core import binding
-from jaxlm.importers.decoder import Decoder, Tensors, matrix_shape
+from jaxlm.importers.name_table import Tensors
+from jaxlm.importers.pretrained import Arguments, matrix_shape
 from jaxlm.shapes import ShapeDtype
 
 # Later versions' names, and CPM's for them.
@@ -31,16 +32,26 @@ _FUSED = ('phf', 'hfp', 'hpf')
 
 
 class Ranks(NamedTuple):
+  """A checkpoint whose tensors are split over tensor-parallel ranks.
+
+  Attributes:
+    folder: Where the ranks' files are.
+    tensors: Each rank's part of each tensor, by name.
+    version: `checkpoint_version`, from 0 to 2: the layout of fused attention.
+    arguments: Those of the training script, if it stored them.
+  """
+
   folder: pathlib.Path
   tensors: list[Tensors]
   version: int
-  arguments: dict[str, Any]  # Of the training script, if it stored them.
+  arguments: dict[str, Any]
 
   def shape(self, name: str) -> tuple[int, ...]:
-    """That of one rank's part of a matrix."""
+    """The shape of one rank's part of a matrix."""
     return matrix_shape(self.tensors[0], name, self.folder)
 
-  def merged(self, model: Decoder) -> Tensors:
+  def merged(self, model: Arguments) -> Tensors:
+    """The whole tensors, for a DecoderLM with the arguments `model`."""
     fused = _FUSED[self.version]
     return {
       name: _merged(name, [rank[name] for rank in self.tensors], fused, model)
@@ -136,7 +147,7 @@ def _axis(name: str) -> int | None:
 
 
 def _merged(
-  name: str, parts: Sequence[Stored], fused: str, model: Decoder
+  name: str, parts: Sequence[Stored], fused: str, model: Arguments
 ) -> Stored:
   """The whole tensor, with queries, keys and values in that order."""
   axis = _axis(name)
@@ -145,7 +156,7 @@ def _merged(
   shape = list(parts[0].shape)
   shape[axis] *= len(parts)
   if re.fullmatch(_VOCABULARY, name):
-    shape[0] = min(shape[0], model.vocab_size)
+    shape[0] = min(shape[0], model['vocab_size'])
 
   def rows(start: int, end: int) -> np.ndarray:
     if axis == 1:
@@ -153,13 +164,14 @@ def _merged(
     # Where each row is, if the ranks' rows are numbered one after another.
     numbers, n_rows = np.arange(start, end), parts[0].shape[0]
     if 'query_key_value' in name:
-      sizes = {'p': 3, 'h': model.n_heads // len(parts), 'f': model.d_head}
+      n_heads, d_head = model['n_heads'], model['d_head']
+      sizes = {'p': 3, 'h': n_heads // len(parts), 'f': d_head}
       grid = np.arange(shape[0]).reshape(-1, *(sizes[a] for a in fused))
       numbers = np.einsum(f'r{fused}->prhf', grid).ravel()[numbers]
-    ranks, places = np.divmod(numbers, n_rows)
+    ranks, offsets = np.divmod(numbers, n_rows)
     result = np.empty((end - start, *shape[1:]), parts[0].dtype)
     for rank in np.unique(ranks):
-      own = places[ranks == rank]
+      own = offsets[ranks == rank]
       first, last = int(own.min()), int(own.max())
       result[ranks == rank] = parts[rank].rows(first, last + 1)[own - first]
     return result

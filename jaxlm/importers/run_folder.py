@@ -16,6 +16,7 @@ def find(
   n_heads: int | None,
   tokenizer: tokenizers.Tokenizer | None,
 ) -> Source | None:
+  """The model of a run folder, or None if `path` is not one."""
   if (found := runs.find(path)) is None:
     return None
   run, label = found

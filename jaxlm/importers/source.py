@@ -1,4 +1,4 @@
-"""What every importer gives."""
+"""A checkpoint of any format, as every importer gives it."""
 
 import contextlib
 import dataclasses
@@ -11,6 +11,7 @@ from jaxlm import config, models  # noqa: F401  (Stored configs name them.)
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, runs
 from jaxlm.core import binding
+from jaxlm.importers import gin_text
 from jaxlm.tokenizers import Tokenizer
 
 
@@ -67,7 +68,7 @@ class Source:
   ) -> Callable[..., tl.Layer]:
     """Parses the model into the active gin config, and gives its builder."""
     text = self.describe()
-    config.replay(text, imports)
+    config.replay(gin_text.making_way(text, bindings), imports)
     config.parse((), bindings)
     return config.with_vocab_size(config.bound_model(text), self.vocab_size)
 

@@ -13,7 +13,10 @@ from jaxlm.tokenizers import Tokenizer
 def find(
   path: pathlib.Path, n_heads: int | None, tokenizer: Tokenizer | None
 ) -> Source | None:
-  """Also takes a lone file of weights, which does not describe its model."""
+  """The model in a Trax output folder, or None if `path` is another folder.
+
+  It also takes a lone file of weights, which does not describe its model.
+  """
   if path.is_dir() and not (path / 'model.pkl.gz').exists():
     return None
   file = (path if path.is_dir() else path.parent) / 'config.gin'

@@ -6,6 +6,8 @@ from jaxlm.models.configurable import (
   ConfigurableTransformerLM,
 )
 from jaxlm.models.decoder_lm import DecoderLM
+from jaxlm.models.decoder_spec import BlockSpec, DecoderSpec
+from jaxlm.models.layer_spec import LayerSpec, with_settings
 from jaxlm.models.llaminate import Llaminate
 from jaxlm.models.mlp import MLP, FrameStackMLP
 from jaxlm.models.reformer import Reformer, ReformerLM

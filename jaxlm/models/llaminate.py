@@ -1,16 +1,20 @@
 """llaminate: a decoder with no vocabulary, on groups of UTF-32 bytes."""
 
-import functools
-
 from jaxlm import layers as tl
 from jaxlm.config import configurable
 from jaxlm.layers.basic import divide
-from jaxlm.models.decoder_lm import DecoderBlock
+from jaxlm.models.decoder_spec import BlockSpec
+from jaxlm.models.layer_spec import LayerSpec
 from jaxlm.models.parts import depth
 
 
 class ByteGroupModel(tl.Serial):
-  """A Serial that says how to read its inputs and outputs."""
+  """A Serial on groups of bytes, which `jaxlm.load` wraps in a ByteModel.
+
+  Attributes:
+    group_size: The number of bytes at each position.
+    binary: Whether it gives a logit for each bit, or else for each byte.
+  """
 
   group_size, binary = 1, True
 
@@ -28,29 +32,39 @@ def Llaminate(
   binary: bool = True,
   mode: str = 'train',
 ) -> tl.Layer:
-  """[batch, length, group_size] bytes -> logits for the next position.
+  """A decoder that reads and predicts groups of UTF-32 bytes, not tokens.
 
-  There is one for each bit if `binary`, and else one for each byte. The model
-  does not shift its input: `byte_group_inputs` does.
+  It maps [batch, length, group_size] bytes to logits for the next position's
+  group: [batch, length, 8 * group_size] if `binary`, and else [batch, length,
+  group_size]. The model does not shift its input: `byte_group_inputs` does.
+
+  Args:
+    group_size: The number of bytes at each position; a character takes 4.
+    d_model: The width of the residual stream, a multiple of `group_size`.
+    d_ff: The feed-forward width.
+    n_layers: The number of blocks.
+    n_heads: The number of attention heads.
+    d_head: A head's width, by default d_model / n_heads.
+    max_len: The longest context, in groups.
+    epsilon: Added to the variance in each LayerNorm.
+    binary: Whether there is a logit for each bit, or else for each byte.
+    mode: 'train', 'eval' or 'predict'.
   """
-  norm = functools.partial(tl.LayerNorm, epsilon=epsilon, affine=False)
-
-  def block(index: int) -> tl.Layer:
-    attention = tl.CausalAttention(
-      d_model,
-      n_heads,
+  block = BlockSpec(
+    mixer=LayerSpec(
+      tl.CausalAttention,
+      n_heads=n_heads,
       max_inference_length=max_len,
-      mode=mode,
       d_head=d_head,
-      rotary=functools.partial(tl.Rotary, max_len=max_len),
+      rotary=LayerSpec(tl.Rotary, max_len=max_len),
       rotate_inputs=True,
       use_bias=False,
-    )
-    feed_forward = tl.FeedForward(
-      d_model, d_ff, tl.Gelu, gated=True, use_bias=False, mode=mode
-    )
-    return DecoderBlock(index, norm, attention, feed_forward, 0.0, mode)
-
+    ),
+    feed_forward=LayerSpec(
+      tl.FeedForward, d_ff=d_ff, activation=tl.Gelu, gated=True, use_bias=False
+    ),
+    norm=LayerSpec(tl.LayerNorm, epsilon=epsilon, affine=False),
+  )
   model = ByteGroupModel(
     tl.Embedding(
       256,
@@ -58,7 +72,7 @@ def Llaminate(
       kernel_initializer=tl.RandomUniformInitializer(0.05),
     ),
     tl.Flatten(2),
-    [block(i) for i in depth(n_layers)],
+    [block.build(i, d_model, mode) for i in depth(n_layers)],
     tl.Dense(
       group_size * (8 if binary else 1),
       bias_initializer=tl.ConstantInitializer(),

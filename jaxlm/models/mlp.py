@@ -14,7 +14,16 @@ def MLP(
   flatten: bool = True,
   mode: str = 'train',
 ) -> tl.Layer:
-  """Dense layers with activations between them. It is alike in every mode."""
+  """A multilayer perceptron: [batch, ...] -> [batch, layer_widths[-1]].
+
+  Args:
+    layer_widths: The output width of each Dense layer.
+    activation_fn: Makes the activation between them.
+    out_activation: Whether one also follows the last.
+    flatten: Whether all axes but the batch become one first. If not, the layers
+      act on the last axis and keep the others.
+    mode: Changes nothing, since the model is the same in every mode.
+  """
   layers = [f for n in layer_widths for f in (tl.Dense(n), activation_fn())]
   return tl.Serial(
     tl.Flatten() if flatten else None, layers if out_activation else layers[:-1]
@@ -28,7 +37,17 @@ def FrameStackMLP(
   output_size: int = 64,
   mode: str = 'train',
 ) -> tl.Layer:
-  """An MLP on the last `n_frames` vectors at each position of a sequence."""
+  """An MLP on the last `n_frames` vectors at each position of a sequence.
+
+  It maps [batch, length, features] to [batch, length, output_size].
+
+  Args:
+    n_frames: How many vectors a position sees, its own included. Those before
+      the sequence begins are zero.
+    hidden_sizes: The width of each hidden layer, which a ReLU follows.
+    output_size: The width of the output.
+    mode: 'train' or 'eval'.
+  """
   if mode == 'predict':
     raise ValueError("FrameStackMLP does not decode; use mode='eval'.")
   return tl.Serial(

@@ -4,7 +4,6 @@ import inspect
 import os
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import gin
 import jax
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 from jaxlm import config, data, hosts, importers, tokenizers
 from jaxlm import layers as tl
 from jaxlm.checkpoints.runs import Run
+from jaxlm.importers import gin_text
 from jaxlm.training import unused
 from jaxlm.training.run.reporter import say
 
@@ -20,7 +20,9 @@ _TOKENIZER = 'jaxlm.data.text_inputs.tokenizer'
 
 
 def model_config(
-  source: importers.Source, model: Any, command_line: Sequence[str] = ()
+  source: importers.Source,
+  model: Callable[..., tl.Layer] | None,
+  command_line: Sequence[str] = (),
 ) -> str:
   """Gin text for the source's model, or '' if the experiment's own stands.
 
@@ -36,16 +38,22 @@ def model_config(
   own = config.settings(written)
   theirs = source.model_settings(config.imported(written))
   kept = {key for key in own if model is None or key.endswith('dropout')}
-  values = {key: value for key, value in theirs.items() if key not in kept}
-  if replaced := [
-    key
+  # An experiment says `Rotary.base` for what the source has in a scope.
+  plain = gin_text.plain_keys(theirs)
+  values = {
+    key: value
+    for key, value in theirs.items()
+    if key not in kept and plain.get(key) not in kept
+  }
+  if replaced := {
+    plain.get(key, key): value
     for key, value in values.items()
-    if own.get(key, value) != value and key != config.MODEL
-  ]:
+    if own.get(plain.get(key, key), value) != value and key != config.MODEL
+  }:
     for key in filter(lambda key: unused.is_among(key, command_line), replaced):
       raise ValueError(
         f"The binding of {key} has no effect: the pretrained model's value, "
-        f'{values[key]!r}, replaces it. Leave it out.'
+        f'{replaced[key]!r}, replaces it. Leave it out.'
       )
     say(f"The pretrained model's settings replace {', '.join(replaced)}.")
   return config.as_text(values | {config.MODEL: theirs[config.MODEL]})
@@ -91,10 +99,17 @@ def require_same_start(
 def build_inputs(
   inputs: data.Inputs | Callable[..., data.Inputs],
   source: importers.Source | None,
-  name: Any,
+  name: str | os.PathLike[str] | None,
   gives_model: bool,
 ) -> data.Inputs:
-  """Builds the inputs, with the source's tokenizer if it has one."""
+  """Builds the inputs, with the source's tokenizer if it has one.
+
+  Args:
+    inputs: The experiment's inputs, or a function that builds them.
+    source: The checkpoint of the first weights, if any.
+    name: What messages call that checkpoint.
+    gives_model: Whether the model is the source's, and not the experiment's.
+  """
   if source is None or source.tokenizer is None:
     if gives_model and _reads_bytes_unasked(inputs):
       raise ValueError(
@@ -143,6 +158,11 @@ def resumed_inputs(
   return built
 
 
-def _reads_bytes_unasked(inputs: Any) -> bool:
-  is_text = inspect.unwrap(inputs) is inspect.unwrap(data.text_inputs)
+def _reads_bytes_unasked(
+  inputs: data.Inputs | Callable[..., data.Inputs],
+) -> bool:
+  """Whether these are `text_inputs`, left with their default tokenizer."""
+  is_text = callable(inputs) and inspect.unwrap(inputs) is inspect.unwrap(
+    data.text_inputs
+  )
   return is_text and not config.is_bound(_TOKENIZER)

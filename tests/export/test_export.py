@@ -186,20 +186,45 @@ def test_our_own_decoders_export_with_their_start_token(name, reader, tmp_path):
   assert_close(np.array(logits)[1:], lm.logits([tokens[1:]])[0], 1e-4)
 
 
+class OwnNorm(tl.RMSNorm):
+  pass
+
+
+class OwnRotary(tl.Rotary):
+  pass
+
+
+def own_attention(d_model, **options):
+  # No logits of a short text show this window.
+  return tl.CausalAttention(d_model, **options | {'window': 1000})
+
+
 @pytest.mark.parametrize(
   ('options', 'reason'),
   [
     ({'qk_norm': True}, 'qk_norm'),
     ({'n_heads': 3, 'd_head': 6}, 'n_heads does not divide'),
-    ({'norm': lambda: tl.Serial(tl.RMSNorm(), tl.Tanh())}, 'norms'),
+    ({'norm': lambda: tl.Serial(tl.RMSNorm(), tl.Tanh())}, 'block_0.Tanh'),
     ({'window': 8}, 'window=8'),
     ({'head_bias': True}, 'Llama cannot have head_bias=True'),
-    ({'positions': 'learned'}, "GPT-2 cannot have norm='RMSNorm', gated=True"),
-    ({'ff_activation': tl.Tanh}, "ff_activation='Tanh'"),
-    ({'norm': functools.partial(tl.LayerNorm, center=False)}, 'norms'),
+    ({'positions': 'learned'}, 'GPT-2 cannot have .*gated=True, norm=RMSNorm'),
+    ({'ff_activation': tl.Tanh}, 'activation=Tanh'),
+    (
+      {
+        'norm': functools.partial(tl.LayerNorm, center=False),
+        'positions': 'learned',
+        'gated': False,
+      },
+      "norm='rms'",
+    ),
+    ({'norm': OwnNorm}, 'norm=OwnNorm'),
+    ({'norm': lambda: OwnNorm()}, 'norm=<lambda>'),
+    ({'positions': OwnRotary}, 'OwnRotary'),
+    ({'attention': own_attention}, 'mixer=own_attention'),
+    ({'feed_forward': None, 'd_ff': None}, 'feed_forward=None'),
     (
       {'attention': functools.partial(tl.CausalAttention, use_dconv=True)},
-      'attention',
+      'use_dconv=True',
     ),
     ('TransformerLM', 'not a DecoderLM'),
   ],

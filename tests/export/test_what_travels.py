@@ -17,6 +17,7 @@ from support.zoo import TINY
 import jaxlm
 from jaxlm import export, hub, importers, models, tokenizers
 from jaxlm import layers as tl
+from jaxlm.core import tree
 
 GPT2 = IMPORTS / 'hf_gpt2' / 'checkpoint'
 AS_GPT2 = dict(positions='learned', norm=tl.LayerNorm, gated=False)
@@ -142,7 +143,8 @@ def test_convert_refuses_another_head_count(tmp_path):
   ('binding', 'reason'),
   [
     ('CausalAttention.rotate_inputs=True', 'rotary_width'),
-    ('ShiftRight.n_positions=2', 'n_positions=2'),
+    ('ShiftRight.n_positions=2', 'ShiftRight'),
+    ('CausalAttention.use_dconv=True', 'block_0.CausalAttention'),
   ],
 )
 def test_a_setting_that_the_format_lacks_is_refused(binding, reason, tmp_path):
@@ -154,10 +156,48 @@ def test_a_setting_that_the_format_lacks_is_refused(binding, reason, tmp_path):
   assert not list(tmp_path.iterdir())
 
 
+def test_so_is_a_model_that_was_changed_after_it_was_built(tmp_path):
+  def model_fn(mode):
+    model = models.DecoderLM(50, n_layers=1, mode=mode, **TINY)
+    wide = models.DecoderLM(50, n_layers=1, window=1000, mode=mode, **TINY)
+    model.sublayers[3] = wide.sublayers[3]
+    return model
+
+  lm = jaxlm.LanguageModel(model_fn, ready(model_fn('eval'), ids(1, 2)))
+  with pytest.raises(ValueError, match='changed after it was built'):
+    export.save(lm, tmp_path / 'out', 'hf')
+
+
+def test_so_are_blocks_that_differ(tmp_path):
+  narrow = functools.partial(tl.FeedForward, d_ff=8)
+  model_fn = functools.partial(
+    models.DecoderLM,
+    50,
+    n_layers=2,
+    feed_forward=[tl.FeedForward, narrow],
+    **TINY,
+  )
+  lm = jaxlm.LanguageModel(model_fn, ready(model_fn(mode='eval'), ids(1, 2)))
+  with pytest.raises(
+    ValueError, match=r'Llama cannot have feed_forward.d_ff=8'
+  ):
+    export.save(lm, tmp_path / 'out', 'hf')
+
+
+def test_settings_that_gin_gave_to_the_layers_are_exported(tmp_path):
+  with jaxlm.config.isolated():
+    bindings = 'RMSNorm.epsilon=0.5', 'Rotary.base=70.0'
+    jaxlm.config.parse((), [*bindings, 'DecoderLM.ff_activation=@a/Gelu'])
+    lm = own_model(None)
+  export.save(lm, tmp_path, 'hf')
+  expected = {'rms_norm_eps': 0.5, 'rope_theta': 70, 'hidden_act': 'gelu'}
+  assert read(tmp_path).items() >= expected.items()
+
+
 def test_so_is_a_change_that_only_the_logits_show(tmp_path):
   def model_fn(mode):
     model = models.DecoderLM(50, n_layers=2, mode=mode, **TINY)
-    tl.tree.find(model, tl.Rotary)[1]._gain = 2.0
+    tree.find(model, tl.Rotary)[1]._gain = 2.0
     return model
 
   lm = jaxlm.LanguageModel(model_fn, ready(model_fn('eval'), ids(1, 2)))

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import gin
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +23,10 @@ import jaxlm
 from jaxlm import importers, tokenizers
 from jaxlm import layers as tl
 from jaxlm.checkpoints import stored
-from jaxlm.importers import families
+from jaxlm.core import tree
+from jaxlm.importers import hf, pretrained
 from jaxlm.supervised import trainer_lib
+from jaxlm.training import fine_tuning
 
 CASES = sorted(path.parent.name for path in IMPORTS.glob('*/io.npz'))
 GPT2, CPM = (
@@ -107,11 +110,10 @@ def test_loading_takes_little_more_memory_than_the_model(dtype, call, tmp_path):
   # Two tensors are nearly all of it, and each is cast or transposed.
   config = dict(vocab_size=100_000, hidden_size=256, intermediate_size=64)
   config |= dict(model_type='llama', num_hidden_layers=1)
-  table = families.LLAMA.layout.table(families.LLAMA.read(config))
-  tensors = {
-    name: np.ones(place.shape[:: -1 if place.part == 'kernel' else 1], 'f2')
-    for name, [place] in table.items()
-  }
+  llama = hf.FAMILIES['llama']
+  shapes = pretrained.describe(llama.read(config)).weight_shapes()
+  tensors = llama.names.write(shapes, lambda name: np.ones(shapes[name], 'f2'))
+  tensors = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
   (tmp_path / 'config.json').write_text(json.dumps(config))
   safetensors.numpy.save_file(tensors, tmp_path / 'model.safetensors')
   script = f"""
@@ -222,11 +224,65 @@ def test_dynamic_scaling_keeps_to_the_context_where_it_does_nothing(gpt2):
   scaling = {'type': 'dynamic', 'factor': 3.0}
   source = IMPORTS / 'llama_linear' / 'checkpoint'
   found = importers.find(gpt2(source=source, rope_scaling=scaling))
-  rotary = tl.tree.find(found.model_fn()('eval'), tl.Rotary)[0]
+  rotary = tree.find(found.model_fn()('eval'), tl.Rotary)[0]
   x = floats(1, 9, 8)
   assert_same(rotary((x, x)), tl.Rotary(8)((x, x)))
   with pytest.raises(ValueError, match='at most 64'):
     found.model_fn(bindings=['DecoderLM.max_len=65'])('eval')
+
+
+LINEAR = IMPORTS / 'llama_linear' / 'checkpoint'
+
+
+def test_an_imported_models_settings_reach_no_other_layer(gpt2):
+  found = importers.find(gpt2(source=LINEAR, rms_norm_eps=0.25))
+  with jaxlm.config.isolated():
+    model = found.parse((), ())('eval')
+    assert tl.RMSNorm().weight_settings['epsilon'] == 1e-6
+    assert (tl.Rotary(8).base, tl.Rotary(8).scaling) == (10000, None)
+    assert tl.LinearScaling(2.0).factor == 2
+  block = model.description.blocks[0]
+  assert block.norm.keywords == {'epsilon': 0.25}
+  assert block.mixer.keywords['rotary'].keywords['base'] == 50
+
+
+@pytest.mark.parametrize('is_converted', [False, True])
+def test_a_plain_binding_changes_an_imported_model(is_converted, tmp_path):
+  source = tmp_path / 'run' if is_converted else LINEAR
+  if is_converted:
+    importers.convert(LINEAR, source)
+
+  def rotary(*bindings):
+    found = importers.find(source)
+    found.model_settings(bindings=bindings)  # It refuses an unread binding.
+    return tree.find(found.model_fn((), bindings)('eval'), tl.Rotary)[-1]
+
+  assert rotary().scaling == tl.LinearScaling(3.0)
+  assert rotary('LinearScaling.factor=5').scaling == tl.LinearScaling(5)
+  assert rotary('jaxlm.layers.Rotary.scaling=None').scaling is None
+  yarn = rotary(
+    'Rotary.scaling=@YarnScaling()',
+    'YarnScaling.factor=2',
+    'DecoderLM.max_len=99',
+  )
+  assert (yarn.base, yarn.max_len) == (50, 99)
+  assert yarn.scaling == tl.YarnScaling(2)
+  with pytest.raises(ValueError, match=r'rotary_base was 50\.0 and is 9'):
+    jaxlm.load(source, bindings='Rotary.base=9')
+
+
+def test_an_experiments_binding_changes_only_a_model_that_it_lacks():
+  found, binding = importers.find(LINEAR), 'Rotary.scaling=None'
+  gin.parse_config(binding)
+  overlay = fine_tuning.model_config(found, None)
+  with jaxlm.config.using(jaxlm.config.frozen()):
+    gin.parse_config(overlay)
+    model = jaxlm.config.bound_model(overlay)(mode='eval')
+  rotary = tree.find(model, tl.Rotary)[0]
+  assert (rotary.base, rotary.scaling) == (50, None)
+  gin.parse_config('train.model = @DecoderLM')
+  with pytest.raises(ValueError, match=r'Rotary\.scaling has no effect'):
+    fine_tuning.model_config(found, jaxlm.models.DecoderLM, [binding])
 
 
 @pytest.mark.slow

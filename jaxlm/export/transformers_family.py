@@ -1,0 +1,214 @@
+"""Which family of transformers a model belongs to, or why it fits none.
+
+A family proposes a config for the model's description. The model fits if that
+config, read back as an import would read it, describes the same model.
+"""
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jaxlm import config
+from jaxlm import layers as tl
+from jaxlm.core import settings, tree
+from jaxlm.importers import pretrained
+from jaxlm.importers.hf import FAMILIES
+from jaxlm.importers.hf.family import Family
+from jaxlm.models import BlockSpec, DecoderSpec, LayerSpec
+from jaxlm.models.decoder_spec import Decoder
+
+# Settings in which the two may differ. An export puts the start token in the
+# tokenizer and shortens the context, and the others matter only in training.
+_FREE = (
+  *('start_token', 'max_len', 'max_inference_length'),
+  *('dropout', 'output_initializer'),
+)
+
+
+class Fit(NamedTuple):
+  """A model as a member of a family.
+
+  Attributes:
+    model_type: The family's key in `FAMILIES`.
+    config: What the family's `write_config` gives for the model.
+    ours: The model's description.
+    theirs: The description that an import of `config` has. It may have biases
+      that the model lacks, which are then zero.
+  """
+
+  model_type: str
+  config: dict[str, Any]
+  ours: DecoderSpec
+  theirs: DecoderSpec
+
+  @property
+  def family(self) -> Family:
+    """The family of `model_type`."""
+    return FAMILIES[self.model_type]
+
+
+def refusal(reason: str) -> ValueError:
+  """The error for a model that cannot be written in this format."""
+  titles = [x.title for x in FAMILIES.values() if x.write_config]
+  return ValueError(
+    f'This model fits neither {" nor ".join(titles)}: {reason}. The savedmodel '
+    'and stablehlo formats take any model.'
+  )
+
+
+def fit(model: tl.Layer, max_len: int | None) -> Fit:
+  """Finds the first family that can express a model, or raises `refusal`.
+
+  Args:
+    model: In eval mode.
+    max_len: The context to write, if it is not the description's.
+  """
+  if not isinstance(model, Decoder):
+    raise refusal(
+      "it is not a DecoderLM (Trax's Transformers have a bias on their logits, "
+      'and its other models have other layers)'
+    )
+  if not model.is_as_described:
+    raise refusal('its layers were changed after it was built')
+  if not model.description.blocks:
+    raise refusal('it has no blocks')
+  explicit = _explicit(model)
+  ours = dataclasses.replace(explicit, max_len=max_len or explicit.max_len)
+  reasons = []
+  for model_type, family in FAMILIES.items():
+    if family.write_config is None:
+      continue
+    written = family.write_config(ours)
+    try:
+      theirs = pretrained.describe(family.read(written))
+    except ValueError as error:
+      reasons.append(f'for {family.title}, {str(error).rstrip(".")}')
+      continue
+    differences = list(dict.fromkeys(_differences('', ours, theirs)))
+    if ours.d_model % (ours.blocks[0].mixer.keywords.get('n_heads') or 1):
+      differences.append('a width that n_heads does not divide')
+    if not differences:
+      _require_built_from(explicit, model)
+      return Fit(model_type, written, ours, theirs)
+    reasons.append(f'{family.title} cannot have {", ".join(differences)}')
+  raise refusal('; '.join(reasons))
+
+
+def _explicit(model: Decoder) -> DecoderSpec:
+  """The model's description, with the settings that it leaves to its layers.
+
+  A default or a gin binding may give a norm its epsilon, and rotary positions
+  their base and scaling. This takes them from the first such layer of each
+  block, and `_require_built_from` then checks that they hold for all.
+  """
+  description, layers = model.description, dict(tree.walk(model))
+
+  def norm(given: LayerSpec, found: list[tl.Layer]) -> LayerSpec:
+    for layer in found:
+      if type(layer) in (tl.LayerNorm, tl.RMSNorm):
+        return LayerSpec(type(layer), epsilon=layer.weight_settings['epsilon'])
+    return given
+
+  def block(spec: BlockSpec, layer: tl.Layer) -> BlockSpec:
+    mixer, filled = spec.mixer.keywords, dict[str, Any]()
+    if n_heads := mixer.get('n_heads'):
+      usual = {'n_kv_heads': n_heads, 'd_head': description.d_model // n_heads}
+      filled = {k: mixer[k] or x for k, x in usual.items() if k in mixer}
+    if mixer.get('rotary') and (found := tree.find(layer, tl.Rotary)):
+      scaling = {'scaling': found[0].scaling} if found[0].scaling else {}
+      filled['rotary'] = LayerSpec(tl.Rotary, base=found[0].base, **scaling)
+    inner = [each for _, each in tree.walk(layer)]
+    feed_forward = spec.feed_forward
+    if feed_forward and (activation := feed_forward.keywords.get('activation')):
+      # In a gin scope it is a wrapper, which no family would know by name.
+      own = getattr(tl, LayerSpec.of(activation).name, None)
+      if _are_same(activation, own):
+        feed_forward = LayerSpec.of(feed_forward, activation=own)
+    return dataclasses.replace(
+      spec,
+      feed_forward=feed_forward,
+      mixer=LayerSpec.of(spec.mixer, **filled),
+      norm=norm(spec.norm, inner),
+      output_norm=None
+      if spec.output_norm is None
+      else norm(spec.output_norm, inner[::-1]),
+    )
+
+  return dataclasses.replace(
+    description,
+    blocks=tuple(
+      block(spec, layers[f'block_{i}'])
+      for i, spec in enumerate(description.blocks)
+    ),
+    final_norm=norm(description.final_norm, [*layers.values()][::-1]),
+  )
+
+
+def _differences(path: str, ours: Any, theirs: Any) -> Iterator[str]:
+  """Each setting of `ours` that `theirs` lacks, as in 'mixer.window=8'."""
+  if isinstance(ours, LayerSpec) and isinstance(theirs, LayerSpec):
+    if _are_same(ours.func, theirs.func) and ours.args == theirs.args:
+      yield from _differences_by_key(f'{path}.', ours.keywords, theirs.keywords)
+    else:
+      yield f'{path}={ours.name}'
+  elif isinstance(ours, DecoderSpec | BlockSpec):
+    yield from _differences_by_key('', vars(ours), vars(theirs))
+  elif path == 'blocks' and len(ours) == len(theirs):
+    for pair in zip(ours, theirs, strict=True):
+      yield from _differences('', *pair)
+  elif path.endswith('.use_bias') and not ours:
+    return  # A zero bias does for none.
+  elif not _are_same(ours, theirs):
+    yield f'{path}={LayerSpec.of(ours).name if callable(ours) else repr(ours)}'
+
+
+def _differences_by_key(
+  prefix: str, ours: Mapping[str, Any], theirs: Mapping[str, Any]
+) -> Iterator[str]:
+  for key in {**ours, **theirs}:
+    if key not in _FREE:
+      yield from _differences(prefix + key, ours.get(key), theirs.get(key))
+
+
+def _are_same(ours: Any, theirs: Any) -> bool:
+  """Equality, under which a function is the same in any gin scope."""
+  if callable(ours) and callable(theirs):
+    return inspect.unwrap(ours) is inspect.unwrap(theirs)
+  return ours == theirs
+
+
+def _require_built_from(description: DecoderSpec, model: tl.Layer) -> None:
+  """Raises unless `description` alone builds the layers that `model` has.
+
+  Gin can give a layer a setting that no description shows, and the factory of a
+  norm may return any layers.
+  """
+  with config.isolated():
+    plain = description.build('eval')
+  require_same_settings(model, plain)
+  pairs = itertools.zip_longest(_leaves(model), _leaves(plain))
+  for ours, theirs in pairs:
+    if ours != theirs:
+      raise refusal(f'its layer {(ours or theirs)[0]} is not as they have it')
+  for (path, ours), (_, theirs) in zip(
+    tree.walk(model), tree.walk(plain), strict=False
+  ):
+    if type(ours) is not type(theirs):
+      raise refusal(f'its layer {path} is not as they have it')
+
+
+def _leaves(model: tl.Layer) -> Iterator[tuple[Any, ...]]:
+  """The path, class, settings and weights' names of each innermost layer."""
+  for path, layer in tree.walk(model):
+    if not layer.sublayers:
+      yield path, type(layer), layer.weight_settings, list(layer.weight_axes)
+
+
+def require_same_settings(ours: tl.Layer, theirs: tl.Layer) -> None:
+  """Raises `refusal` if both declare a weight setting, with other values."""
+  other = settings.of(theirs)
+  for key, values in settings.of(ours).items():
+    if other.get(key, values) != values:
+      raise refusal(f'they cannot have {key}={values[0]!r}')

@@ -1,0 +1,67 @@
+"""What jaxlm needs to know of one `model_type`, to import and to export it."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from jaxlm import config as gin_config
+from jaxlm.importers.hf.config_reader import ConfigReader
+from jaxlm.importers.name_table import NameTable
+from jaxlm.importers.pretrained import Arguments
+from jaxlm.models import DecoderSpec
+
+# Options of any family, and the only value of each that jaxlm implements.
+_OPTIONS: dict[str, Any] = {
+  'add_cross_attention': False,
+  'attention_chunk_size': None,
+  'is_causal': True,
+  'is_encoder_decoder': False,
+  'per_layer_config': {},
+  'pruned_heads': {},
+  'quantization_config': None,
+  'transformers_weights': None,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+  """A family of models in transformers: a config function and a name table.
+
+  Attributes:
+    title: What messages call it.
+    architecture: Its class in transformers.
+    prefix: Begins tensors' names, unless the model was saved without its head.
+    names: The tensor that holds each weight.
+    read_config: Gives DecoderLM's arguments for a config.json. It raises a
+      ValueError that names any option that jaxlm does not implement.
+    write_config: Gives the config.json nearest to a description, or is None if
+      the family is not exported. It checks nothing: an export reads the result
+      back, and refuses a model that differs from what it gets.
+    aliases: Other names that the config may have for a key, and which come
+      before that key: {other name: key}.
+    alternative_keys: Keys that say in another way what `write_config` does. An
+      export that rewrites an imported config drops them, and the aliases.
+    required_keys: Keys of `write_config` that an export adds even to an
+      imported config that it otherwise repeats.
+    dropout_keys: The config's rates: {key: 'dropout' or 'attention_dropout'}.
+      An import ignores them, and an export writes them.
+  """
+
+  title: str
+  architecture: str
+  prefix: str
+  names: NameTable
+  read_config: Callable[[ConfigReader], Arguments]
+  write_config: Callable[[DecoderSpec], dict[str, Any]] | None = None
+  aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+  alternative_keys: Collection[str] = ()
+  required_keys: Collection[str] = ()
+  dropout_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+  def read(self, config: Mapping[str, Any]) -> Arguments:
+    """DecoderLM's arguments for the contents of a config.json."""
+    aliased = {key: config[x] for x, key in self.aliases.items() if x in config}
+    reader = ConfigReader({**config, **aliased})
+    reader.require(**_OPTIONS)
+    with gin_config.isolated():  # The caller's bindings are not the model's.
+      return self.read_config(reader)
