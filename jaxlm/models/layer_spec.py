@@ -37,7 +37,7 @@ class LayerSpec(functools.partial[Any]):
     )
 
   def __hash__(self) -> int:
-    return hash(self.func)
+    return hash(self.name)
 
   @property
   def name(self) -> str:

@@ -45,10 +45,13 @@ def model_config(
     for key, value in theirs.items()
     if key not in kept and plain.get(key) not in kept
   }
+  in_force = values | {
+    plain[key]: values[key] for key in plain if key in values
+  }
   if replaced := {
-    plain.get(key, key): value
-    for key, value in values.items()
-    if own.get(plain.get(key, key), value) != value and key != config.MODEL
+    key: value
+    for key, value in in_force.items()
+    if own.get(key, value) != value and key != config.MODEL
   }:
     for key in filter(lambda key: unused.is_among(key, command_line), replaced):
       raise ValueError(
