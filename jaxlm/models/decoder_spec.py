@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxlm import config
 from jaxlm import layers as tl
-from jaxlm.core import tree
+from jaxlm.core import passes, tree
 from jaxlm.core.initialization import InitPass
 from jaxlm.models.layer_spec import LayerSpec
 from jaxlm.models.stock import stock
@@ -214,5 +214,6 @@ class Decoder(tl.Serial):
     """Whether no layer was added, removed or replaced since it was built."""
     return self._descendants() == self._as_built
 
-  def _descendants(self) -> list[tl.Layer]:
-    return [layer for _, layer in tree.walk(self)][1:]
+  def _descendants(self) -> list[passes.Variables]:
+    """What identifies each layer within; a copy of a layer has its own."""
+    return [layer.own_variables for _, layer in tree.walk(self)][1:]
