@@ -7,12 +7,12 @@ config, read back as an import would read it, describes the same model.
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm import config
 from jaxlm import layers as tl
-from jaxlm.core import settings, tree
+from jaxlm.core import binding, tree
 from jaxlm.importers import pretrained
 from jaxlm.importers.hf import FAMILIES
 from jaxlm.importers.hf.family import Family
@@ -105,7 +105,7 @@ def _explicit(model: Decoder) -> DecoderSpec:
   """
   description, layers = model.description, dict(tree.walk(model))
 
-  def norm(given: LayerSpec, found: list[tl.Layer]) -> LayerSpec:
+  def norm(given: LayerSpec, found: Sequence[tl.Layer]) -> LayerSpec:
     for layer in found:
       if type(layer) in (tl.LayerNorm, tl.RMSNorm):
         return LayerSpec(type(layer), epsilon=layer.weight_settings['epsilon'])
@@ -120,6 +120,9 @@ def _explicit(model: Decoder) -> DecoderSpec:
       scaling = {'scaling': found[0].scaling} if found[0].scaling else {}
       filled['rotary'] = LayerSpec(tl.Rotary, base=found[0].base, **scaling)
     inner = [each for _, each in tree.walk(layer)]
+    output_norm: LayerSpec | None = spec.output_norm
+    if output_norm is not None:
+      output_norm = norm(output_norm, inner[::-1])
     feed_forward = spec.feed_forward
     if feed_forward and (activation := feed_forward.keywords.get('activation')):
       # In a gin scope it is a wrapper, which no family would know by name.
@@ -131,9 +134,7 @@ def _explicit(model: Decoder) -> DecoderSpec:
       feed_forward=feed_forward,
       mixer=LayerSpec.of(spec.mixer, **filled),
       norm=norm(spec.norm, inner),
-      output_norm=None
-      if spec.output_norm is None
-      else norm(spec.output_norm, inner[::-1]),
+      output_norm=output_norm,
     )
 
   return dataclasses.replace(
@@ -208,7 +209,7 @@ def _leaves(model: tl.Layer) -> Iterator[tuple[Any, ...]]:
 
 def require_same_settings(ours: tl.Layer, theirs: tl.Layer) -> None:
   """Raises `refusal` if both declare a weight setting, with other values."""
-  other = settings.of(theirs)
-  for key, values in settings.of(ours).items():
+  other = binding.settings_of(theirs)
+  for key, values in binding.settings_of(ours).items():
     if other.get(key, values) != values:
       raise refusal(f'they cannot have {key}={values[0]!r}')

@@ -13,7 +13,7 @@ from jaxlm import layers as tl
 from jaxlm.core import passes, tree
 from jaxlm.core.initialization import InitPass
 from jaxlm.models.layer_spec import LayerSpec
-from jaxlm.models.stock import stock
+from jaxlm.models.stock import stock, tested
 from jaxlm.shapes import ShapeDtype
 
 ABSOLUTE_POSITIONS = ('learned', 'sinusoidal')
@@ -71,7 +71,7 @@ class BlockSpec:
       residuals = [tl.Residual(tl.Branch(*branches), tl.Add())]
     else:
       residuals = [tl.Residual(*branch) for branch in branches]
-    return tl.Serial(*residuals, name=f'block_{index}')
+    return tl.Block(*residuals, name=f'block_{index}')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -140,7 +140,7 @@ class DecoderSpec:
     kinds = list(dict.fromkeys(self.blocks))
     with config.isolated():
       model = dataclasses.replace(self, blocks=tuple(kinds)).build('eval')
-      InitPass.for_loading(model, ShapeDtype((1, 1), 'int32'))
+      InitPass(model, shapes_only=True).initialise(ShapeDtype((1, 1), 'int32'))
     shapes = {}
     in_kind: list[dict[str, tuple[int, ...]]] = [{} for _ in kinds]
     for name, weight in tree.signatures(model).items():
@@ -196,6 +196,7 @@ def _scale(factor: float) -> tl.Layer:
   return layer
 
 
+@tested
 class Decoder(tl.Serial):
   """The layers that a `DecoderSpec` builds: [batch, length] ids -> logits.
 

@@ -160,8 +160,7 @@ def test_so_is_a_model_that_was_changed_after_it_was_built(tmp_path):
   def model_fn(mode):
     model = models.DecoderLM(50, n_layers=1, mode=mode, **TINY)
     wide = models.DecoderLM(50, n_layers=1, window=1000, mode=mode, **TINY)
-    model.sublayers[3] = wide.sublayers[3]
-    return model
+    return tl.replace(model, 'block_0', lambda _: wide.sublayers[3])
 
   lm = jaxlm.LanguageModel(model_fn, ready(model_fn('eval'), ids(1, 2)))
   with pytest.raises(ValueError, match='changed after it was built'):

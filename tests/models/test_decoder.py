@@ -69,7 +69,7 @@ def hybrid_by_hand(mode):
       tl.Residual(tl.RMSNorm(), layer, tl.Dropout(0.25, mode=mode))
       for layer in layers
     ]
-    return tl.Serial(branches, name=f'block_{i}')
+    return tl.Block(branches, name=f'block_{i}')
 
   gated = tl.FeedForward(8, 12, tl.Swish, True, use_bias=False, mode=mode)
   return tl.Serial(
