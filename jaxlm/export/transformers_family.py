@@ -18,6 +18,7 @@ from jaxlm.importers.hf import FAMILIES
 from jaxlm.importers.hf.family import Family
 from jaxlm.models import BlockSpec, DecoderSpec, LayerSpec
 from jaxlm.models.decoder_spec import Decoder
+from jaxlm.models.layer_spec import Factory
 
 # Settings in which the two may differ. An export puts the start token in the
 # tokenizer and shortens the context, and the others matter only in training.
@@ -105,11 +106,11 @@ def _explicit(model: Decoder) -> DecoderSpec:
   """
   description, layers = model.description, dict(tree.walk(model))
 
-  def norm(given: LayerSpec, found: Sequence[tl.Layer]) -> LayerSpec:
+  def norm(given: Factory, found: Sequence[tl.Layer]) -> LayerSpec:
     for layer in found:
       if type(layer) in (tl.LayerNorm, tl.RMSNorm):
         return LayerSpec(type(layer), epsilon=layer.weight_settings['epsilon'])
-    return given
+    return LayerSpec.of(given)
 
   def block(spec: BlockSpec, layer: tl.Layer) -> BlockSpec:
     mixer, filled = spec.mixer.keywords, dict[str, Any]()
@@ -120,9 +121,7 @@ def _explicit(model: Decoder) -> DecoderSpec:
       scaling = {'scaling': found[0].scaling} if found[0].scaling else {}
       filled['rotary'] = LayerSpec(tl.Rotary, base=found[0].base, **scaling)
     inner = [each for _, each in tree.walk(layer)]
-    output_norm: LayerSpec | None = spec.output_norm
-    if output_norm is not None:
-      output_norm = norm(output_norm, inner[::-1])
+    last = norm(spec.output_norm, inner[::-1]) if spec.output_norm else None
     feed_forward = spec.feed_forward
     if feed_forward and (activation := feed_forward.keywords.get('activation')):
       # In a gin scope it is a wrapper, which no family would know by name.
@@ -134,7 +133,7 @@ def _explicit(model: Decoder) -> DecoderSpec:
       feed_forward=feed_forward,
       mixer=LayerSpec.of(spec.mixer, **filled),
       norm=norm(spec.norm, inner),
-      output_norm=output_norm,
+      output_norm=last,
     )
 
   return dataclasses.replace(
