@@ -5,7 +5,6 @@ a GPU to TensorFloat-32, and a TPU to bfloat16. So layers always tell it.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-
-from jaxlm.shapes import Tree
 
 _EXACT = 'highest', 'tensorfloat32'  # On a CPU.
 
@@ -61,23 +58,15 @@ def name(dtype: Any) -> str:
   return jnp.dtype(dtype or 'float32').name
 
 
-def custom_vjp(
-  forward: Callable[..., tuple[Tree, Tree]],
-  backward: Callable[[Tree, Tree], Tree],
-) -> Callable[..., Tree]:
-  """`jax.custom_vjp`, with both passes at the precision in force at the call.
+def as_now(f: Callable[..., Any]) -> Callable[..., Any]:
+  """`f`, held to the matmul precision that is in force now.
 
-  JAX traces a custom gradient later, when the caller's setting has ended.
-
-  Args:
-    forward: From the arguments to the outputs and the residuals.
-    backward: From the residuals and the outputs' gradient to the arguments'.
+  JAX traces a custom derivative later, when the caller's setting has ended.
   """
+  setting = jax.config.jax_default_matmul_precision
 
-  def run(f: Callable[..., Tree], precision: str | None, *args: Tree) -> Tree:
-    with jax.default_matmul_precision(precision):
+  def run(*args: Any) -> Any:
+    with jax.default_matmul_precision(setting):
       return f(*args)
 
-  f = jax.custom_vjp(lambda *args: run(forward, *args)[0], nondiff_argnums=(0,))
-  f.defvjp(functools.partial(run, forward), functools.partial(run, backward))
-  return lambda *args: f(jax.config.jax_default_matmul_precision, *args)
+  return run

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxlm import sharding
-from jaxlm.kernels import hardware, precision
+from jaxlm.kernels import derivatives, hardware
 from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention.masks import Dropout
 from jaxlm.shapes import Tree
@@ -182,4 +182,6 @@ def _backward(saved: Tree, grads: tuple[Array, Any]) -> Tree:
   return *(x.astype(q.dtype) for x in sums), None, None
 
 
-_attend = precision.custom_vjp(_forward, _backward)
+_attend = derivatives.with_custom_gradient(
+  lambda *args: _forward(*args)[0], _forward, _backward
+)

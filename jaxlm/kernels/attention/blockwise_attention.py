@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.kernels import precision
+from jaxlm.kernels import derivatives
 from jaxlm.kernels.attention import bands, masks
 from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention.banded_attention import attend_in_bands
@@ -63,13 +63,15 @@ def _first_block(args: Tree, i: Array) -> Array:
 
 
 def _forward(*args: Any) -> tuple[Array, Tree]:
-  def row(i: Array) -> tuple[Array, Array]:
-    def add(j: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-      return dense.merge(sums, dense.forward(*_operands(args, i, j)))
+  def add(operands: Tree, j: Array, sums: Tree) -> Tree:
+    return dense.merge(sums, dense.forward(*_operands(*operands, j)))
 
+  def row(i: Array) -> tuple[Array, Array]:
     own, log = dense.forward(*_operands(args, i, i))
     sums = own.astype(jnp.float32), log
-    y, log = jax.lax.fori_loop(_first_block(args, i), i, add, sums)
+    y, log = derivatives.bounded_loop(
+      _first_block(args, i), i, len(args[0]), add, (args, i), sums
+    )
     return y.astype(own.dtype), log
 
   y, log_normaliser = jax.lax.map(row, jnp.arange(len(args[0])))
@@ -80,12 +82,15 @@ def _backward(saved: Tree, dy: Array) -> Tree:
   args, log_normaliser, y = saved
   by_query = log_normaliser, dense.mean_gradient(y, dy), dy
 
-  def row(i: Array, sums: Tree) -> Tree:
-    def add(j: Array, sums: Tree) -> Tree:
-      parts = dense.backward(*_operands(args, i, j), *(x[i] for x in by_query))
-      return jax.tree.map(_add_at, sums, (i, j, j), parts)
+  def add(operands: Tree, j: Array, sums: Tree) -> Tree:
+    args, by_query, i = operands
+    parts = dense.backward(*_operands(args, i, j), *(x[i] for x in by_query))
+    return jax.tree.map(_add_at, sums, (i, j, j), parts)
 
-    return jax.lax.fori_loop(_first_block(args, i), i + 1, add, sums)
+  def row(i: Array, sums: Tree) -> Tree:
+    return derivatives.bounded_loop(
+      _first_block(args, i), i + 1, len(dy), add, (args, by_query, i), sums
+    )
 
   sums = tuple(jnp.zeros(x.shape, jnp.float32) for x in args[:3])
   sums = jax.lax.fori_loop(0, len(dy), row, sums)
@@ -97,4 +102,6 @@ def _add_at(x: Array, i: Array, part: Array) -> Array:
 
 
 # Each array is [blocks, batch, heads, tokens, ...].
-_in_a_loop = precision.custom_vjp(_forward, _backward)
+_in_a_loop = derivatives.with_custom_gradient(
+  lambda *args: _forward(*args)[0], _forward, _backward
+)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm import sharding
-from jaxlm.kernels import hardware, precision
+from jaxlm.kernels import derivatives, hardware, precision
 from jaxlm.kernels.attention.masks import Dropout
 
 HIDDEN = -1e30  # Added to the score of a key that a query does not see.
@@ -134,4 +134,6 @@ def _attend_backward(saved: Any, dy: Array) -> Any:
   return *_in_halves(backward, *args, mean_gradient(y, dy), dy), None, None
 
 
-_attend = precision.custom_vjp(_attend_forward, _attend_backward)
+_attend = derivatives.with_custom_gradient(
+  lambda *args: _attend_forward(*args)[0], _attend_forward, _attend_backward
+)

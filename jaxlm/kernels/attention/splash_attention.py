@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxlm.kernels import hardware, precision
+from jaxlm.kernels import derivatives, hardware
 from jaxlm.kernels.attention import masks
 
 _LANES = 128
@@ -52,7 +52,13 @@ def attend(
   return _apply(kernel, q, k, v, segments)[:, :, :length]
 
 
-_apply = precision.custom_vjp(
-  functools.partial(jax.vjp, lambda kernel, *args: jax.vmap(kernel)(*args)),
+def _each_row(kernel: Any, *args: Any) -> Array:
+  return jax.vmap(kernel)(*args)
+
+
+# The kernel has its own gradient. This holds it to the caller's precision.
+_apply = derivatives.with_custom_gradient(
+  _each_row,
+  functools.partial(jax.vjp, _each_row),
   lambda pullback, dy: pullback(dy),
 )
