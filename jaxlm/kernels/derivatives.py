@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxlm.kernels import precision
+from jaxlm.kernels.precision import as_now
 from jaxlm.shapes import Tree
 
 _FlatFunction = Callable[..., Sequence[Any]]  # From arrays to a list of them.
@@ -45,9 +45,11 @@ def with_custom_gradient(
   """
 
   def call(*args: Tree) -> Tree:
-    rules = [precision.as_now(f) for f in (primal, forward, backward)]
-    function = jax.custom_jvp(rules[0])
-    function.defjvp(functools.partial(_jvp, *rules), symbolic_zeros=True)
+    function = jax.custom_jvp(as_now(primal))
+    rule = functools.partial(
+      _jvp, as_now(primal), as_now(forward), as_now(backward)
+    )
+    function.defjvp(rule, symbolic_zeros=True)
     return function(*args)
 
   return call
@@ -71,22 +73,25 @@ def _jvp(
   flat_outputs, outputs_tree = jax.tree.flatten(outputs)
   avals = [jax.typeof(y).to_tangent_aval() for y in flat_outputs]
   floats = [i for i, a in enumerate(avals) if a.dtype != jax.dtypes.float0]
-  n_known = len(known)
+  n_args, n_known = len(tangents_in), len(known)
 
   def push_forward(*operands: Array) -> list[Array]:
     def run(*leaves: Array) -> list[Array]:
-      ys = jax.tree.leaves(primal(*args_tree.unflatten(leaves)))
+      ys = jax.tree.leaves(primal(*jax.tree.unflatten(args_tree, leaves)))
       return [ys[i] for i in floats]
 
-    leaves = operands[: args_tree.num_leaves]
+    leaves = operands[:n_args]
     return _partial_jvp(run, leaves, varying, operands[n_known:])[1]
 
   def pull_back(known: Sequence[Array], cotangents: Sequence[Array]) -> Tree:
-    args, residuals = known_tree.unflatten(known)
+    args, residuals = jax.tree.unflatten(known_tree, known)
     given = dict(zip(floats, cotangents, strict=True))
-    dy = outputs_tree.unflatten(
-      given[i] if i in given else ad.zeros_like_aval(aval)
-      for i, aval in enumerate(avals)
+    dy = jax.tree.unflatten(
+      outputs_tree,
+      [
+        given[i] if i in given else ad.zeros_like_aval(aval)
+        for i, aval in enumerate(avals)
+      ],
     )
     grads = _leaves_like(args, tuple(backward(residuals, dy)))
     return [grads[i] for i in varying]
@@ -98,14 +103,16 @@ def _jvp(
     *known, *(tangents_in[i] for i in varying), rules=rules
   )
   zeros = [zero_from_primal(y, symbolic_zeros=True) for y in flat_outputs]
-  return outputs, outputs_tree.unflatten(_replaced(zeros, floats, found))
+  return outputs, jax.tree.unflatten(
+    outputs_tree, _replaced(zeros, floats, found)
+  )
 
 
 def _leaves_like(args: Tree, grads: Tree) -> list[Array | None]:
   """The gradient of each leaf of `args`, or None where it is zero."""
-  leaves, tree = jax.tree.flatten(grads, is_leaf=lambda x: x is None)
   found = []
-  for grad, part in zip(leaves, tree.flatten_up_to(args), strict=True):
+
+  def add(grad: Array | None, part: Tree) -> None:
     for x in jax.tree.leaves(part):
       if grad is not None and jnp.shape(grad) != jnp.shape(x):
         raise ValueError(
@@ -113,6 +120,8 @@ def _leaves_like(args: Tree, grads: Tree) -> list[Array | None]:
           f'has shape {jnp.shape(x)}.'
         )
       found.append(grad)
+
+  jax.tree.map(add, grads, args, is_leaf=lambda x: x is None)
   return found
 
 
@@ -137,16 +146,16 @@ def bounded_loop(
     operands: All the traced values that the body reads.
     carry: The first carry.
   """
-  body = precision.as_now(body)
+  body = as_now(body)
   leaves, tree = jax.tree.flatten((start, stop, operands, carry))
 
   def within_bounds(*leaves: Array) -> list[Array]:
-    start, stop, operands, carry = tree.unflatten(leaves)
+    start, stop, operands, carry = jax.tree.unflatten(tree, leaves)
     turn = functools.partial(body, operands)
     return jax.tree.leaves(jax.lax.fori_loop(start, stop, turn, carry))
 
   def up_to_limit(*leaves: Array) -> list[Array]:
-    start, stop, operands, carry = tree.unflatten(leaves)
+    start, stop, operands, carry = jax.tree.unflatten(tree, leaves)
 
     @jax.checkpoint  # Or the scan would stack the operands for every turn.
     def turn(i: Array, carry: Tree) -> Tree:
@@ -158,7 +167,7 @@ def bounded_loop(
     return jax.tree.leaves(jax.lax.fori_loop(0, limit, turn, carry))
 
   results = _call(within_bounds, up_to_limit, leaves)
-  return jax.tree.structure(carry).unflatten(results)
+  return jax.tree.unflatten(jax.tree.structure(carry), results)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -17,18 +17,19 @@ copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
 
 
 def _device(arrays: Any) -> Any:
-  """What traced arrays are meant for, which need not be here."""
+  """The device that arrays are traced for, which this machine may lack."""
   meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
   devices = (mesh.abstract_device for mesh in meshes if not mesh.empty)
   return next(filter(None, devices), None) or jax.devices()[0]
 
 
 def platform(arrays: Any) -> str:
-  """'cpu', 'gpu' or 'tpu'."""
+  """'cpu', 'gpu' or 'tpu': where a pytree of arrays will be computed."""
   return _device(arrays).platform
 
 
 def device_kind(arrays: Any) -> str:
+  """The model of the device for a pytree of arrays, such as 'NVIDIA H200'."""
   return _device(arrays).device_kind
 
 

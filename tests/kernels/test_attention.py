@@ -1,5 +1,6 @@
 """Attention against a slow statement of it, a head at a time."""
 
+import dataclasses
 import functools
 import logging
 import re
@@ -11,28 +12,31 @@ import pytest
 from support import cudnn
 from support.arrays import assert_close, floats, lm_batches, ready
 from support.skips import need_gpu
+from support.sweeps import sweep
 from support.training import LOSS
 
 from jaxlm import costs, data, models, optimizers, sharding
 from jaxlm import layers as tl
 from jaxlm.kernels.attention import dense_attention, dispatch, splash_attention
 from jaxlm.kernels.attention.masks import CausalMask, Dropout
+from jaxlm.kernels.attention.scoring import Bias, Scoring
 from jaxlm.layers.attention.kv_cache import KVCache
 
 pytestmark = pytest.mark.accelerator
 
 
-def slow(q, k, v, visible, scale=1.0):
+def slow(q, k, v, visible, kept=None, scale=None, soft_cap=None, bias=None):
+  """`kept` multiplies the weights, and `bias` is added to the scores."""
   heads = []
   for h in range(q.shape[1]):
     g = h * k.shape[1] // q.shape[1]
-    scores = q[:, h] @ k[:, g].mT / np.sqrt(q.shape[-1])
-    weights = (
-      jax.nn.softmax(scores, where=visible) * scale[:, h]
-      if np.ndim(scale)
-      else jax.nn.softmax(scores, where=visible)
-    )
-    heads.append(weights @ v[:, g])
+    scores = q[:, h] @ k[:, g].mT * (scale or 1 / np.sqrt(q.shape[-1]))
+    if soft_cap:
+      scores = soft_cap * jnp.tanh(scores / soft_cap)
+    if bias is not None:
+      scores += bias[:, h]
+    weights = jax.nn.softmax(scores, where=visible)
+    heads.append((weights if kept is None else weights * kept[:, h]) @ v[:, g])
   return jnp.stack(heads, axis=1)
 
 
@@ -55,13 +59,14 @@ def with_gradients(f, *args):
   return jax.jit(both)(*args)
 
 
-def case(q, k, window=None, packed=False, rate=0.0):
+def case(q, k, window=None, packed=False, rate=0.0, **scoring):
   """A mask for the kernels, and the same for `slow`."""
   batch, _, length, _ = q.shape
-  visible, scale, options = causal(length, window), 1.0, {}
+  visible, kept = causal(length, window), None
+  options = dict(scoring=Scoring(**scoring))
   if rate:
     options['dropout'] = Dropout.draw(rate, jax.random.key(0), q, k)
-    scale = options['dropout'](np.ones((*q.shape[:3], length), np.float32))
+    kept = options['dropout'](np.ones((*q.shape[:3], length), np.float32))
   if packed:
     t = np.broadcast_to(np.arange(length), (batch, 1, length))
     is_start = np.random.default_rng(1).random(t.shape) < 3 / length
@@ -69,7 +74,7 @@ def case(q, k, window=None, packed=False, rate=0.0):
     first = np.maximum(starts, t + 1 - (window or length))
     options |= dict(bounds=(first, t, t), documents=starts)
     visible = visible & (starts.mT == starts)
-  reference = functools.partial(slow, visible=visible, scale=scale)
+  reference = functools.partial(slow, visible=visible, kept=kept, **scoring)
   return CausalMask(window, **options), reference
 
 
@@ -95,6 +100,95 @@ def test_causal_kernel_and_its_gradients(batch, length, options):
   check(dispatch.attend_causally, qkv(batch, length), **options)
 
 
+def relative(table, queries, keys):
+  """A learned bias for each distance up to a limit, as in T5."""
+  return table[jnp.clip(queries - keys, 0, len(table) - 1)]
+
+
+def with_learned_bias(batch, length, **options):
+  """Arguments (q, k, v, table), the kernel on them, and `slow` on them."""
+  args = *qkv(batch, length, 2, 1), floats(2, 7, seed=3)
+  mask, reference = case(*args[:2], scale=0.5, soft_cap=2.0, **options)
+  t = np.broadcast_to(np.arange(length), (batch, 1, length))
+
+  def kernel(q, k, v, table):
+    bias = Bias(relative, jnp.broadcast_to(table, (batch, 2, 7)), t, t)
+    scoring = dataclasses.replace(mask.scoring, bias=bias)
+    biased = dataclasses.replace(mask, scoring=scoring)
+    return dispatch.attend_causally(q, k, v, biased)
+
+  def expected(q, k, v, table):
+    is_at = np.clip(t[0].T - t[0], 0, 6)[..., None] == np.arange(7)
+    return reference(
+      q, k, v, bias=jnp.einsum('hd,qkd->hqk', table, is_at)[None]
+    )
+
+  return args, kernel, expected
+
+
+# A shape for each way in which the blockwise kernel runs.
+WAYS = {
+  'dense': (2, 9, dict(packed=True, rate=0.2)),
+  'halves': (17, 130, {}),
+  'banded': (2, 260, dict(window=20, packed=True)),
+  'loop': (1, 1030, dict(window=300, packed=True)),
+}
+
+
+@pytest.mark.parametrize('way', sweep(WAYS, 'dense'))
+def test_scale_soft_cap_and_learned_bias(way):
+  batch, length, options = WAYS[way]
+  args, kernel, expected = with_learned_bias(batch, length, **options)
+  assert_close(with_gradients(kernel, *args), with_gradients(expected, *args))
+
+
+def second_derivatives(f, args, modes):
+  """The product of a Hessian and a vector, found in each of `modes`."""
+  vector = tuple(floats(*x.shape, seed=5 + i) for i, x in enumerate(args))
+  vector = jax.device_put(vector)
+
+  def loss(args):
+    return jnp.sin(f(*args)).sum()
+
+  def along(f):
+    return lambda args: jax.jvp(f, (args,), (vector,))[1]
+
+  def slope(args):
+    return sum(map(jnp.vdot, jax.grad(loss)(args), vector))
+
+  ways = {
+    'jvp of grad': along(jax.grad(loss)),
+    'grad of jvp': jax.grad(along(loss)),
+    'grad of grad': jax.grad(slope),
+  }
+  return [jax.jit(ways[mode])(args) for mode in modes]
+
+
+MODES = 'jvp of grad', 'grad of jvp', 'grad of grad'
+
+
+@pytest.mark.parametrize('way', sweep(['dense', 'banded', 'loop'], 'dense'))
+def test_second_derivatives(way):
+  batch, length, options = WAYS[way]
+  args, kernel, reference = with_learned_bias(batch, length, **options)
+  [expected] = second_derivatives(reference, args, MODES[:1])
+  for actual in second_derivatives(kernel, args, MODES):
+    assert_close(actual, expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_second_derivatives_and_a_bias_on_a_mesh():
+  if jax.device_count() < 8:
+    pytest.skip('It needs 8 devices.')
+  args, kernel, reference = with_learned_bias(2, 9)
+  [expected] = second_derivatives(reference, args, MODES[:1])
+  mesh = sharding.make_mesh('data=2,model=2')
+  args = jax.device_put(args, sharding.replicated(mesh))
+  assert 'shard_map' in str(jax.jit(kernel).trace(*args).jaxpr)
+  for actual in second_derivatives(kernel, args, MODES):
+    assert_close(actual, expected, 1e-4)
+
+
 def test_blockwise_memory_is_linear_in_length():
   def scratch(length):
     def loss(*args):
@@ -107,7 +201,8 @@ def test_blockwise_memory_is_linear_in_length():
 
 
 @pytest.mark.parametrize(
-  ('length', 'options'), [(256, {}), (300, dict(window=70, packed=True))]
+  ('length', 'options'),
+  [(256, {}), (300, dict(window=70, packed=True, scale=0.5, soft_cap=2.0))],
 )
 def test_splash(length, options):
   elsewhere = jax.default_backend() != 'tpu'
@@ -240,7 +335,8 @@ def test_bfloat16_takes_cudnn_on_an_nvidia_gpu(
 
 
 @pytest.mark.parametrize(
-  'options', [dict(packed=True), dict(rate=0.2), dict(packed=True, rate=0.2)]
+  'options',
+  [dict(packed=True), dict(rate=0.2), dict(packed=True, rate=0.2, scale=0.2)],
 )
 def test_cudnn_under_a_mask(options, cudnn_calls):
   kernel = functools.partial(dispatch.attend_causally, kernel='cudnn')
@@ -265,6 +361,21 @@ def test_shapes_alone_decide_whether_cudnn_gets_a_mask(
   )
   assert caplog.messages[0].startswith(f'Attention kernel: {kernel}')
   assert bool(cudnn_calls) == (kernel == 'cudnn')
+
+
+def test_a_native_kernel_gives_way_to_one_that_can_score(cudnn_calls, caplog):
+  q, k, v = narrow(qkv(1, 8))
+  t = np.arange(8)[None, None]
+  biased = CausalMask(
+    scoring=Scoring(bias=Bias(relative, floats(1, 4, 7), t, t))
+  )
+  for mask in CausalMask(scoring=Scoring(soft_cap=2.0)), biased:
+    jax.eval_shape(dispatch.attend_causally, q, k, v, mask)
+  assert caplog.messages == [
+    'Attention kernel: blockwise (cuDNN takes no soft cap).',
+    'Attention kernel: blockwise (cuDNN takes no score bias).',
+  ]
+  assert splash_attention.obstacles(q, v, biased)['splash takes no score bias']
 
 
 @pytest.mark.parametrize(

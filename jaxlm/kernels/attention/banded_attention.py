@@ -20,7 +20,7 @@ from jaxlm import sharding
 from jaxlm.kernels import derivatives, hardware
 from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention.masks import Dropout
-from jaxlm.shapes import Tree
+from jaxlm.kernels.attention.scoring import HIDDEN, Scoring
 
 # Scores at a time. A CPU wants them in its cache, and an accelerator wants few
 # and large launches.
@@ -32,27 +32,33 @@ _STATIC = {'static': True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Band:
-  """Its arrays broadcast to [batch, heads, length].
+  """A set of pairs of tokens that lie near each other in some order.
 
   Attributes:
-    order: The token at each place.
-    tags: Integers for each token.
+    order: The tokens' indices, sorted. It broadcasts to [batch, heads, length].
+    tags: Integers that describe each token, in an array of that shape or a
+      tuple of them.
     holds: Says from a query's tags and a key's whether the band has the pair.
-    block: The number of places in a block.
-    offsets: Where the blocks that a block reads are, from itself.
+    block: The number of tokens in a block.
+    offsets: The blocks whose keys a block reads, counted from itself.
     n_blocks: After how many blocks a row wraps round; by default, all.
   """
 
   order: Array
-  tags: Tree
-  holds: Callable[[Tree, Tree], Array] = dataclasses.field(metadata=_STATIC)
+  tags: Array | tuple[Array, ...]
+  holds: Callable[[Any, Any], Array] = dataclasses.field(metadata=_STATIC)
   block: int = dataclasses.field(metadata=_STATIC)
   offsets: range = dataclasses.field(metadata=_STATIC)
   n_blocks: Array | None = None
 
 
-def places(order: Array) -> Array:
-  """The inverse of a permutation on the last axis."""
+_Inputs = tuple[Array, Array, Array, Scoring, Dropout | None]  # q, k, v first.
+# With the logsumexp and the output.
+_Residuals = tuple[_Inputs, Sequence[Band], Array, Array]
+
+
+def inverse_permutation(order: Array) -> Array:
+  """Where each index comes in `order`, a permutation on its last axis."""
   counting = jnp.arange(order.shape[-1])
   return jnp.put_along_axis(order, order, counting, -1, inplace=False)
 
@@ -70,11 +76,16 @@ def attend_in_bands(
   v: Array,
   bands: Sequence[Band],
   dropout: Dropout | None = None,
+  scoring: Scoring = Scoring(),
 ) -> Array:
-  """As `attend`. A query that no band gives a key reads its own value."""
+  """Self-attention over the pairs in `bands`: [batch, heads, length, d_value].
+
+  The other arguments are those of `dense_attention.attend`. A query that no
+  band gives a key reads its own value.
+  """
   k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-  q *= q.shape[-1] ** -0.5
-  y, sees = sharding.by_heads(_attend, q, k, v, tuple(bands), dropout)
+  q = scoring.scaled(q)
+  y, sees = sharding.by_heads(_attend, q, k, v, scoring, dropout, tuple(bands))
   return jnp.where(sees, y, v)
 
 
@@ -110,11 +121,15 @@ def _operands(
   q: Array,
   k: Array,
   v: Array,
-  bands: Sequence[Band],
+  scoring: Scoring,
   dropout: Dropout | None,
+  bands: Sequence[Band],
   group: tuple[Array, Array],
-) -> tuple[Any, ...]:
-  """What a dense kernel takes, for a group of blocks of the last band."""
+) -> dense.Operands:
+  """What a dense kernel takes, for a group of blocks of the last band.
+
+  Each array has one more axis: [batch, heads, blocks, tokens, ...].
+  """
   queries, keys = group
 
   def holds(band: Band) -> Array:
@@ -128,58 +143,73 @@ def _operands(
   for band in bands[:-1]:
     visible &= ~holds(band)
   visible = jnp.broadcast_to(visible, q.shape[:2] + visible.shape[2:])
-  dropout = dropout and dropout.part(
-    lambda x: take(x, queries), lambda x: take(x, keys)
-  )
-  return take(q, queries), take(k, keys), take(v, keys), visible, dropout
+  part = (lambda x: take(x, queries)), (lambda x: take(x, keys))
+  dropout, scoring = dropout and dropout.part(*part), scoring.part(*part)
+  if scoring.parameters is not None:
+    scoring = scoring.with_bias(parameters=scoring.parameters[:, :, None])
+  qkv = take(q, queries), take(k, keys), take(v, keys)
+  return *qkv, visible, dropout, scoring
 
 
 def _forward(
-  q: Array, k: Array, v: Array, bands: Sequence[Band], dropout: Dropout | None
-) -> tuple[tuple[Array, Array], Tree]:
-  def attend(bands: Sequence[Band]) -> Tree:
+  q: Array,
+  k: Array,
+  v: Array,
+  scoring: Scoring,
+  dropout: Dropout | None,
+  bands: Sequence[Band],
+) -> tuple[tuple[Array, Array], _Residuals]:
+  """Gives the output, and whether each query sees any key."""
+  inputs = q, k, v, scoring, dropout
+
+  def attend(bands: Sequence[Band]) -> tuple[Array, Array]:
     def run(group: tuple[Array, Array]) -> tuple[Array, Array]:
-      return jax.vmap(dense.forward)(*_operands(q, k, v, bands, dropout, group))
+      return jax.vmap(dense.forward)(*_operands(*inputs, bands, group))
 
     def unsort(x: Array) -> Array:
       x = jax.lax.collapse(jnp.moveaxis(x, 0, 2), 2, 5)
-      return take(x, places(bands[-1].order))
+      return take(x, inverse_permutation(bands[-1].order))
 
     return jax.tree.map(unsort, jax.lax.map(run, _blocks(bands[-1], q)))
 
-  y, total = dense.merge(*(attend(bands[: i + 1]) for i in range(len(bands))))
-  sees, y = total > dense.HIDDEN / 2, y.astype(v.dtype)
-  total = jnp.where(sees, total, 0)
-  return (y, sees), (q, k, v, bands, dropout, total, y)
+  parts = (attend(bands[: i + 1]) for i in range(len(bands)))
+  y, logsumexp = dense.merge(*parts)
+  sees, y = logsumexp > HIDDEN / 2, y.astype(v.dtype)
+  return (y, sees), (inputs, bands, jnp.where(sees, logsumexp, 0), y)
 
 
 def _add_at(x: Array, tokens: Array, values: Array) -> Array:
+  """The transpose of `take`: adds `values` to x at the indices `tokens`."""
   tokens = jnp.broadcast_to(tokens, values.shape[:-1])
   add = jax.vmap(jax.vmap(lambda x, i, y: x.at[i].add(y, mode='clip')))
   return add(x, tokens, values.astype(x.dtype))
 
 
-def _backward(saved: Tree, grads: tuple[Array, Any]) -> Tree:
-  (q, k, v, bands, dropout, total, y), dy = jax.lax.optimization_barrier(
-    (saved, grads[0])
+def _backward(
+  residuals: _Residuals, cotangents: tuple[Array, Array]
+) -> tuple[Array | Scoring | None, ...]:
+  (inputs, bands, logsumexp, y), dy = jax.lax.optimization_barrier(
+    (residuals, cotangents[0])
   )
-  by_query = total, dense.mean_gradient(y, dy), dy
+  q, k, v, scoring, dropout = inputs
+  by_query = logsumexp, dense.mean_gradient(y, dy), dy
 
   def add(
-    bands: Sequence[Band], sums: Tree, group: tuple[Array, Array]
-  ) -> Tree:
+    bands: Sequence[Band], sums: dense.Gradients, group: tuple[Array, Array]
+  ) -> tuple[dense.Gradients, None]:
     queries, keys = group
-    parts = jax.vmap(dense.backward)(
-      *_operands(q, k, v, bands, dropout, group),
+    part = jax.vmap(dense.backward)(
+      *_operands(q, k, v, scoring, dropout, bands, group),
       *(take(x, queries) for x in by_query),
     )
-    return jax.tree.map(_add_at, sums, (queries, keys, keys), parts), None
+    dq, dk, dv = map(_add_at, sums[:3], (queries, keys, keys), part[:3])
+    return dense.Gradients(dq, dk, dv, sums.add_bias(part.bias)), None
 
-  sums = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v))
+  sums = dense.Gradients.zeros(q, k, v, scoring)
   for i, band in enumerate(bands):
     step = functools.partial(add, bands[: i + 1])
     sums, _ = jax.lax.scan(step, sums, _blocks(band, q))
-  return *(x.astype(q.dtype) for x in sums), None, None
+  return *sums.cotangents(q.dtype, scoring), None, None
 
 
 _attend = derivatives.with_custom_gradient(

@@ -8,17 +8,22 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.kernels.attention.banded_attention import Band, places, take
+from jaxlm.kernels.attention.banded_attention import (
+  Band,
+  inverse_permutation,
+  take,
+)
 
 _BLOCK = 32
 
 
 def _offsets(reach: int, block: int) -> range:
+  """The blocks, counted from a query's, that cover `reach` earlier tokens."""
   return range(-reach // block, 1)
 
 
 def _real_first(real: Array, groups: Array | int = 0) -> Array:
-  """A stable sort, which keeps each group in the order of time."""
+  """The order that sorts tokens by group and then by time, padding last."""
   last = jnp.iinfo(jnp.int32).max
   return jnp.argsort(jnp.where(real, groups, last), stable=True)
 
@@ -57,7 +62,7 @@ def predecessors(
   # Tokens are numbered in this order, with a gap that no band spans before
   # each group. All padding has one number, so it precedes nothing.
   numbers = jnp.cumsum(1 + reach * starts, axis=-1)
-  tags = take(jnp.where(is_real, numbers, -reach), places(order))
+  tags = take(jnp.where(is_real, numbers, -reach), inverse_permutation(order))
   block = min(_BLOCK, reach)
   holds = functools.partial(_just_before, reach)
   return Band(order, tags, holds, block, _offsets(reach, block))
@@ -84,7 +89,10 @@ def chunks(
   They wrap round at the row's own length.
   """
   order = _real_first(real, buckets)
-  place, n_chunks = places(order), -(-real.sum(-1, keepdims=True) // size)
+  place, n_chunks = (
+    inverse_permutation(order),
+    -(-real.sum(-1, keepdims=True) // size),
+  )
   tags = jnp.broadcast_arrays(
     place, jnp.where(real, place // size, -1), n_chunks
   )

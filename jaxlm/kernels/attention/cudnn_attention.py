@@ -8,9 +8,11 @@ from jax import Array
 
 from jaxlm.kernels import hardware
 from jaxlm.kernels.attention import masks
+from jaxlm.kernels.attention.scoring import Scoring
 
 
 def obstacles(q: Array, v: Array, mask: masks.CausalMask) -> dict[str, Any]:
+  """Maps each reason why the kernel might not run to whether it holds."""
   return {
     'cuDNN needs an NVIDIA GPU': 'NVIDIA' not in hardware.device_kind(q),
     'cuDNN needs bfloat16': q.dtype != jnp.bfloat16,
@@ -20,6 +22,8 @@ def obstacles(q: Array, v: Array, mask: masks.CausalMask) -> dict[str, Any]:
     ),
     'cuDNN needs values as wide as keys': q.shape[-1] != v.shape[-1],
     'cuDNN needs more than one position': q.shape[2] == 1,
+    'cuDNN takes no soft cap': mask.scoring.soft_cap is not None,
+    'cuDNN takes no score bias': mask.scoring.bias is not None,
   }
 
 
@@ -31,36 +35,47 @@ def mask_bytes(q: Any, mask: masks.CausalMask) -> int:
 
 
 def attend(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:
+  """As `dispatch.attend_causally`, where `obstacles` finds none."""
   # Its gradient takes only even lengths. No real query sees the padding.
-  length = q.shape[2]
+  length, scoring = q.shape[2], mask.scoring
   q, k, v, dropout = jax.tree.map(
     lambda x: masks.pad(x, 2), (q, k, v, mask.dropout)
   )
   if dropout is None and mask.bounds is None:
     window = None if mask.window is None else (mask.window - 1, 0)
-    y = _cudnn(q, k, v, is_causal=True, local_window_size=window)
+    y = _cudnn(q, k, v, scoring, is_causal=True, local_window_size=window)
     return y[:, :, :length]
   bounds = [masks.pad(x, 2, -1) for x in mask.as_bounds(length)]
   if dropout is None:
-    y = _cudnn(q, k, v, mask=masks.band(*bounds), is_causal=True)
+    y = _cudnn(q, k, v, scoring, mask=masks.band(*bounds), is_causal=True)
   else:
-    y = _with_dropout(q, k, v, bounds, dropout)
+    y = _with_dropout(q, k, v, bounds, dropout, scoring)
   return y[:, :, :length]
 
 
 @jax.checkpoint  # Or every layer would keep its own mask for the backward pass.
 def _with_dropout(
-  q: Array, k: Array, v: Array, bounds: masks.Bounds, dropout: masks.Dropout
+  q: Array,
+  k: Array,
+  v: Array,
+  bounds: masks.Bounds,
+  dropout: masks.Dropout,
+  scoring: Scoring,
 ) -> Array:
   # A dropped pair still counts in the softmax, so it gets a twin of its key,
   # whose value is zero.
   visible, kept = masks.band(*bounds), dropout.keeps()
   visible = jnp.concatenate([visible & kept, visible & ~kept], axis=3)
   k, v = (jnp.concatenate(pair, axis=2) for pair in ((k, k), (v, 0 * v)))
-  return _cudnn(q, k, v, mask=visible) / (1 - dropout.rate)
+  return _cudnn(q, k, v, scoring, mask=visible) / (1 - dropout.rate)
 
 
-def _cudnn(*qkv: Array, **options: Any) -> Array:
+def _cudnn(
+  q: Array, k: Array, v: Array, scoring: Scoring, **options: Any
+) -> Array:
   return jax.nn.dot_product_attention(
-    *(x.swapaxes(1, 2) for x in qkv), implementation='cudnn', **options
+    *(x.swapaxes(1, 2) for x in (q, k, v)),
+    scale=scoring.scale,
+    implementation='cudnn',
+    **options,
   ).swapaxes(1, 2)

@@ -33,7 +33,15 @@ def attend_causally(
   mask: masks.CausalMask = masks.CausalMask(),
   kernel: str | None = None,
 ) -> Array:
-  """Shapes are those of `dense_attention.attend`. `kernel` forces a choice."""
+  """Causal self-attention: [batch, heads, length, d_value].
+
+  Args:
+    q: [batch, heads, length, d_head].
+    k: [batch, kv_heads, length, d_head].
+    v: [batch, kv_heads, length, d_value].
+    mask: The window, padding, documents, dropout and scoring.
+    kernel: A key of `KERNELS`; by default, the fastest that can run.
+  """
   if kernel is None:
     kernel, reason = _choose(q, k, v, mask)
   elif obstacle := _obstacle(kernel, q, v, mask):
@@ -45,6 +53,7 @@ def attend_causally(
 
 
 def _obstacle(kernel: str, *args: Any) -> str | None:
+  """The first reason why a kernel cannot run on (q, v, mask), if any."""
   obstacles = {} if kernel == 'blockwise' else KERNELS[kernel].obstacles(*args)
   return next((reason for reason, holds in obstacles.items() if holds), None)
 

@@ -15,9 +15,11 @@ _BLOCK = 512
 
 
 def obstacles(q: Array, v: Array, mask: masks.CausalMask) -> dict[str, bool]:
+  """Maps each reason why the kernel might not run to whether it holds."""
   return {
     'splash needs a TPU': hardware.platform(q) != 'tpu',
     'splash takes no dropout': mask.dropout is not None,
+    'splash takes no score bias': mask.scoring.bias is not None,
     'splash takes no chunks, shared keys or padded windows': (
       mask.bounds is not None and mask.documents is None
     ),
@@ -27,11 +29,14 @@ def obstacles(q: Array, v: Array, mask: masks.CausalMask) -> dict[str, bool]:
 def attend(
   q: Array, k: Array, v: Array, mask: masks.CausalMask, interpret: bool = False
 ) -> Array:
-  """With `interpret`, it runs slowly on any device."""
+  """As `dispatch.attend_causally`, where `obstacles` finds none.
+
+  With `interpret`, it runs slowly on any device.
+  """
   from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-  batch, n_heads, length, d_head = q.shape
-  q, k, v = (masks.pad(x, _LANES) for x in (q * d_head**-0.5, k, v))
+  batch, n_heads, length, _ = q.shape
+  q, k, v = (masks.pad(x, _LANES) for x in (mask.scoring.scaled(q), k, v))
   square, size = (q.shape[2],) * 2, math.gcd(q.shape[2], _BLOCK)
   pattern = (
     splash.CausalMask(square)
@@ -42,6 +47,7 @@ def attend(
   kernel = splash.make_splash_mha_single_device(
     splash.MultiHeadMask([pattern] * n_heads),
     block_sizes=splash.BlockSizes(*sizes),
+    attn_logits_soft_cap=mask.scoring.soft_cap,
     interpret=interpret,
   )
   segments = None

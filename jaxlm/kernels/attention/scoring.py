@@ -1,0 +1,109 @@
+"""From the product of a query and a key to their attention score."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# The score of a key that a query does not see. It is finite, so that a query
+# that sees no key of a block gives no NaN.
+HIDDEN = -1e30
+_STATIC = {'static': True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bias:
+  """An additive term of each score, which depends on its pair's positions.
+
+  Kernels compute it a block at a time, so it takes no [length, length] array.
+
+  Attributes:
+    function: From one head's parameters, the queries' positions [queries, 1]
+      and the keys' [1, keys] to what broadcasts to [queries, keys].
+    parameters: float[batch, heads, ...], such as ALiBi's slopes or the table of
+      T5's relative bias. Kernels give their gradient, so they can be learned.
+    queries: int[batch, 1, queries], the position of each query.
+    keys: int[batch, 1, keys], the position of each key.
+  """
+
+  function: Callable[[Array, Array, Array], Array] = dataclasses.field(
+    metadata=_STATIC
+  )
+  parameters: Array
+  queries: Array
+  keys: Array
+
+  def values(self) -> Array:
+    """The bias of every pair: float32[batch, heads, queries, keys]."""
+
+    def of_head(parameters: Array, queries: Array, keys: Array) -> Array:
+      bias = self.function(parameters, queries[:, None], keys[None, :])
+      return jnp.broadcast_to(bias, (*queries.shape, *keys.shape))
+
+    arrays = self.parameters, self.queries, self.keys
+    rows = jnp.broadcast_shapes(*(x.shape[:2] for x in arrays))
+    bias = jax.vmap(jax.vmap(of_head))(
+      *(jnp.broadcast_to(x, rows + x.shape[2:]) for x in arrays)
+    )
+    return jnp.maximum(bias.astype(jnp.float32), HIDDEN)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+  """A score is `soft_cap * tanh(scale * q.k / soft_cap) + bias`.
+
+  Attributes:
+    scale: None for d_head ** -0.5.
+    soft_cap: None for no cap.
+    bias: None for no bias.
+  """
+
+  scale: float | None = dataclasses.field(default=None, metadata=_STATIC)
+  soft_cap: float | None = dataclasses.field(default=None, metadata=_STATIC)
+  bias: Bias | None = None
+
+  def scaled(self, q: Array) -> Array:
+    """Queries, [..., d_head], times the scale."""
+    return q * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
+
+  def scores(self, products: Array, visible: Array) -> Array:
+    """Caps, biases and masks [batch, heads, queries, keys] scaled products."""
+    if self.soft_cap is not None:
+      products = self.soft_cap * jnp.tanh(products / self.soft_cap)
+    bias = 0 if self.bias is None else self.bias.values()
+    return products + jnp.where(visible, bias, HIDDEN)
+
+  @property
+  def parameters(self) -> Array | None:
+    """Those of the bias, if there is one."""
+    return None if self.bias is None else self.bias.parameters
+
+  def with_bias(self, **fields: Any) -> 'Scoring':
+    """A copy whose bias, if it has one, has these fields replaced."""
+    if self.bias is None:
+      return self
+    bias = dataclasses.replace(self.bias, **fields)
+    return dataclasses.replace(self, bias=bias)
+
+  def cotangent(self, d_parameters: Array | None) -> 'Scoring':
+    """The gradient of the parameters, as a custom gradient returns it."""
+    return self.with_bias(parameters=d_parameters, queries=None, keys=None)
+
+  def part(
+    self, queries: Callable[[Array], Array], keys: Callable[[Array], Array]
+  ) -> 'Scoring':
+    """For the tokens that two functions select from [batch, 1, length]."""
+    if self.bias is None:
+      return self
+    return self.with_bias(
+      queries=queries(self.bias.queries), keys=keys(self.bias.keys)
+    )
+
+  def cut(self, queries: slice, keys: slice) -> 'Scoring':
+    """For a slice of the queries and a slice of the keys."""
+    return self.part(lambda x: x[..., queries], lambda x: x[..., keys])
