@@ -246,7 +246,7 @@ def test_a_step_reads_only_the_filled_blocks_of_a_cache(n_filled):
   t = np.arange(300)
   cache = KVCache.empty(k, v, 256).write(k, v, np.where(t < lengths, t, -1))
   if max(n_filled) < 128 and jax.default_backend() == 'cpu':
-    cache = cache._replace(values=cache.values.at[:, :, 128:].set(np.nan))
+    cache = cache.replace(values=cache.values.at[:, :, 128:].set(np.nan))
   visible = (t < lengths) & (t >= lengths - 256)
   assert_close(
     cache.read(q[:, :, :1], np.maximum(lengths - 256, 0), lengths - 1),

@@ -21,7 +21,7 @@ from jaxlm import layers as tl
 from jaxlm import models, optimizers, shapes
 from jaxlm.core import choices, lifting
 from jaxlm.kernels import hardware
-from jaxlm.layers.attention import patterns
+from jaxlm.layers.attention import hashing
 from jaxlm.supervised import training
 
 pytestmark = pytest.mark.accelerator
@@ -325,13 +325,13 @@ def test_a_bad_batch_changes_nothing(item, value, complaint):
 
 @pytest.mark.slow
 def test_a_bfloat16_backward_pass_has_the_forward_buckets(monkeypatch):
-  used, hashes, choose, best = [], [], patterns.choose, choices._best
+  used, hashes, choose, best = [], [], hashing.choose, choices._best
   hashed = functools.partial(tl.LSHSelfAttention, chunk_len=4, n_buckets=16)
   tokens = ids(8, 32)
   model = reformer_lm(n_layers=2, attention_type=hashed, dropout=0.1)
   ready(model, tokens)
   monkeypatch.setattr(
-    patterns, 'choose', lambda *a, **k: used.append(1) or choose(*a, **k)
+    hashing, 'choose', lambda *a, **k: used.append(1) or choose(*a, **k)
   )
   monkeypatch.setattr(choices, '_best', lambda *a: hashes.append(1) or best(*a))
 

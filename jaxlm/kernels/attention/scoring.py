@@ -12,6 +12,23 @@ from jax import Array
 # that sees no key of a block gives no NaN.
 HIDDEN = -1e30
 _STATIC = {'static': True}
+# From (query positions [queries, 1], key positions [1, keys], the index of a
+# head, the number of heads) to what broadcasts to [queries, keys].
+ScoreBias = Callable[[Array, Array, Array, int], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByHeadIndex:
+  """A `Bias.function` whose one parameter is the head's index.
+
+  Unlike closures, two of these can be equal, so like layers are traced once.
+  """
+
+  bias: ScoreBias
+  n_heads: int
+
+  def __call__(self, index: Array, queries: Array, keys: Array) -> Array:
+    return self.bias(queries, keys, index.astype(jnp.int32), self.n_heads)
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +53,17 @@ class Bias:
   parameters: Array
   queries: Array
   keys: Array
+
+  @classmethod
+  def of_heads(
+    cls, bias: ScoreBias, n_heads: int, batch: int, positions: Array
+  ) -> 'Bias':
+    """A fixed bias, for self-attention at positions [batch or 1, 1, length]."""
+    indices = jnp.broadcast_to(
+      jnp.arange(n_heads, dtype=jnp.float32), (batch, n_heads)
+    )
+    positions = jnp.broadcast_to(positions, (batch, *positions.shape[1:]))
+    return cls(_ByHeadIndex(bias, n_heads), indices, positions, positions)
 
   def values(self) -> Array:
     """The bias of every pair: float32[batch, heads, queries, keys]."""

@@ -13,6 +13,7 @@ from jaxlm.core import passes
 from jaxlm.core.layer import Layer
 from jaxlm.kernels.attention.dense_attention import attend
 from jaxlm.kernels.attention.masks import Dropout
+from jaxlm.kernels.attention.scoring import Scoring
 from jaxlm.layers.attention.patterns import AttentionInputs, Pattern
 from jaxlm.layers.basic import divide, dropout_rate
 
@@ -22,7 +23,10 @@ _tally = contextvars.ContextVar[list[int] | None]('tally', default=None)
 
 @contextlib.contextmanager
 def tallying() -> Iterator[list[int]]:
-  """Attention only lists the multiplications that it needs, and gives zeros."""
+  """Counts attention's multiplications in a block, in place of doing them.
+
+  Each use of a pattern appends its count to the list, and returns zeros.
+  """
   tally: list[int] = []
   token = _tally.set(tally)
   try:
@@ -32,7 +36,7 @@ def tallying() -> Iterator[list[int]]:
 
 
 class Heads(Layer):
-  """Attends over [batch, heads, length, d_head].
+  """The base of layers that attend over [batch, heads, length, d_head].
 
   `capacity` is how many positions it decodes, or None if it keeps none.
   """
@@ -60,7 +64,10 @@ class Heads(Layer):
     self._capacity = self.max_len = self._capacity and max_len + n_before
 
   def split(self, q: Array, k: Array, v: Array) -> list[Array]:
-    """From [batch, length, heads * d_head]; k and v may have fewer heads."""
+    """[batch, length, heads * d_head] -> [batch, heads, length, d_head].
+
+    Keys and values may have fewer heads. All three take the compute dtype.
+    """
     n_kv_heads = k.shape[-1] // head_size(q.shape[-1], self._n_heads)
     dtype = self.context.dtype or jnp.result_type(q, k, v)
     return [
@@ -68,13 +75,24 @@ class Heads(Layer):
       for x, n in ((q, self._n_heads), (k, n_kv_heads), (v, n_kv_heads))
     ]
 
-  def attend(self, pattern: Pattern, q: Array, k: Array, v: Array) -> Array:
+  def attend(
+    self,
+    pattern: Pattern,
+    q: Array,
+    k: Array,
+    v: Array,
+    scoring: Scoring = Scoring(),
+  ) -> Array:
+    """Self-attention under a pattern, which also updates this layer's cache.
+
+    It gives [batch, heads, length, d_value]. Only `Causal` heeds `scoring`.
+    """
     if (tally := _tally.get()) is not None:
       n_pairs = int(pattern.n_seen(q.shape[2]).sum())
       tally.append(math.prod(q.shape[:2]) * n_pairs * (q.shape[3] + v.shape[3]))
       return jnp.zeros((*q.shape[:3], v.shape[3]), v.dtype)
     capacity, promised = self._capacity, self.context.capacity
-    scene = AttentionInputs(
+    inputs = AttentionInputs(
       self.context,
       self.positions(q.swapaxes(1, 2)),
       self._dropout(q, k),
@@ -83,12 +101,13 @@ class Heads(Layer):
       self.cache,
       self._hash_key,
       capacity,
+      scoring,
     )
-    y, self.cache = pattern(q, k, v, scene)
+    y, self.cache = pattern(q, k, v, inputs)
     return y
 
   def attend_where(self, visible: Array, q: Array, k: Array, v: Array) -> Array:
-    """Under a mask that broadcasts to [batch, heads, queries, keys]."""
+    """Attends under a mask that broadcasts to [batch, heads, queries, keys]."""
     if self.context.segments is not None:
       raise ValueError('Masked and cross attention do not take packed rows.')
     y = attend(q, k, v, visible, self._dropout(q, k))
@@ -99,7 +118,7 @@ class Heads(Layer):
     return Dropout.draw(self._rate, self.rng, q, k) if self._rate else None
 
   def _hash_key(self, seed: int) -> Array:
-    """New at each step of training, and else fixed by the layer's path."""
+    """The PRNG key for LSH: new at each training step, else fixed by path."""
     if self.mode == 'train':
       return self.new_rng()
     with jax.ensure_compile_time_eval():
@@ -107,8 +126,10 @@ class Heads(Layer):
 
 
 def merge(x: Array) -> Array:
+  """[batch, heads, length, d_head] -> [batch, length, heads * d_head]."""
   return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
 
 
 def head_size(d_feature: int, n_heads: int) -> int:
+  """The width of one head. It raises if the heads do not divide evenly."""
   return divide(d_feature, n_heads, 'n_heads')

@@ -1,4 +1,4 @@
-"""The keys and values that causal attention has seen, per row."""
+"""The KV cache: the keys and values that causal attention has seen, per row."""
 
 import functools
 from collections.abc import Callable
@@ -13,10 +13,11 @@ from jaxlm.core.cache import LayerCache, static
 from jaxlm.kernels import hardware
 from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention import masks
+from jaxlm.kernels.attention.scoring import Scoring
 from jaxlm.shapes import power_of_two
 
 _BLOCK_BYTES = 2**18  # Of keys. Less is not worth a turn of a loop.
-_MOVED_AT_ONCE = 16  # Slots.
+_MOVED_AT_ONCE = 16  # Entries.
 
 
 class KVCache(LayerCache):
@@ -72,11 +73,13 @@ class KVCache(LayerCache):
 
   @jax.jit
   def positions(self) -> Array:
-    """The position in each slot, [batch, capacity]; negative if it is empty."""
+    """The position in each entry, [batch, capacity]; negative where empty."""
     capacity = self.keys.shape[2]
-    slots = jnp.arange(capacity)
+    entries = jnp.arange(capacity)
     lap = self.last - self.last % capacity
-    return lap + jnp.where(lap + slots > self.last, slots - capacity, slots)
+    return lap + jnp.where(
+      lap + entries > self.last, entries - capacity, entries
+    )
 
   @jax.jit
   def write(self, k: Array, v: Array, positions: Array) -> 'KVCache':
@@ -84,26 +87,43 @@ class KVCache(LayerCache):
     capacity = self.keys.shape[2]
     last = jnp.maximum(self.last, positions.max(1, keepdims=True))
     kept = (positions >= 0) & (positions > last - capacity)
-    slots = jnp.where(kept, positions % capacity, capacity)
+    entries = jnp.where(kept, positions % capacity, capacity)
     keys, values = (
-      sharding.by_heads(_store, old, new, slots[:, None])
+      sharding.by_heads(_store, old, new, entries[:, None])
       for old, new in ((self.keys, k), (self.values, v))
     )
     return self.replace(keys=keys, values=values, last=last)
 
   @jax.jit
-  def read(self, q: Array, first: Array, last: Array) -> Array:
-    """Attends to the positions `first` to `last`, each [batch, length]."""
+  def read(
+    self, q: Array, first: Array, last: Array, scoring: Scoring = Scoring()
+  ) -> Array:
+    """Attends to the cache, and gives [batch, heads, length, d_value].
+
+    Args:
+      q: [batch, heads, length, d_head].
+      first: [batch, length], the earliest position that each query sees.
+      last: Likewise, the latest.
+      scoring: Its bias, if any, has the positions of the queries.
+    """
     capacity = self.keys.shape[2]
-    n_slots = _BLOCK_BYTES * capacity // (self.keys.size * q.dtype.itemsize)
-    size = max(32, power_of_two(n_slots + 1) // 2)
+    n_entries = _BLOCK_BYTES * capacity // (self.keys.size * q.dtype.itemsize)
+    size = max(32, power_of_two(n_entries + 1) // 2)
     bounds = jax.tree.map(lambda x: x[:, None], (first, last, self.positions()))
+    scoring = scoring.with_bias(keys=bounds[2])
     # On a GPU, each turn of such a loop would wait for the host.
     if capacity < 4 * size or capacity % size or hardware.platform(q) != 'cpu':
-      return dense.attend(q, self.keys, self.values, masks.band(*bounds))
-    q *= q.shape[-1] ** -0.5
+      return dense.attend(
+        q, self.keys, self.values, masks.band(*bounds), None, scoring
+      )
+    q = scoring.scaled(q)
     return sharding.by_heads(
-      functools.partial(_read_filled, size), q, self.keys, self.values, *bounds
+      functools.partial(_read_filled, size),
+      q,
+      self.keys,
+      self.values,
+      *bounds,
+      scoring,
     )
 
   def reorder(self, prompt: Self, gather: Callable[[Array], Array]) -> Any:
@@ -133,18 +153,20 @@ def _read_filled(
   first: Array,
   last: Array,
   positions: Array,
+  scoring: Scoring,
 ) -> Array:
-  """Goes through the blocks of slots up to the last that has been written."""
+  """Attends `size` entries at a time, up to the last that has been written."""
 
   def block(i: Any) -> tuple[Array, Array]:
     keys, values, numbers = (
       jax.lax.dynamic_slice_in_dim(x, i * size, size, 2)
       for x in (k, v, positions)
     )
-    y, log = dense.forward(
-      q, keys, values, masks.band(first, last, numbers), None
+    visible = masks.band(first, last, numbers)
+    y, logsumexp = dense.forward(
+      q, keys, values, visible, None, scoring.with_bias(keys=numbers)
     )
-    return y.astype(jnp.float32), log
+    return y.astype(jnp.float32), logsumexp
 
   n_blocks = jnp.minimum(last.max(), k.shape[2] - 1) // size + 1
   y, _ = jax.lax.fori_loop(
@@ -153,8 +175,9 @@ def _read_filled(
   return y.astype(v.dtype)
 
 
-def _store(old: Array, new: Array, slots: Array) -> Array:
+def _store(old: Array, new: Array, entries: Array) -> Array:
+  """Writes `new` at `entries`, [batch, 1, length], and skips any too large."""
   # With a slice in place of the head index, XLA's CPU backend copies the whole
   # cache twice a step.
   rows, heads, _ = jnp.indices(new.shape[:3], sparse=True)
-  return old.at[rows, heads, slots].set(new, mode='drop')
+  return old.at[rows, heads, entries].set(new, mode='drop')

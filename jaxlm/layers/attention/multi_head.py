@@ -3,13 +3,17 @@
 Between layers, queries, keys and values are [batch, length, heads * d_head].
 """
 
+import dataclasses
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
+from jaxlm.kernels.attention.scoring import Bias, ScoreBias, Scoring
 from jaxlm.layers import initializers as init
 from jaxlm.layers.attention import patterns
 from jaxlm.layers.attention.heads import Heads, head_size, merge
@@ -27,12 +31,42 @@ def _checked(window: int | None) -> int | None:
   return window
 
 
+def _positive(name: str, value: float | None) -> float | None:
+  if value is not None and not 0 < value < math.inf:
+    raise ValueError(f'{name} must be a positive number or None, not {value}.')
+  return None if value is None else float(value)
+
+
+@configurable
+def alibi(query: Array, key: Array, head: Array, n_heads: int) -> Array:
+  """ALiBi (Press et al., 2022), as the `bias` of causal attention.
+
+  A score falls in proportion to the distance from the key to the query. If
+  `n_heads` is a power of two, head h has the slope 2 ** (-8 (h + 1) / n_heads).
+  Heads past the last power of two take slopes between those, as in the paper's
+  code.
+
+  Args:
+    query: int[queries, 1], the queries' positions.
+    key: int[1, keys], the keys' positions.
+    head: The index of the head, a scalar.
+    n_heads: The number of query heads.
+
+  Returns:
+    float[queries, keys].
+  """
+  n = 2 ** (n_heads.bit_length() - 1)
+  steps = np.concatenate([np.arange(n) + 1, np.arange(n_heads - n) + 0.5])
+  return jnp.asarray(2 ** (-8 * steps / n), jnp.float32)[head] * (key - query)
+
+
 @configurable
 class DotProductCausalAttention(Heads):
   """(q, k, v) -> what each position reads from itself and those before it.
 
-  With a `window`, a position sees that many, itself included, and the cache
-  is a ring of that size.
+  Each is [batch, length, heads * d_head], and keys and values may have fewer
+  heads. With a `window`, a position sees that many, itself included, and the KV
+  cache is a ring of that size. The arguments are those of `CausalAttention`.
   """
 
   def __init__(
@@ -42,12 +76,39 @@ class DotProductCausalAttention(Heads):
     mode: str = 'train',
     n_heads: int = 1,
     window: int | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    bias: ScoreBias | None = None,
   ) -> None:
     super().__init__(3, 1, n_heads, dropout, mode, max_inference_length)
     self._pattern = patterns.Causal(_checked(window))
+    self._scoring = Scoring(
+      _positive('scale', scale), _positive('soft_cap', soft_cap)
+    )
+    if bias is not None and (isinstance(bias, Layer) or not callable(bias)):
+      raise ValueError(
+        'bias is a function of (query, key, head, n_heads), such as alibi, or '
+        f'None; got {bias!r}. For biases in the projections, set use_bias.'
+      )
+    self._bias = bias
+    settings = {
+      'attention_scale': self._scoring.scale,
+      'attention_soft_cap': self._scoring.soft_cap,
+      'attention_bias': bias is not None,
+    }
+    self.weight_settings = {
+      **self.weight_settings,
+      **{name: value for name, value in settings.items() if value},
+    }
 
   def forward(self, inputs: tuple[Array, Array, Array]) -> Array:
-    return merge(self.attend(self._pattern, *self.split(*inputs)))
+    q, k, v = self.split(*inputs)
+    scoring = self._scoring
+    if self._bias is not None:
+      positions = self.positions(inputs[0])[:, None]
+      bias = Bias.of_heads(self._bias, self._n_heads, q.shape[0], positions)
+      scoring = dataclasses.replace(scoring, bias=bias)
+    return merge(self.attend(self._pattern, q, k, v, scoring))
 
 
 class PureAttention(Heads):
@@ -135,6 +196,9 @@ def CausalAttention(
   use_bias: bool = True,
   output_initializer: init.Initializer | None = None,
   rotate_inputs: bool = False,
+  scale: float | None = None,
+  soft_cap: float | None = None,
+  bias: ScoreBias | None = None,
 ) -> Layer:
   """Causal self-attention on [batch, length, d_feature].
 
@@ -155,6 +219,14 @@ def CausalAttention(
     output_initializer: For the output projection's kernel.
     rotate_inputs: Whether `rotary` turns the whole input, before the query and
       key projections, as in llaminate.
+    scale: What multiplies the product of a query and a key; by default
+      d_head ** -0.5.
+    soft_cap: If given, scaled scores become soft_cap * tanh(scores / soft_cap),
+      as in Gemma 2.
+    bias: A function of (query, key, head, n_heads), such as `alibi`, whose
+      result is added to one head's scores after the cap. It gets the positions
+      within a document as int[queries, 1] and int[1, keys], and the head's
+      index as a traced scalar. It must not close over weights.
   """
   q, k, v, output = _projections(
     d_feature,
@@ -178,7 +250,14 @@ def CausalAttention(
   return Serial(
     project,
     DotProductCausalAttention(
-      dropout, max_inference_length, mode, n_heads, window
+      dropout,
+      max_inference_length,
+      mode,
+      n_heads,
+      window,
+      scale,
+      soft_cap,
+      bias,
     ),
     output,
     name='CausalAttention',
