@@ -14,6 +14,7 @@ from jaxlm.core import lifting, passes, tree
 from jaxlm.core.auxiliary import AuxOutputs, Result
 from jaxlm.core.layer import Layer
 from jaxlm.core.lifting import Arguments, Lifted
+from jaxlm.kernels import derivatives
 from jaxlm.layers.combinators import (
   Combinator,
   Layers,
@@ -156,8 +157,7 @@ class ReversibleSerial(_Composite, Serial):
       )
       return dx, [Arguments(dw, None, None, None) for dw in dws]  # type: ignore[arg-type]
 
-    run = jax.custom_vjp(primal)
-    run.defvjp(forward, backward)
+    run = derivatives.with_custom_gradient(primal, forward, backward)
     args = [step.arguments() for step in steps]
     stack, records = run(as_stack(inputs, self.n_in), args)
     for step, record in zip(steps, records, strict=True):
