@@ -13,6 +13,7 @@ MODULES = {
   'jaxlm': 'load LanguageModel',
   'jaxlm.layers': None,
   'jaxlm.models': None,
+  'jaxlm.decoding': 'Engine Request',
   'jaxlm.data': None,
   'jaxlm.tokenizers': 'load train_bpe Tokenizer',
   'jaxlm.optimizers': None,
@@ -36,6 +37,7 @@ MODULES = {
 WITH_METHODS = {
   *('LanguageModel', 'Layer', 'Context', 'Tokenizer', 'Optimizer', 'Loop'),
   *('TrainingStepCallback', 'History', 'SerializedModel'),
+  *('Weighted', 'LayerCache', 'Engine'),
 }
 
 
@@ -74,12 +76,31 @@ def _prose(value: Any) -> str:
   return re.sub(r'^(Args|Attributes|Returns):$', r'\1:\n', text, flags=re.M)
 
 
+def undocumented() -> list[str]:
+  """The public names that have no docstring of their own."""
+  return [
+    f'{path}.{name}'
+    for path in MODULES
+    for name, value in _public(path)
+    if not ast.get_docstring(_node(inspect.unwrap(value)))
+  ]
+
+
+def _public(path: str) -> list[tuple[str, Any]]:
+  module, names = importlib.import_module(path), MODULES[path]
+  listed = names.split() if names else sorted(vars(module))
+  found = [(name, getattr(module, name)) for name in listed if name[0] != '_']
+  return [(name, value) for name, value in found if _is_ours(value)]
+
+
 def _entry(level: int, name: str, value: Any) -> Iterator[str]:
   yield f'{"#" * level} {name}'
   yield f'`{_signature(name, value)}`'
   if inspect.isfunction(value) or ast.get_docstring(_node(value)):
     yield _prose(value)
-  for key, member in vars(value).items() if name in WITH_METHODS else ():
+  classes = reversed(value.__mro__) if name == 'Layer' else [value]
+  members = {k: x for each in classes for k, x in vars(each).items()}
+  for key, member in members.items() if name in WITH_METHODS else ():
     if inspect.isfunction(member) and member.__doc__ and key[0] != '_':
       yield from _entry(level + 1, f'{name}.{key}', member)
 
@@ -89,12 +110,10 @@ def reference() -> str:
     '# API reference',
     '`make reference` writes this from the docstrings.',
   ]
-  for path, names in MODULES.items():
-    module = importlib.import_module(path)
+  for path in MODULES:
     parts.append(f'## {path}')
-    for name in names.split() if names else sorted(vars(module)):
-      if name[0] != '_' and _is_ours(value := getattr(module, name)):
-        parts += _entry(3, name, value)
+    for name, value in _public(path):
+      parts += _entry(3, name, value)
   return '\n\n'.join(filter(None, parts)) + '\n'
 
 

@@ -7,7 +7,10 @@ import importlib
 import importlib.util
 from typing import Any
 
-_MODULES = {'load': 'loading', 'LanguageModel': 'language_model'}
+_MODULES = {
+  'load': 'inference.loading',
+  'LanguageModel': 'inference.language_model',
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxlm import extras
-from jaxlm.language_model import LanguageModel
+from jaxlm.inference.language_model import LanguageModel
 
 _BATCH = 32
 

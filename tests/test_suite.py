@@ -1,5 +1,6 @@
 """The rules of the suite itself: its layout, and which skips CI accepts."""
 
+import collections
 import os
 import re
 import subprocess
@@ -22,6 +23,13 @@ def test_each_folder_is_a_part_of_the_package():
   folders = {f.parent.name for f in TESTS.glob('*/test_*.py')}
   assert folders
   assert folders <= {part.stem for part in (ROOT / 'jaxlm').iterdir()}
+
+
+def test_folders_are_small_and_no_two_files_share_a_name():
+  files = [f for f in (ROOT / 'jaxlm').rglob('*.py') if f.stem != '__init__']
+  assert max(collections.Counter(f.parent for f in files).values()) <= 15
+  names = [f.name for f in files if f.parent.name != 'supervised']  # Trax's.
+  assert [name for name in names if names.count(name) > 1] == []
 
 
 @pytest.mark.slow

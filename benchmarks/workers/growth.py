@@ -64,7 +64,7 @@ def _commands(folder):
 
 
 def _calls(folder, text, size):
-  yield 'import', _twice(lambda _: __import__('jaxlm.loading'))
+  yield 'import', _twice(lambda _: __import__('jaxlm.inference.loading'))
   import jaxlm
   from jaxlm.supervised import decoding
 

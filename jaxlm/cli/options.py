@@ -110,7 +110,7 @@ def source(command: Callable[..., None]) -> Callable[..., None]:
 
 def load(options: dict[str, Any]) -> Any:
   """Calls `jaxlm.load`, and takes its arguments out of `options`."""
-  from jaxlm import loading
+  from jaxlm.inference import loading
 
   names = inspect.signature(loading.load).parameters
   return loading.load(
@@ -120,7 +120,7 @@ def load(options: dict[str, Any]) -> Any:
 
 def language_model(options: dict[str, Any]) -> Any:
   """`load`, for a command that needs a vocabulary."""
-  from jaxlm.language_model import LanguageModel
+  from jaxlm.inference.language_model import LanguageModel
 
   if not isinstance(lm := load(options), LanguageModel):
     raise ValueError('This model has no vocabulary, so it can only sample.')

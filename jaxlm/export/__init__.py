@@ -7,7 +7,7 @@ from jaxlm.checkpoints import saved
 from jaxlm.export import stablehlo, tensorflow, tokenizer, transformers_folder
 from jaxlm.export.sampler import Sampler
 from jaxlm.export.tensorflow import to_tensorflow
-from jaxlm.language_model import LanguageModel
+from jaxlm.inference.language_model import LanguageModel
 
 _SAMPLERS = {'savedmodel': tensorflow.write, 'stablehlo': stablehlo.write}
 

@@ -15,7 +15,7 @@ from jax import Array
 from jaxlm import layers as tl
 from jaxlm.core import passes, tree
 from jaxlm.decoding import checks, sampling, session, steps
-from jaxlm.language_model import LanguageModel
+from jaxlm.inference.language_model import LanguageModel
 from jaxlm.shapes import Tree
 
 PLATFORMS = ('cpu', 'cuda', 'tpu')

@@ -10,7 +10,7 @@ import tokenizers as library
 from tokenizers import decoders, models, pre_tokenizers
 
 from jaxlm import tokenizers
-from jaxlm.language_model import LanguageModel
+from jaxlm.inference.language_model import LanguageModel
 from jaxlm.tokenizers import tokenizer_json, transformers_files
 
 OWN_FILE = 'jaxlm_tokenizer.json'

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxlm.decoding import checks
 from jaxlm.export.transformers_family import Fit
-from jaxlm.language_model import LanguageModel
+from jaxlm.inference.language_model import LanguageModel
 from jaxlm.tokenizers import transformers_files
 
 # They describe the source's files, or code that came with them.

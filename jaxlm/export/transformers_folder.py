@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxlm import importers
 from jaxlm import layers as tl
-from jaxlm.checkpoints import safetensors_file
+from jaxlm.checkpoints.formats import safetensors_file
 from jaxlm.core import tree
 from jaxlm.export import tokenizer, transformers_config, transformers_family
 from jaxlm.export.transformers_family import Fit, refusal
-from jaxlm.language_model import LanguageModel
+from jaxlm.inference.language_model import LanguageModel
 
 _COMPARED_LENGTH = 63
 _TOLERANCE = 1e-4  # As a share of the largest logit.

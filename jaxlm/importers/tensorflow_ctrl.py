@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from jaxlm import tokenizers
-from jaxlm.checkpoints import tensorflow_checkpoint
+from jaxlm.checkpoints.formats import tensorflow_checkpoint
 from jaxlm.importers import pretrained
 from jaxlm.importers.hf import ctrl
 from jaxlm.importers.name_table import NameTable

@@ -45,6 +45,7 @@ from jaxlm.layers.attention.multi_head import (
   EncoderDecoderMask,
   PaddingMask,
   PureAttention,
+  alibi,
 )
 from jaxlm.layers.attention.pure_lsh import (
   MergeHeads,

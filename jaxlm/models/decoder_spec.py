@@ -176,17 +176,14 @@ class DecoderSpec:
     return [head, bias, add]
 
   def _factories(self) -> list[Any]:
-    """All that is given to make layers with, once each.
-
-    Initializers make none, and FeedForward adds nothing to its activation.
-    """
+    """All that is given to make layers with, once each; no initializers."""
     found: list[Any] = [self.final_norm]
     for block in self.blocks:
       found += block.norm, block.output_norm
       for layer in filter(None, (block.mixer, block.feed_forward)):
         settings = layer.keywords | {'output_initializer': None}
         found += layer.func, *layer.args, *settings.values()
-    distinct = {id(x): x for x in found if x is not tl.FeedForward}
+    distinct = {id(x): x for x in found}
     return list(distinct.values())
 
 

@@ -20,7 +20,7 @@ _PARTS: Any = (
   *(tl.GRUCell, tl.LSTMCell, tl.LayerNorm, tl.RMSNorm),
   *(tl.Elu, tl.FastGelu, tl.Gelu, tl.Glu, tl.HardSigmoid, tl.HardTanh),
   *(tl.LeakyRelu, tl.Relu, tl.Selu, tl.Sigmoid, tl.Softplus, tl.SquaredRelu),
-  *(tl.Swish, tl.Tanh),
+  *(tl.Swish, tl.Tanh, tl.FeedForward),
 )
 _TESTED = {x for x in vars(tl).values() if isinstance(x, type)} | {
   *(sparse_dense.LocallyConnected, sparse_dense.LocalConv, sparse_dense.Either),

@@ -15,7 +15,7 @@ from support.zoo import MODELS, decoder
 import jaxlm
 from jaxlm import layers as tl
 from jaxlm import models, tokenizers
-from jaxlm.byte_model import ByteModel
+from jaxlm.inference.byte_model import ByteModel
 from jaxlm.supervised import decoding
 from jaxlm.training.callbacks import Samples
 

@@ -24,6 +24,7 @@ from support.zoo import MODELS, tiny_lm, tiny_translator
 import jaxlm
 from jaxlm import layers as tl
 from jaxlm import models, optimizers
+from jaxlm.core import tree
 from jaxlm.decoding import Sampling, sampling
 from jaxlm.decoding.steps import prefill
 from jaxlm.supervised import training
@@ -355,7 +356,7 @@ def test_a_model_trained_at_one_batch_size_decodes_at_others(name, tmp_path):
     return (sources[0][:n], tokens[:n]) if sources else tokens[:n]
 
   expected = first(tl.Accelerate(whole)(rows(8, target)))
-  shift = len(tl.tree.find(whole, tl.ShiftRight))  # A bare decoder has none.
+  shift = len(tree.find(whole, tl.ShiftRight))  # A bare decoder has none.
   fed = np.pad(target, [(0, 0), (shift, 0)])
   for n in (1, 3, 8):
     decoder = MODELS[name](mode='predict')

@@ -19,8 +19,8 @@ from support.zoo import TINY, tiny_lm
 
 from jaxlm import layers as tl
 from jaxlm import models, optimizers, shapes
-from jaxlm.core import choices, lifting
 from jaxlm.kernels import hardware
+from jaxlm.layers import choices
 from jaxlm.layers.attention import hashing
 from jaxlm.supervised import training
 
@@ -50,7 +50,7 @@ def assert_near(actual, expected, tolerance=1e-4):
 
 def ordinary_gradient(monkeypatch, *args):
   with monkeypatch.context() as patch:
-    patch.setattr(lifting, 'is_allowed', lambda layer: False)
+    patch.setattr(tl.ReversibleSerial, 'forward', tl.Serial.forward)
     return gradient(*args)
 
 

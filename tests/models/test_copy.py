@@ -11,6 +11,7 @@ from support.sweeps import sweep
 import jaxlm
 from jaxlm import config
 from jaxlm import layers as tl
+from jaxlm.core import tree
 
 KEPT = ROOT / 'testdata' / 'copy'
 NAMES = [
@@ -95,7 +96,7 @@ def test_copying_falls_to_chance_without_the_lsh_output():
     guesses = first(tl.Accelerate(model)(np.tile(words, 2))).argmax(-1)
     return (guesses[:, 34:] == words[:, 1:]).mean()
 
-  layers = tl.tree.find(model, tl.LSHSelfAttention)
+  layers = tree.find(model, tl.LSHSelfAttention)
   assert layers
   assert accuracy() > 0.99
   for layer in layers:

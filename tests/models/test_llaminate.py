@@ -14,8 +14,9 @@ from support.paths import ROOT
 import jaxlm
 from jaxlm import data, models, optimizers
 from jaxlm import layers as tl
-from jaxlm.byte_model import ByteModel
+from jaxlm.core import tree
 from jaxlm.data import byte_groups
+from jaxlm.inference.byte_model import ByteModel
 from jaxlm.layers.losses.byte_group_metrics import to_bytes
 
 GOLDEN = ROOT / 'testdata' / 'llaminate'
@@ -55,7 +56,7 @@ def test_outputs_loss_and_accuracies_are_the_recorded_ones():
   pairs = zip(tl.named(model).items(), recorded, strict=True)
   weights = {name: x.reshape(own.shape) for (name, own), x in pairs}
   for each in (model, step):
-    tl.tree.assign(each, 'weights', weights)
+    tree.assign(each, 'weights', weights)
   logits = tl.Accelerate(model)(IO['inputs'])
   assert_close(jax.nn.sigmoid(logits), IO['outputs'], 1e-4)
   step = tl.Accelerate(step)

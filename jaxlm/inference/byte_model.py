@@ -17,7 +17,7 @@ from jaxlm.decoding import Sampling, checks
 from jaxlm.decoding.group_generation import GroupGenerator
 from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.requests import until_stop
-from jaxlm.decoding.sealed import Sealed
+from jaxlm.inference.sealed import Sealed
 from jaxlm.kernels import hardware
 from jaxlm.transforms import quantization
 

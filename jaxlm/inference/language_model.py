@@ -28,8 +28,8 @@ from jaxlm.decoding import (
 from jaxlm.decoding.checks import Prompt
 from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.scoring import Scorer
-from jaxlm.decoding.sealed import Sealed
 from jaxlm.importers import source as stored
+from jaxlm.inference.sealed import Sealed
 from jaxlm.kernels import hardware
 from jaxlm.shapes import ShapeDtype, splice_signatures
 from jaxlm.transforms import quantization

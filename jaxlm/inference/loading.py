@@ -7,8 +7,8 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from jaxlm import config, importers, sharding, tokenizers
-from jaxlm.byte_model import ByteModel
-from jaxlm.language_model import LanguageModel
+from jaxlm.inference.byte_model import ByteModel
+from jaxlm.inference.language_model import LanguageModel
 from jaxlm.models.llaminate import ByteGroupModel
 from jaxlm.transforms import quantization
 

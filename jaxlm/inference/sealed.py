@@ -14,7 +14,7 @@ class Sealed:
     if self._is_sealed and name not in self._settable:
       raise AttributeError(
         f'Setting `{name}` would have no effect: a {type(self).__name__} is '
-        'fixed once it is built. Call set_weights for other weights, or make '
-        'another with jaxlm.load.'
+        'fixed once it is built. Make another with jaxlm.load, or give a '
+        'LanguageModel other weights with set_weights.'
       )
     super().__setattr__(name, value)

@@ -1,0 +1,1 @@
+"""Loaded models, ready to score and generate: what `jaxlm.load` gives."""
