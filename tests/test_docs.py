@@ -55,6 +55,10 @@ def test_the_reference_is_current():
   assert reference() == (ROOT / 'docs/api.md').read_text(), 'make reference'
 
 
+def test_every_public_name_has_a_docstring():
+  assert runpy.run_path(str(ROOT / 'docs/make_api.py'))['undocumented']() == []
+
+
 def test_links_lead_somewhere():
   def anchors(page):
     titles = re.findall(r'^#+ (.*)', page.read_text(), re.MULTILINE)

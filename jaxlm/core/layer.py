@@ -294,7 +294,8 @@ class Layer(Node):
     """Runs the layer and keeps its new state."""
     caller = passes.current()
     if caller is not None and weights is None and state is None:
-      return caller.replaced.get(self, self)._run(x, caller, context, rng)
+      layer = caller.replaced.get(self, self) if caller.replaced else self
+      return layer._run(x, caller, context, rng)
     weights = self.weights if weights is None else weights
     state = self.state if state is None else state
     outputs, self.state = self.pure_fn(x, weights, state, rng, context=context)

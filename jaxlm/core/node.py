@@ -6,6 +6,7 @@ layers depends on this class, so the package has no import circle.
 
 import dataclasses
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -112,7 +113,7 @@ class Node:
     self._n_in, self._n_out = n_in, n_out
     self._name = name or type(self).__name__
     self._sublayers = sublayers
-    self._replaced: dict[Node, Node] = {}
+    self._replaced: Mapping[Node, Node] = {}
     # The key of calls and of `init`, if one was given.
     self.default_key: Array | None = None
     # `forward` may call configurables, long after the layer was built.
@@ -217,8 +218,9 @@ class Node:
       return value
 
     vars(twin).update(swapped(vars(twin)), _sublayers=list(sublayers))
-    # For a closure, which `swapped` cannot change.
-    twin._replaced |= swaps
+    # For a closure, which `swapped` cannot change. It keeps no layer alive.
+    earlier = {old: swapped(new) for old, new in self._replaced.items()}
+    twin._replaced = weakref.WeakKeyDictionary(earlier | swaps)
     twin.sublayers_to_print = None
     return twin
 

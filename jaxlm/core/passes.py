@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import zlib
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -196,7 +196,7 @@ class Call:
   tokens: Tokens | None = None
   inputs: Tree = ()
   trace: Any = None
-  replaced: dict[Any, Any] = dataclasses.field(default_factory=dict)
+  replaced: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
   owner: Variables | None = None
   use: str = ''
   past: dict[str, Tree] = dataclasses.field(default_factory=dict)

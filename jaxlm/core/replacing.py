@@ -8,6 +8,7 @@ import jax
 
 from jaxlm.core import passes, tree
 from jaxlm.core.layer import Layer
+from jaxlm.kernels import int8
 
 
 def rewrite(
@@ -151,21 +152,17 @@ def _require_same_paths(model: Layer, result: Layer) -> None:
 
 def _initialise(result: Layer, model: Layer) -> None:
   """New layers take the weights that were at their paths, or else draw some."""
-  new = [
-    layer
-    for _, layer in tree.unique(result).values()
-    if layer.has_own_init and not tree.has_weights(layer)
-  ]
-  result.init(model.input_signature, use_cache=True)
-  places = {path for path, x in tree.unique(result).values() if x in new}
-  old, names = tree.signatures(model), tree.signatures(result)
-  kept = [
-    name
+  new = {
+    path: layer
     for path, layer in tree.unique(result).values()
-    if path in places
+    if layer.has_own_init and not tree.has_weights(layer)
+  }
+  result.init(model.input_signature, use_cache=True)
+  old, wanted = tree.stored(model), tree.signatures(result)
+  fitting = {
+    name: int8.dequantize(old[name]).astype(wanted[name].dtype)
+    for path, layer in new.items()
     for name in tree.own_names(layer, path)
-    if name in old and old[name].shape == names[name].shape
-  ]
-  arrays = tree.named(model, but=old.keys() - kept)
-  fitted = {name: x.astype(names[name].dtype) for name, x in arrays.items()}
-  tree.assign(result, 'weights', jax.device_put(fitted))
+    if name in old and old[name].shape == wanted[name].shape
+  }
+  tree.assign(result, 'weights', jax.device_put(fitting))
