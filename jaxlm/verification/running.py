@@ -83,12 +83,16 @@ class Runner:
     shift, _ = token_shift(self.model)
     if shift in taps and layers[shift].has_start_token:
       paths = paths[paths.index(shift) :]
+    shifts = {
+      path
+      for path, layer in layers.items()
+      if layer.shifts_tokens_by is not None and layer.has_start_token
+    }
     return {
       path: [
         x
         for x in jax.tree.leaves(taps[path])
-        if jnp.issubdtype(jnp.result_type(x), jnp.floating)
-        or (path == shift and layers[path].has_start_token)
+        if jnp.issubdtype(jnp.result_type(x), jnp.floating) or path in shifts
       ]
       for path in paths
     }

@@ -19,7 +19,7 @@ from jaxlm import costs, data, models, optimizers, sharding
 from jaxlm import layers as tl
 from jaxlm.kernels.attention import dense_attention, dispatch, splash_attention
 from jaxlm.kernels.attention.masks import CausalMask, Dropout
-from jaxlm.kernels.attention.scoring import Bias, Scoring
+from jaxlm.kernels.attention.score_options import Bias, Scoring
 from jaxlm.layers.attention.kv_cache import KVCache
 
 pytestmark = pytest.mark.accelerator

@@ -12,7 +12,7 @@ from support.sweeps import sweep
 from jaxlm import layers as tl
 from jaxlm import testing
 from jaxlm.core.context import Context
-from jaxlm.kernels.attention.scoring import Bias, Scoring
+from jaxlm.kernels.attention.score_options import Bias, Scoring
 from jaxlm.layers.attention.kv_cache import KVCache
 from jaxlm.layers.attention.multi_head import alibi
 

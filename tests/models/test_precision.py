@@ -24,7 +24,7 @@ def test_a_product_is_that_of_the_rounded_matrix(platform, monkeypatch):
   kernel, x = floats(2, 24, 5) + floats(24, 1, seed=1), floats(3, 24, seed=2)
   x[0, 7], x[1], kernel[0, :, 0] = 500, 0, 0  # An outlier, and no scale.
   weight = int8.quantize(kernel, (1,))
-  values, scales, mean, spreads = map(np.asarray, weight)
+  values, scales, mean, spreads = map(np.asarray, jax.tree.leaves(weight))
   rounded = (values * scales[..., None] * spreads + mean).swapaxes(1, 2)
   assert values.dtype == np.int8
   assert (

@@ -20,7 +20,7 @@ from jaxlm import sharding
 from jaxlm.kernels import derivatives, hardware
 from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention.masks import Dropout
-from jaxlm.kernels.attention.scoring import HIDDEN, Scoring
+from jaxlm.kernels.attention.score_options import HIDDEN, Scoring
 
 # Scores at a time. A CPU wants them in its cache, and an accelerator wants few
 # and large launches.

@@ -10,7 +10,7 @@ from jaxlm.kernels import derivatives
 from jaxlm.kernels.attention import bands, masks
 from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention.banded_attention import attend_in_bands
-from jaxlm.kernels.attention.scoring import Scoring
+from jaxlm.kernels.attention.score_options import Scoring
 
 _UNROLLED = 1024  # Up to this length a few large products beat a loop.
 _BLOCK = 256

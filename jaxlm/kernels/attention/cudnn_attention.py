@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxlm.kernels import hardware
 from jaxlm.kernels.attention import masks
-from jaxlm.kernels.attention.scoring import Scoring
+from jaxlm.kernels.attention.score_options import Scoring
 
 
 def obstacles(q: Array, v: Array, mask: masks.CausalMask) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from jax import Array
 from jaxlm import sharding
 from jaxlm.kernels import derivatives, hardware, precision
 from jaxlm.kernels.attention.masks import Dropout
-from jaxlm.kernels.attention.scoring import Scoring
+from jaxlm.kernels.attention.score_options import Scoring
 
 _MANY_SCORES = 2**19
 # The arguments of `forward`.

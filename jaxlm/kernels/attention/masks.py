@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.kernels.attention.scoring import Scoring
+from jaxlm.kernels.attention.score_options import Scoring
 
 _STATIC = {'static': True}
 Bounds = tuple[Array, Array, Array]  # The arguments of `band`.

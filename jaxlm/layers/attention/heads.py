@@ -13,7 +13,7 @@ from jaxlm.core import passes
 from jaxlm.core.layer import Layer
 from jaxlm.kernels.attention.dense_attention import attend
 from jaxlm.kernels.attention.masks import Dropout
-from jaxlm.kernels.attention.scoring import Scoring
+from jaxlm.kernels.attention.score_options import Scoring
 from jaxlm.layers.attention.patterns import AttentionInputs, Pattern
 from jaxlm.layers.basic import divide, dropout_rate
 

@@ -13,7 +13,7 @@ from jaxlm.core.cache import LayerCache, static
 from jaxlm.kernels import hardware
 from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention import masks
-from jaxlm.kernels.attention.scoring import Scoring
+from jaxlm.kernels.attention.score_options import Scoring
 from jaxlm.shapes import power_of_two
 
 _BLOCK_BYTES = 2**18  # Of keys. Less is not worth a turn of a loop.

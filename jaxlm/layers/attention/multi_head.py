@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
-from jaxlm.kernels.attention.scoring import Bias, ScoreBias, Scoring
+from jaxlm.kernels.attention.score_options import Bias, ScoreBias, Scoring
 from jaxlm.layers import initializers as init
 from jaxlm.layers.attention import patterns
 from jaxlm.layers.attention.heads import Heads, head_size, merge

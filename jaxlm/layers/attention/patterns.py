@@ -19,7 +19,7 @@ from jaxlm.core.context import Context
 from jaxlm.kernels.attention import bands, bucket_table, dispatch, masks
 from jaxlm.kernels.attention.banded_attention import attend_in_bands, take
 from jaxlm.kernels.attention.dense_attention import attend
-from jaxlm.kernels.attention.scoring import Scoring
+from jaxlm.kernels.attention.score_options import Scoring
 from jaxlm.layers.attention.hashing import Hashing
 from jaxlm.layers.attention.kv_cache import KVCache
 
