@@ -239,7 +239,9 @@ def trace_decoding(
     tree = shapes.abstract(tree)
     return binding.at_places(tree, jax.tree.map(place, tree))
 
-  def loop(weights: Tree, start: Tree, source: Any, rules: Tree) -> Tree:
+  def loop(
+    weights: Tree, start: steps.Carry, source: Any, rules: steps.SamplingConfig
+  ) -> Tree:
     feed = steps.feeder(model, weights, source, context)
     return steps.sample(feed, start, rules, jax.numpy.int32(16), 16)
 

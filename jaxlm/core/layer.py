@@ -203,7 +203,7 @@ class Layer(Node):
     self.aux_outputs.merge(AuxOutputs(losses={name: [mean]}))
 
   def add_metric(self, name: str, value: Array | float) -> None:
-    """Logs a value, shaped as for `add_loss`. One name's are averaged."""
+    """Logs a value, shaped as for `add_loss`. Repeats are averaged."""
     mean = _mean(name, jax.lax.stop_gradient(value))
     self.aux_outputs.merge(AuxOutputs(metrics={name: [mean]}))
 

@@ -13,6 +13,7 @@ from jax import Array
 from jaxlm import hosts, sharding
 from jaxlm import layers as tl
 from jaxlm.core import passes, tree
+from jaxlm.core.auxiliary import AuxOutputs
 from jaxlm.decoding import checks, session, steps
 from jaxlm.decoding.requests import window_at
 from jaxlm.kernels import hardware
@@ -36,7 +37,7 @@ def _log_probs(
   targets: Array,
   source: Array | None,
   context: tl.Context,
-) -> tuple[Array, Tree, Any]:
+) -> tuple[Array, Tree, AuxOutputs]:
   """As `steps.run_model`, with each target's log-probability: [batch, length].
 
   The output layer runs on some positions at a time.

@@ -15,6 +15,7 @@ from jax import Array
 from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
 from jaxlm.core import cache, printing, tree
+from jaxlm.core.auxiliary import AuxOutputs
 from jaxlm.decoding import steps
 from jaxlm.kernels import hardware
 from jaxlm.layers.combinators import is_serial
@@ -98,7 +99,7 @@ def _memory(n_devices: int) -> int:
   return psutil.virtual_memory().total * jax.process_count()
 
 
-def _prefill(model: tl.Layer, *args: Any) -> tuple[Array, Tree, Any]:
+def _prefill(model: tl.Layer, *args: Any) -> tuple[Array, Tree, AuxOutputs]:
   logits, state, aux = steps.prefill(model, *args)
   # The loop donates the state, so it must share no buffer with the model's.
   return logits, jax.tree.map(jnp.copy, state), aux

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm.core import passes
+from jaxlm.core.auxiliary import AuxOutputs
 from jaxlm.decoding import sampling
 from jaxlm.layers.combinators import is_serial
 from jaxlm.shapes import Tree
@@ -26,7 +27,7 @@ def run_model(
   tokens: Array,
   source: Array | None,
   context: tl.Context,
-) -> tuple[Array, Tree, Any]:
+) -> tuple[Array, Tree, AuxOutputs]:
   """The logits, new state and `aux` of a one- or two-input model."""
   inputs = tokens if source is None else (source, tokens)
   outputs, state, aux = model.apply(inputs, weights, state, context=context)
@@ -41,7 +42,7 @@ def prefill(
   tokens: Array,
   source: Array | None,
   context: tl.Context,
-) -> tuple[Array, Tree, Any]:
+) -> tuple[Array, Tree, AuxOutputs]:
   """As `run_model`, with the logits of each row's last real token alone."""
   last = jnp.ravel(context.count(tokens.shape[1])) - 1
   cut = tl.Fn('LastPosition', lambda x: x[jnp.arange(len(x)), last, None])
@@ -89,7 +90,7 @@ class SamplingConfig(NamedTuple):
 class Sampled(NamedTuple):
   """[batch, steps] tokens and, if asked for, their log-probabilities."""
 
-  tokens: Any
+  tokens: Any  # Arrays on the device, and one row's lists on the host.
   log_probs: Any = None
   top_log_probs: Any = None  # [batch, steps, n_top]
   top_ids: Any = None

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -131,7 +131,7 @@ class Unembedding(Layer):
   def __init__(self, embedding: Embedding) -> None:
     super().__init__(sublayers=[embedding])
 
-  def init_weights_and_state(self, input_signature: Tree) -> None:
+  def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
     self.sublayers[0].init(ShapeDtype(input_signature.shape[:-1], jnp.int32))
 
   def forward(self, x: Array) -> Array:
@@ -173,9 +173,11 @@ def dropout_rate(rate: float, mode: str) -> float:
   return rate if mode == 'train' else 0.0
 
 
-def drop(x: Array, rate: float, shared_axes: Sequence[int], rng: Array) -> Tree:
+def drop(
+  x: Array, rate: float, shared_axes: Sequence[int], rng: Array
+) -> Array:
   module = nn.Dropout(rate, tuple(shared_axes), deterministic=False)
-  return module.apply({}, x, rng=rng)
+  return cast(Array, module.apply({}, x, rng=rng))
 
 
 @configurable
@@ -195,7 +197,7 @@ class Dropout(Layer):
     self._rate = dropout_rate(rate, mode)
     self._shared_axes = tuple(shared_axes or ())
 
-  def forward(self, x: Array) -> Tree:
+  def forward(self, x: Array) -> Array:
     return drop(x, self._rate, self._shared_axes, self.rng) if self._rate else x
 
 

@@ -13,7 +13,7 @@ from jaxlm.core.layer import Layer
 from jaxlm.layers.flax import Leaf
 from jaxlm.layers.initializers import ConstantInitializer
 from jaxlm.layers.weighted import Weight
-from jaxlm.shapes import Tree
+from jaxlm.shapes import ShapeDtype
 
 _SCALE = {'scale': Weight(ConstantInitializer(1.0), (None,))}
 
@@ -81,7 +81,7 @@ class BatchNorm(Layer):
     self._center, self._scale = center, scale
     self.weight_settings = {'norm': 'batch', 'epsilon': epsilon}
 
-  def init_weights_and_state(self, input_signature: Tree) -> None:
+  def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
     zeros = jnp.zeros(input_signature.shape).sum(self._axes, keepdims=True)
     flat = zeros.squeeze(self._axes)
     self.weights = flat if self._center else (), flat + 1 if self._scale else ()

@@ -10,16 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm import costs, hosts, optimizers, shapes, sharding, verification
+from jaxlm import costs, hosts, shapes, sharding, verification
 from jaxlm import layers as tl
-from jaxlm.core import binding, passes, placement, tree
+from jaxlm.core import binding, passes, tree
 from jaxlm.importers.source import trained_length
-from jaxlm.kernels import precision
 from jaxlm.layers.combinators import as_stack
 from jaxlm.optimizers.trainers import blocks
-from jaxlm.optimizers.trainers.base_trainer import BaseTrainer, Outcome
+from jaxlm.optimizers.trainers.base_trainer import Outcome
 from jaxlm.optimizers.trainers.execution import Execution, Pattern
 from jaxlm.shapes import Tree
+from jaxlm.training import loop_parts
 from jaxlm.training.callbacks import TrainingStepCallback
 from jaxlm.training.evaluator import Evaluator
 from jaxlm.training.history import History
@@ -123,8 +123,8 @@ class Loop:
       first.n_steps_per_permanent_checkpoint
     )
     self._which_task = which_task or (lambda step: step % len(self.tasks))
-    self._goals = self._best_labels(
-      checkpoint_low_metric, checkpoint_high_metric
+    self._goals = loop_parts.best_labels(
+      self.eval_tasks, checkpoint_low_metric, checkpoint_high_metric
     )
     self._best: dict[str, float] = {}
 
@@ -148,7 +148,7 @@ class Loop:
     init_key, self._key, self._spare_key = jax.random.split(seed, 3)
     self._is_seeded = random_seed is not None
     resuming.seed_generators(random_seed)
-    self._holding = holding_weights(use_memory_efficient_trainer)
+    self._holding = loop_parts.holding_weights(use_memory_efficient_trainer)
     self._home = None if use_memory_efficient_trainer else self.mesh
     self._trainers = []
     for task in self.tasks:
@@ -158,7 +158,9 @@ class Loop:
           shapes.signature(task.sample_batch), init_key, True, self._home
         )
       self._trainers.append(
-        _trainer(with_loss, task, use_memory_efficient_trainer, execution)
+        loop_parts.make_trainer(
+          with_loss, task, use_memory_efficient_trainer, execution
+        )
       )
     if self.eval_model is not model:
       binding.load(self.eval_model, model)
@@ -171,7 +173,9 @@ class Loop:
     )
     self._evaluators = list(map(evaluator, self.eval_tasks))
     self._latest_batch = [first.sample_batch]
-    observed = _observed_task(first, self.eval_tasks, self._latest_batch)
+    observed = loop_parts.observed_task(
+      first, self.eval_tasks, self._latest_batch
+    )
     self._observer = observed and evaluator(observed)
     if not hosts.agree(
       [t.fingerprint() for t in (*self.tasks, *self.eval_tasks)]
@@ -189,19 +193,6 @@ class Loop:
     if follow := getattr(first.lr_schedule, 'follow', None):
       follow(self.history)
     self._callbacks = [make(self) for make in callbacks or ()]
-
-  def _best_labels(
-    self, low: str | None, high: str | None
-  ) -> dict[str, tuple[str, int]]:
-    """Each best checkpoint's label, metric, and sign to minimise."""
-    names = [name for task in self.eval_tasks for name in task.metric_names]
-    goals = {f'lowest_{low}': (low, 1), f'highest_{high}': (high, -1)}
-    for name, _ in goals.values():
-      if name is not None and name not in names:
-        raise ValueError(f'No metric is called {name!r}; there are {names}.')
-    return {
-      label: (name, sign) for label, (name, sign) in goals.items() if name
-    }
 
   @property
   def history(self) -> History:
@@ -443,21 +434,10 @@ class Loop:
         stack.enter_context(self._reporter.session(self.step, last_step))
       yield
 
-  def _frozen_note(self) -> str:
-    sizes = tree.signatures(self.model)
-    frozen = sizes.keys() - set(self._trainers[0].trainable)
-    n = sum(sizes[name].size for name in frozen)
-    return f' ({n:,} frozen)' if n else ''
-
   def describe(self) -> str:
     """Some lines on the model, the hardware and where the run stands."""
-    products = precision.name(self._execution.context.dtype)
-    n_hosts = jax.process_count()
     lines = [
-      f'{tl.n_weights(self.model):,} weights{self._frozen_note()}, '
-      + f'products in {products} on '
-      + sharding.describe(self.mesh)
-      + (f' of {n_hosts} hosts' if n_hosts > 1 else '')
+      loop_parts.summary(self.model, self._trainers[0], self._execution)
       + (f', resumed at step {self.step}.' if self._folder.latest else '.'),
       self._trainers[0].describe(),
       f'MFU is of {self._peak / 1e12:g} TFLOP/s a device: {costs.CONVENTION}.'
@@ -465,47 +445,6 @@ class Loop:
       else '',
     ]
     return '\n'.join(filter(None, lines))
-
-
-def holding_weights(on_host: bool) -> Callable[[], Any]:
-  """Gives the context in which to draw or to load weights."""
-  return placement.drawing_on_cpu if on_host else contextlib.nullcontext
-
-
-def _trainer(
-  with_loss: tl.Layer, task: TrainTask, in_layers: bool, execution: Execution
-) -> BaseTrainer:
-  n, optimizer, options = (
-    task.n_microbatches,
-    task.optimizer,
-    dict(vars(execution)),
-  )
-  if not in_layers:
-    return optimizers.Trainer(with_loss, optimizer, n_microbatches=n, **options)
-  if n != 1 or options.pop('scan') or options.pop('remat'):
-    raise ValueError(
-      'use_memory_efficient_trainer takes no n_microbatches, scan or remat.'
-    )
-  return optimizers.ReversibleSerialTrainer(
-    [], with_loss, lambda: optimizer, **options
-  )
-
-
-def _observed_task(
-  task: TrainTask, eval_tasks: Sequence[EvalTask], batches: list[Tree]
-) -> EvalTask | None:
-  """On `batches`, the metrics that a schedule wants to see in training.
-
-  A step measures only its loss, so they are those of the evaluations.
-  """
-  wanted = getattr(task.lr_schedule, 'observation_metrics', ())
-  metrics = {
-    name: metric
-    for each in reversed(eval_tasks)
-    for name, metric in zip(each.metric_names, each.metrics, strict=True)
-    if ('train', f'metrics/{name}') in wanted and name != task.loss_name
-  }
-  return EvalTask(batches, [*metrics.values()], [*metrics]) if metrics else None
 
 
 def _length(batch: Tree, model: tl.Layer) -> int:

@@ -29,7 +29,8 @@ from jaxlm.optimizers.trainers.execution import Execution, Pattern
 from jaxlm.shapes import Tree
 from jaxlm.training import fine_tuning, lr_schedules, unused
 from jaxlm.training.callbacks import Histograms, Profile, Samples
-from jaxlm.training.loop import Loop, holding_weights
+from jaxlm.training.loop import Loop
+from jaxlm.training.loop_parts import holding_weights
 from jaxlm.training.run import resuming
 from jaxlm.training.run.experiment import Experiment
 from jaxlm.training.run.reporter import say

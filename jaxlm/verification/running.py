@@ -77,11 +77,11 @@ class Runner:
     self._order = list(kept)
     return kept, made, state, aux
 
-  def _comparable(self, taps: dict[str, Tree]) -> dict[str, Tree]:
+  def _comparable(self, captured: dict[str, Tree]) -> dict[str, Tree]:
     """Leaves out what has yet to be shifted, which differs between modes."""
-    layers, paths = dict(tree.walk(self.model)), list(taps)
+    layers, paths = dict(tree.walk(self.model)), list(captured)
     shift, _ = token_shift(self.model)
-    if shift in taps and layers[shift].has_start_token:
+    if shift in captured and layers[shift].has_start_token:
       paths = paths[paths.index(shift) :]
     shifts = {
       path
@@ -91,7 +91,7 @@ class Runner:
     return {
       path: [
         x
-        for x in jax.tree.leaves(taps[path])
+        for x in jax.tree.leaves(captured[path])
         if jnp.issubdtype(jnp.result_type(x), jnp.floating) or path in shifts
       ]
       for path in paths

@@ -15,7 +15,7 @@ from jaxlm.kernels import hardware
 from jaxlm.layers import initializers as init
 from jaxlm.layers.basic import Dropout, drop, dropout_rate, weight_dtype
 from jaxlm.layers.weighted import Weight, Weighted
-from jaxlm.shapes import Tree
+from jaxlm.shapes import ShapeDtype
 
 
 def rates(d_feature: int, base: float = 10000.0) -> np.ndarray:
@@ -220,7 +220,7 @@ class FixedBasePositionalEncoding(Layer):
     names = [f'base_{b}_digit_{i}' for b in bases for i in range(n_digits)]
     self.weight_axes = dict.fromkeys([*names, 'start'], ())
 
-  def init_weights_and_state(self, input_signature: Tree) -> None:
+  def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
     width, n = input_signature.shape[-1], self._n_digits
     if width % n:
       raise ValueError(f'n_digits={n} does not divide the width {width}.')

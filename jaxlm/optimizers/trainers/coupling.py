@@ -10,12 +10,13 @@ from jax.interpreters import partial_eval
 from jaxlm import shapes
 from jaxlm.optimizers.optimizer import Optimizer
 from jaxlm.optimizers.trainers.base_trainer import weight_of
+from jaxlm.optimizers.trainers.gradients import Named
 from jaxlm.shapes import Tree
 
 
 def require_separable(
   optimizer: Optimizer,
-  weights: Mapping[str, Tree],
+  weights: Mapping[str, jax.ShapeDtypeStruct],
   groups: Sequence[Sequence[str]],
 ) -> None:
   """Raises if a group's update reads the gradients or weights of another.
@@ -27,7 +28,9 @@ def require_separable(
   weights = shapes.abstract(dict(weights))
   params = {name: np.float32(x) for name, x in optimizer.opt_params.items()}
 
-  def update(grads: Tree, weights: Tree, slots: Tree, step: Tree) -> Tree:
+  def update(
+    grads: Named, weights: Named, slots: Tree, step: jax.Array
+  ) -> Tree:
     return unclipped.tree_update(step, grads, weights, slots, params, False)[:2]
 
   inputs = weights, weights, jax.eval_shape(optimizer.new_slots, weights), 0

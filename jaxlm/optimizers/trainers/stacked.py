@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxlm.optimizers.optimizer import Optimizer, Params
 from jaxlm.optimizers.trainers.base_trainer import flatten, unflatten, weight_of
+from jaxlm.optimizers.trainers.gradients import Named
 from jaxlm.shapes import Tree
 from jaxlm.transforms.scan_layer import stack_arrays
 
-Named = dict[str, Array]
 # The names of the weights in each stack, under the first of them.
 Rows = Mapping[str, Sequence[str]]
 
@@ -61,7 +61,11 @@ class Mapped(Optimizer):
   """
 
   def __init__(
-    self, optimizer: Optimizer, rows: Rows, weights: Tree, plain_slots: Tree
+    self,
+    optimizer: Optimizer,
+    rows: Rows,
+    weights: Mapping[str, Any],
+    plain_slots: Tree,
   ) -> None:
     super().__init__(clip_grad_norm=optimizer.clip_grad_norm)
     self._optimizer, self._plain = optimizer, plain_slots
@@ -135,7 +139,10 @@ class Mapped(Optimizer):
 
 
 def adapt(
-  optimizer: Optimizer, rows: Rows, weights: Tree, plain_slots: Tree
+  optimizer: Optimizer,
+  rows: Rows,
+  weights: Mapping[str, Any],
+  plain_slots: Tree,
 ) -> Unstacked | Mapped:
   """`weights` are stacked, and `plain_slots` are not; only shapes are read."""
   if rows and optimizer.is_per_array:

@@ -226,7 +226,7 @@ class Trainer(BaseTrainer):
       *shapes.abstract(rest),
     )
 
-  def trace(self, batch: Tree) -> Any:
+  def trace(self, batch: Tree) -> jax.stages.Traced:
     """The step for batches of such shapes, to inspect, lower or compile."""
     return self._step.trace(*self.arguments(batch))
 

@@ -1,0 +1,83 @@
+"""The parts that a Loop derives from its arguments when it is built."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxlm import layers as tl
+from jaxlm import optimizers, sharding
+from jaxlm.core import placement, tree
+from jaxlm.kernels import precision
+from jaxlm.optimizers.trainers.base_trainer import BaseTrainer
+from jaxlm.optimizers.trainers.execution import Execution
+from jaxlm.shapes import Tree
+from jaxlm.training.tasks import EvalTask, TrainTask
+
+
+def holding_weights(on_host: bool) -> Callable[[], Any]:
+  """Gives the context in which to draw or to load weights."""
+  return placement.drawing_on_cpu if on_host else contextlib.nullcontext
+
+
+def make_trainer(
+  with_loss: tl.Layer, task: TrainTask, in_layers: bool, execution: Execution
+) -> BaseTrainer:
+  """A task's trainer, which runs the whole model or a layer at a time."""
+  n, optimizer, options = (
+    task.n_microbatches,
+    task.optimizer,
+    dict(vars(execution)),
+  )
+  if not in_layers:
+    return optimizers.Trainer(with_loss, optimizer, n_microbatches=n, **options)
+  if n != 1 or options.pop('scan') or options.pop('remat'):
+    raise ValueError(
+      'use_memory_efficient_trainer takes no n_microbatches, scan or remat.'
+    )
+  return optimizers.ReversibleSerialTrainer(
+    [], with_loss, lambda: optimizer, **options
+  )
+
+
+def observed_task(
+  task: TrainTask, eval_tasks: Sequence[EvalTask], batches: list[Tree]
+) -> EvalTask | None:
+  """On `batches`, the metrics that a schedule wants to see in training.
+
+  A step measures only its loss, so they are those of the evaluations.
+  """
+  wanted = getattr(task.lr_schedule, 'observation_metrics', ())
+  metrics = {
+    name: metric
+    for each in reversed(eval_tasks)
+    for name, metric in zip(each.metric_names, each.metrics, strict=True)
+    if ('train', f'metrics/{name}') in wanted and name != task.loss_name
+  }
+  return EvalTask(batches, [*metrics.values()], [*metrics]) if metrics else None
+
+
+def best_labels(
+  eval_tasks: Sequence[EvalTask], low: str | None, high: str | None
+) -> dict[str, tuple[str, int]]:
+  """Each best checkpoint's label, metric, and sign to minimise."""
+  names = [name for task in eval_tasks for name in task.metric_names]
+  goals = {f'lowest_{low}': (low, 1), f'highest_{high}': (high, -1)}
+  for name, _ in goals.values():
+    if name is not None and name not in names:
+      raise ValueError(f'No metric is called {name!r}; there are {names}.')
+  return {label: (name, sign) for label, (name, sign) in goals.items() if name}
+
+
+def summary(model: tl.Layer, trainer: BaseTrainer, execution: Execution) -> str:
+  """A clause on the weights, the precision and the hardware."""
+  sizes, n_hosts = tree.signatures(model), jax.process_count()
+  n_frozen = sum(sizes[x].size for x in sizes.keys() - set(trainer.trainable))
+  return (
+    f'{tl.n_weights(model):,} weights'
+    + (f' ({n_frozen:,} frozen)' if n_frozen else '')
+    + f', products in {precision.name(execution.context.dtype)} on '
+    + sharding.describe(execution.mesh)
+    + (f' of {n_hosts} hosts' if n_hosts > 1 else '')
+  )
