@@ -13,7 +13,7 @@ MODULES = {
   'jaxlm': 'load LanguageModel',
   'jaxlm.layers': None,
   'jaxlm.models': None,
-  'jaxlm.decoding': 'Engine Request',
+  'jaxlm.decoding': 'Engine Generator Request Sampling',
   'jaxlm.data': None,
   'jaxlm.tokenizers': 'load train_bpe Tokenizer',
   'jaxlm.optimizers': None,
@@ -37,7 +37,7 @@ MODULES = {
 WITH_METHODS = {
   *('LanguageModel', 'Layer', 'Context', 'Tokenizer', 'Optimizer', 'Loop'),
   *('TrainingStepCallback', 'History', 'SerializedModel'),
-  *('Weighted', 'LayerCache', 'Engine'),
+  *('Weighted', 'LayerCache', 'Engine', 'Generator'),
 }
 
 

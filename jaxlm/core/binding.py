@@ -131,8 +131,9 @@ def _saved(source: Source) -> checkpoints.Saved:
     return values_of(source)
   if isinstance(source, checkpoints.Saved):
     return source
+  # On a CPU, the model would share the memory of a caller's NumPy array.
   arrays = {
-    k: x if hasattr(x, 'shape') else np.asarray(x) for k, x in source.items()
+    k: x if isinstance(x, jax.Array) else np.array(x) for k, x in source.items()
   }
   return checkpoints.Saved(arrays, {}, None)
 

@@ -94,6 +94,10 @@ class PositionCounter(LayerCache):
     return self.replace(count=self.count - n)
 
 
+class NoRewind(LayerCache):
+  """Stands beside a cache whose positions are not the model's tokens."""
+
+
 class WithCache(NamedTuple):
   """The state of a layer that has begun to decode."""
 
@@ -103,6 +107,11 @@ class WithCache(NamedTuple):
 
 def _is_declared(node: Any) -> bool:
   return isinstance(node, LayerCache)
+
+
+def has_declared(cache: Tree) -> bool:
+  """Whether a pytree has a LayerCache in it."""
+  return any(map(_is_declared, jax.tree.leaves(cache, _is_declared)))
 
 
 def _leaf_axes(tree: Tree, default: Axes) -> Iterator[Axes]:
@@ -205,6 +214,8 @@ def rewind(before: Tree, after: Tree, n: Array) -> Tree | None:
   """
 
   def back(old: Any, new: Any) -> Any:
+    if isinstance(new, NoRewind):
+      return None
     arrays = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
     if all(a is b for a, b in arrays):
       return new

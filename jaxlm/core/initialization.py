@@ -52,8 +52,10 @@ class InitPass:
   def trace(self, layer: Node, signature: Tree, key: Array | None) -> Tree:
     """Initialises all that a call of `layer` reaches; gives its signature."""
     # What the layers write as they run is abstract, so it goes to a spare pass.
-    with passes.inside(passes.Call(passes.Pass(self._drawn, init=self), key)):
+    traced = passes.Pass(self._drawn, init=self)
+    with passes.inside(passes.Call(traced, key)):
       outputs = jax.eval_shape(lambda x: layer(x), shapes.abstract(signature))
+    self._note_state(traced)
     return shapes.signature(outputs)
 
   def draw(self, layer: Node, signature: Tree, key: Array | None) -> None:
@@ -77,11 +79,12 @@ class InitPass:
     self.draw(layer, signature, key)
     self._shapes_only = shapes_only
 
-  def note_state(self, layer: Node, before: list[Any], state: Tree) -> None:
-    """Records whether `forward` left the arrays of a layer's state alone."""
-    variables = self._drawn.resolve(layer.own_variables)
-    changed = [*map(id, before)] != [*map(id, jax.tree.leaves(state))]
-    variables.state_changed = variables.state_changed or changed
+  def _note_state(self, traced: passes.Pass) -> None:
+    """Records for each layer whether running the model changed its state."""
+    for own, after in traced.variables.items():
+      before = self._drawn.resolve(own)
+      old, new = ([*map(id, jax.tree.leaves(x.state))] for x in (before, after))
+      before.state_changed = before.state_changed or old != new
 
   def prepare(self, layer: Node, signature: Tree, call: passes.Call) -> None:
     """Gives `layer` its values, just before the abstract pass runs it."""

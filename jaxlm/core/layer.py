@@ -20,8 +20,8 @@ from jaxlm.core import (
   printing,
   tree,
 )
+from jaxlm.core import cache as caches
 from jaxlm.core.auxiliary import AuxOutputs, Mean, RangeCheck, Result
-from jaxlm.core.cache import WithCache, shard
 from jaxlm.core.context import Context
 from jaxlm.core.initialization import InitPass
 from jaxlm.core.node import Node
@@ -94,7 +94,9 @@ class Layer(Node):
   @state.setter
   def state(self, state: Tree) -> None:
     cache = self._own_cache()
-    tree.scatter(self, 'state', WithCache(state, cache) if cache else state)
+    tree.scatter(
+      self, 'state', caches.WithCache(state, cache) if cache else state
+    )
 
   def _own_cache(self) -> dict[str, Tree]:
     """In the `forward` of a layer that is no wrapper, all its uses' caches."""
@@ -165,7 +167,12 @@ class Layer(Node):
         f'A cache must keep its shapes, but {printing.describe(old)} became '
         f'{printing.describe(new)}.'
       )
-    call.store(call.use, cache if call.use in call.past else shard(cache))
+    if call.use in call.past:
+      call.store(call.use, cache)
+      return
+    call.store(call.use, caches.shard(cache))
+    if not call.follows_tokens and caches.has_declared(cache):
+      call.store(f'{call.use}.no_rewind', caches.NoRewind())
 
   def positions(self, x: Array) -> Array:
     """The position of each token of `x` in its document: [batch or 1, length].
@@ -184,7 +191,7 @@ class Layer(Node):
     return positions
 
   @property
-  def aux_outputs(self) -> AuxOutputs:
+  def aux_channel(self) -> AuxOutputs:
     """What the layers of the running pass have reported so far."""
     call = self._call()
     return AuxOutputs() if call is None else call.run.aux
@@ -200,18 +207,18 @@ class Layer(Node):
         A scalar that chunks or microbatches each compute is averaged over them.
     """
     mean = _mean(name, value)
-    self.aux_outputs.merge(AuxOutputs(losses={name: [mean]}))
+    self.aux_channel.merge(AuxOutputs(losses={name: [mean]}))
 
   def add_metric(self, name: str, value: Array | float) -> None:
     """Logs a value, shaped as for `add_loss`. Repeats are averaged."""
     mean = _mean(name, jax.lax.stop_gradient(value))
-    self.aux_outputs.merge(AuxOutputs(metrics={name: [mean]}))
+    self.aux_channel.merge(AuxOutputs(metrics={name: [mean]}))
 
   def require_below(self, limit: int, values: Array, complaint: str) -> None:
     """Raises `complaint` unless 0 <= values < limit, even if compiled."""
     call = self._call()
     path = self.name if call is None else call.path
-    self.aux_outputs.check_range(RangeCheck(path, limit, complaint), values)
+    self.aux_channel.check_range(RangeCheck(path, limit, complaint), values)
 
   # Initialising.
 
@@ -321,7 +328,7 @@ class Layer(Node):
         raise ValueError(
           f'{tree.some([*aux.losses, *aux.metrics])} would be lost inside this '
           'JAX transform. Call `apply` there, return its `aux`, and give that '
-          'to self.aux_outputs.merge.'
+          'to self.aux_channel.merge.'
         )
       caller.run.aux.merge(AuxOutputs(aux.losses, aux.metrics))
     if aux.ranges and passes.current() is None:
@@ -350,7 +357,9 @@ class Layer(Node):
     run = passes.Pass(passes.current_pass(), captures=outputs is not None)
     run.inputs, root = x, passes.Call(run, rng)
     if outer is not None:
-      root.context, root.tokens = outer.context, outer.tokens
+      root.context = outer.context
+    if passes.in_forward():  # It threads the state, and may feed anything.
+      root.tokens = passes.Tokens(None, 0)
     with passes.inside(root):
       self.weights, self.state = weights, state
       y = self._run(x, root, context, rng, custom_gradient)
@@ -380,8 +389,7 @@ class Layer(Node):
       run.resolve(self.own_variables),
       object.__new__(type(self)),
     )
-    before, layout = jax.tree.flatten(variables.state)
-    variables.state = jax.tree.unflatten(layout, before)
+    variables.state = jax.tree.map(lambda leaf: leaf, variables.state)
     vars(bound).update(vars(self))
     with (
       self.blamed('forward', call.path, x),
@@ -399,7 +407,6 @@ class Layer(Node):
         y = bound.forward(x)
     if run.init is not None:
       self.traced_outputs = shapes.signature(y)
-      run.init.note_state(self, before, variables.state)
     if run.captures:
       run.aux.captured[call.path] = y
     return y
@@ -421,9 +428,11 @@ class Layer(Node):
     call.trace = core.get_opaque_trace_state()
     if not self.one_position_per_token:
       call.tokens = tokens = caller.tokens or passes.Tokens.of(x, context)
-      if context.capacity and self.mode == 'predict':
+      if self.mode == 'predict':
         own = passes.Tokens.of(jax.tree.leaves(x)[:1], Context())
-        if own.length > tokens.length:  # The capacity counts tokens.
+        is_alike = own.length == tokens.length and context.valid is tokens.valid
+        call.follows_tokens = is_alike
+        if context.capacity and not is_alike:  # The capacity counts tokens.
           call.context = dataclasses.replace(context, capacity=None)
     return call
 
@@ -459,7 +468,7 @@ class Layer(Node):
     y, self.state, aux = function(*args)
     if aux.losses:  # `backward` is the gradient of the outputs alone.
       aux.losses = primal(*args).aux.losses
-    self.aux_outputs.merge(aux)
+    self.aux_channel.merge(aux)
     return y
 
   def _call(self) -> passes.Call | None:
@@ -478,6 +487,11 @@ def _mean(name: str, value: Any) -> Mean:
   if not isinstance(name, str) or not name:
     raise ValueError(f'A loss or a metric needs a name, not {name!r}.')
   value, call = jnp.asarray(value, jnp.float32), passes.running()
+  if call.trace != core.get_opaque_trace_state():
+    raise ValueError(
+      f"{name} is reported inside a JAX transform of the layer's own. Return "
+      'the value from there, and report it afterwards.'
+    )
   if value.ndim == 0:
     # Chunks may differ in size, so each weighs as much as its inputs.
     first = jax.tree.leaves(call.inputs)[:1]

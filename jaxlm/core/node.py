@@ -86,6 +86,9 @@ class Node:
   is_wrapper = False
   # Whether `scan` and `remat` take it as a unit.
   is_block = False
+  # Whether `forward` does nothing with its sublayers but call each once, so
+  # that `scan` and `remat` may rewrite the blocks among them.
+  only_calls_sublayers = False
   # For a model that the test suite covers, its layers' variables as built.
   stock_variables: Sequence[Variables] = ()
 
@@ -117,7 +120,7 @@ class Node:
     # The key of calls and of `init`, if one was given.
     self.default_key: Array | None = None
     # `forward` may call configurables, long after the layer was built.
-    self.gin_config = config.active()
+    self.gin_tables = config.active()
     self.site = creation_site()
     self.mode = mode
     self.sublayers_to_print = sublayers_to_print

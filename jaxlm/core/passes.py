@@ -177,6 +177,7 @@ class Call:
     own_variables: Identifies the layer.
     own_key: Overrides the key that derives from the path.
     tokens: None until a layer has been given the model's tokens.
+    follows_tokens: False if its chunk has other positions than those tokens.
     inputs: What `forward` was given.
     trace: The JAX trace that it runs under.
     replaced: Layers to call in place of sublayers that the layer once had.
@@ -194,6 +195,7 @@ class Call:
   own_variables: Variables | None = None
   own_key: Array | None = None
   tokens: Tokens | None = None
+  follows_tokens: bool = True
   inputs: Tree = ()
   trace: Any = None
   replaced: Mapping[Any, Any] = dataclasses.field(default_factory=dict)

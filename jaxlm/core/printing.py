@@ -27,7 +27,7 @@ def locate(layer: Node, path: str) -> str:
 def blamed(layer: Node, method: str, path: str, inputs: Tree) -> Iterator[None]:
   """Runs a layer's method under its gin config, and names it in any error."""
   try:
-    with config.using(layer.gin_config):
+    with config.using(layer.gin_tables):
       yield
   except LayerError:
     raise

@@ -46,9 +46,9 @@ def replace(
 
   The result shares all other layers with `model`, which is unchanged, and their
   weights keep their names. A new layer takes the old one's name, and those of
-  its weights that fit; any others are drawn. A result of `fn` that holds the
-  old layer, as `tl.Serial(old, patch)` does, leaves it its name and its
-  weights.
+  its weights that fit; any others are drawn. If the result of `fn` holds the
+  old layer, as `tl.Serial(old, patch)` does, that keeps its name and weights,
+  and the added layers are named under it.
 
   Args:
     model: Any layer, initialised or not.
@@ -79,9 +79,10 @@ def replace(
     return new if new and (path in matched or not _holds(new, layer)) else None
 
   rewrite(model, find)
-  if not matched:
-    some = tree.some([path for path, x in uses.items() if not x.transparent])
-    raise ValueError(f'No layer matches {pattern!r}. Paths are like {some}.')
+  for glob in globs:
+    if not any(_matches(path, layer, [glob]) for path, layer in uses.items()):
+      some = tree.some([path for path, x in uses.items() if not x.transparent])
+      raise ValueError(f'No layer matches {glob!r}. Paths are like {some}.')
   result = rewrite(model, visit)
   _require_same_paths(model, result)
   if model.input_signature is not None:
@@ -113,7 +114,7 @@ def _fitted(new: Layer, old: Layer, path: str, taken: Collection[str]) -> Layer:
     # A copy, since `fn` may give one layer for several places.
     is_named = old.transparent or new.path_name == old.path_name
     return new if is_named else _renamed(new, old.path_name)
-  prefix = ''.join(path.rpartition('.')[:2])
+  own_name = path.rpartition('.')[2]
 
   def make_way(_: str, layer: Layer) -> Layer | None:
     if layer is old:
@@ -123,9 +124,8 @@ def _fitted(new: Layer, old: Layer, path: str, taken: Collection[str]) -> Layer:
     if _holds(layer, old):  # Its name would get into those of the weights.
       layer = _renamed(layer, None)
       return rewrite(layer, make_way)
-    clashes = prefix + layer.path_name in taken
-    name = f'{old.path_name}_{layer.path_name}'
-    return _renamed(layer, name) if clashes else layer
+    joint = '_' if f'{path}.{layer.path_name}' in taken else '.'
+    return _renamed(layer, own_name + joint + layer.path_name)
 
   return rewrite(new, make_way)
 

@@ -74,15 +74,15 @@ class Batch:
       own.resize_like(other)
     return True
 
-  def grow(self, size: int) -> None:
-    """Adds free rows."""
-    places = np.minimum(np.arange(size, dtype=np.int32), self.size - 1)
-    is_old = np.arange(size) < self.size
+  def keep(self, rows: Sequence[int], size: int) -> None:
+    """Becomes a batch of `size`, in which those rows come first."""
+    places = np.resize(np.array(rows, np.int32), size)
     self.sessions = [each.select(places, keeps=False) for each in self.sessions]
     shard = self.sessions[0].shard
-    last, state, config = _take(self._rows, shard(places))
-    remaining = state.remaining * shard(is_old)
+    last, state, config = shard(_take(self._rows, shard(places)))
+    remaining = state.remaining * shard(np.arange(size) < len(rows))
     self._rows = last, state._replace(remaining=remaining), config
+    self._n_drafted = {i: self._n_drafted[row] for i, row in enumerate(rows)}
 
   def replace(self, others: Sequence[Session], places: np.ndarray) -> None:
     """Row i becomes the others' row `places[i]`, unless that is -1."""

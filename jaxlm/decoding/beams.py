@@ -129,6 +129,8 @@ def search(
   how many tokens each row can add before the model's context of `max_len` is
   full.
   """
+  if len(budgets) > 1:
+    cache.require_rows(batch.state, len(budgets))
   counts = np.minimum(budgets, max_new_tokens).astype(np.int32)
   longest = checks.as_count('max_new_tokens', int(counts.max()), 1, MAX_TOKENS)
   sizes = n_beams, len(ends), session.bucket(longest)

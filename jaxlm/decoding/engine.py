@@ -1,6 +1,7 @@
 """Continuous batching: requests join and leave a batch between its steps."""
 
 import collections
+import itertools
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -48,7 +49,7 @@ class Engine:
   on the other rows. One thread at a time may use an engine.
 
   Args:
-    decoder: The model.
+    decoder: The model. The engine keeps the weights that it has now.
     batch_size: The most rows that run at once.
     window: The tokens that the model reads. A request that has more goes on
       from the newer half. With None, all requests run as one batch, in order
@@ -72,6 +73,8 @@ class Engine:
     draft_length: int = 0,
   ) -> None:
     self._decoders = [x for x in (decoder, draft) if isinstance(x, Decoder)]
+    # Every prefill must have the weights that the running batch has.
+    self._values = [(x.model.weights, x.model.state) for x in self._decoders]
     self._model, self._batch_size = decoder.model, batch_size
     self._window, self._control_ids = window, control_ids
     self._latency, self._n_top = latency, n_top
@@ -112,7 +115,7 @@ class Engine:
     """Admits requests if there is room, and else decodes the running ones.
 
     Returns what is new for each request that has had tokens. One whose `wanted`
-    is then 0 has ended.
+    is then 0 has ended. If a prefill raises, the requests in it are cancelled.
     """
     has_room = len(self._running) < self._batch_size
     if has_room and not self._prefilled:
@@ -140,7 +143,8 @@ class Engine:
     requests = self._take_waiting()
     length = max(plan_budgets(requests, self._window, _AHEAD), self._length())
     width = max(len(request.source) for request in requests)
-    if self._running and self._batch:
+    pads = tree.unwrap(self._model).masks_source_padding
+    if pads and self._running and self._batch:
       width = max(width, self._batch.sessions[0].source_width)
     twins = collections.defaultdict(list)
     for request in requests:
@@ -186,7 +190,16 @@ class Engine:
       self._plan()
     if not self._planned:
       return
-    twins, n_rows, length, width = self._planned.popleft()
+    group = self._planned.popleft()
+    try:
+      self._prefill(group)
+    except Exception:
+      for request in itertools.chain(*group.requests):
+        self.cancel(request)
+      raise
+
+  def _prefill(self, group: _Group) -> None:
+    twins, n_rows, length, width = group
     firsts = [same[0] for same in twins]
     firsts += firsts[-1:] * (n_rows - len(firsts))
     prompts = [self._prompt(request) for request in firsts]
@@ -198,8 +211,11 @@ class Engine:
         session.pad_sources(model, sources, width),
         dtype,
         length,
+        values,
       )
-      for model, dtype in self._decoders
+      for (model, dtype), values in zip(
+        self._decoders, self._values, strict=True
+      )
     ]
     own, draft = self._prefills[0], self._prefills[-1]
     if draft.vocab_size != own.vocab_size:
@@ -208,7 +224,7 @@ class Engine:
         f'{own.vocab_size}.'
       )
     if self._window is None:
-      left, self.max_len = cache.positions_left(own.state) or (None, None)
+      left, self.max_len = self._positions_left(own, len(prompts[0]))
       for request in firsts:
         most = request.wanted if left is None else left + 1
         request.budget = min(request.wanted, most)
@@ -216,24 +232,34 @@ class Engine:
       (i, request) for i, same in enumerate(twins) for request in same
     )
 
+  def _positions_left(self, prefill: Session, n_fed: int) -> tuple[Any, Any]:
+    """As `cache.positions_left`, also for layers that count for themselves."""
+    decoding = (x for _, x in tree.walk(self._model) if x.mode == 'predict')
+    limit = min(filter(None, (x.max_len for x in decoding)), default=None)
+    counted = cache.positions_left(prefill.state)
+    return counted or (limit and limit - n_fed, limit)
+
   # Admission.
 
   def _n_rows(self) -> int:
     """The size of batch for all the requests that there are."""
     planned = sum(len(same) for x in self._planned for same in x.requests)
     n = len(self._running) + len(self._prefilled) + planned
+    n += len(self._waiting) if self._running else 0
     return min(self._batch_size, power_of_two(n))
 
   def _make_rows(self) -> bool:
-    """Grows the batch for the prefilled requests; False if it cannot."""
+    """Resizes the batch for the prefilled requests; False if it cannot."""
     if not self._running or self._batch is None:
       self._batch = None
       return True
     if not self._batch.fit(self._prefills):
       return False
-    if self._n_rows() > self._batch.size:
-      self._require_memory(self._n_rows())
-      self._batch.grow(self._n_rows())
+    # Another size compiles again, so the batch shrinks only if it gains much.
+    if not self._batch.size // 4 < (size := self._n_rows()) <= self._batch.size:
+      self._require_memory(size)
+      self._batch.keep(list(self._running), size)
+      self._running = dict(enumerate(self._running.values()))
     return True
 
   def _require_memory(self, n_rows: int) -> None:
@@ -292,8 +318,9 @@ class Engine:
         updates.append((request, request.take(steps.Sampled(*own))))
       if not request.budget:
         del self._running[row]
-        if self._window is not None:
-          self.submit(request)  # If it has filled its window or its cache.
+        if request.wanted and self._window is not None:
+          # It has filled its window or its cache, and goes before newer ones.
+          self._waiting.insert(0, request)
     return updates
 
 

@@ -45,7 +45,6 @@ class Generator:
     lengths: By default, all that the model's layers can read.
     end_tokens: The first stands for an empty prompt, if neither the model nor
       the tokenizer has a start token. By default, the tokenizer's.
-    n_ids: If given, an id from this one up is refused before anything runs.
     n_outputs: The size of the model's logits, which bounds `stop` and `ban`.
   """
 
@@ -57,17 +56,18 @@ class Generator:
     control_ids: Collection[int] = (),
     lengths: Lengths | None = None,
     end_tokens: Sequence[int] = (),
-    n_ids: int = 2**31,
     n_outputs: int | None = None,
   ) -> None:
     checks.require_shift(model)
     self._model, self._tokenizer, self._dtype = model, tokenizer, dtype
-    self._lengths, self._n_ids = lengths or Lengths.of(model), n_ids
+    self._lengths = lengths or Lengths.of(model)
     self._window, self._control_ids = self._lengths.window, control_ids
     if n_outputs is None:
       one_token = splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
       n_outputs = as_stack(model.output_signature(one_token))[0].shape[-1]
+    tables = tree.find(model, tl.Embedding)
     self._n_outputs = n_outputs
+    self._n_ids = max([n_outputs, *(table.vocab_size for table in tables)])
     self._empty: list[int] | None = []  # What an empty prompt becomes.
     if not checks.has_start_token(model):
       own = tokenizer
@@ -116,7 +116,7 @@ class Generator:
 
     Args:
       prompts: Strings or lists of ids.
-      wanted: The most new tokens for each, from `checks.limits`.
+      wanted: The most new tokens for each, or one number for all.
       settings: For all of them, as are the next three.
       stop: Ids and strings that end a request.
       ban: Ids that are never sampled.
@@ -126,6 +126,7 @@ class Generator:
     if seed < 0:
       raise ValueError('seed and logprobs cannot be negative.')
     seed, settings = checks.as_count('seed', seed), settings.checked()
+    wanted = checks.limits(wanted, len(prompts))
     texts = [s for s in stop if isinstance(s, str)]
     if '' in texts:
       raise ValueError('A stop string cannot be empty.')
@@ -164,6 +165,7 @@ class Generator:
       raise ValueError('seed and logprobs cannot be negative.')
     n_top = n_top if n_top is None else checks.as_count('logprobs', n_top)
     if draft is not None:
+      self._require_can_guess(self if draft == 'lookup' else draft)
       draft_length = checks.as_count(
         'draft_length', draft_length, 1, MAX_GUESSES
       )
@@ -203,7 +205,9 @@ class Generator:
     size = max(min(self._batch_size(batch_size), len(prompts)), 1)
     engine = self.engine(size, **options)
     if (draft := options.get('draft')) is not None:
-      self._check_draft(self if draft == 'lookup' else draft, encoded, wanted)
+      self._require_draft_fits(
+        self if draft == 'lookup' else draft, encoded, wanted
+      )
     n_at_once = max(32 * size, _REQUESTS_AT_ONCE)
     while some := list(itertools.islice(requests, n_at_once)):
       for request in some:
@@ -305,12 +309,7 @@ class Generator:
     size = checks.as_count('batch_size', size, 1)
     return 1 if tree.state_advances(self._model) else size
 
-  def _check_draft(
-    self,
-    draft: 'Generator',
-    prompts: Sequence[np.ndarray],
-    wanted: Sequence[int],
-  ) -> None:
+  def _require_can_guess(self, draft: 'Generator') -> None:
     if any(tree.state_advances(x._model) for x in (self, draft)):
       raise ValueError(
         "A wrong guess cannot be taken back from a layer's own `state`. Keep "
@@ -318,6 +317,13 @@ class Generator:
       )
     if draft._model.n_in != self._model.n_in:
       raise ValueError('A draft takes a source if and only if the model does.')
+
+  def _require_draft_fits(
+    self,
+    draft: 'Generator',
+    prompts: Sequence[np.ndarray],
+    wanted: Sequence[int],
+  ) -> None:
     own = [len(ids) * (self._model.n_in == 1) for ids in prompts]
     longest = max(map(sum, zip(own, wanted, strict=True)), default=0)
     # At positions that it never trained on, a draft only guesses worse.

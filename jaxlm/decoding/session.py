@@ -146,6 +146,7 @@ class Session:
     source: The first input of a two-input model.
     dtype: The dtype of matrix products.
     length: If given, no row will grow longer, so caches may be small.
+    values: Weights and state, in place of those that the model has now.
   """
 
   def __init__(
@@ -155,12 +156,14 @@ class Session:
     source: np.ndarray | None = None,
     dtype: Any = None,
     length: int | None = None,
+    values: tuple[Tree, Tree] | None = None,
   ) -> None:
     while isinstance(model, tl.Accelerate):
       model = model.sublayer
     if (_prefill,) not in model.programs:
       _require_no_training_layers(model)
-    self.model, self.weights = model, sharding.put(model.weights, None)
+    weights, self.state = values or (model.weights, model.state)
+    self.model, self.weights = model, sharding.put(weights, None)
     self._mesh = sharding.mesh_of(self.weights)
     self.length = length
     self.source_width = width = 0 if source is None else source.shape[1]
@@ -176,7 +179,7 @@ class Session:
     else:
       chunk, total = CHUNK, longest + -longest % CHUNK * padded
     tokens, valid = pad(prompts, total)
-    self._source, self.state = self.shard(source), model.state
+    self._source = self.shard(source)
     for start in range(0, total, chunk):
       ids, real = (x[:, start : start + chunk] for x in (tokens, valid))
       context = dataclasses.replace(

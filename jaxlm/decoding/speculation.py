@@ -94,5 +94,5 @@ def propose(
     feed, (state, first, progress), config, n_guesses - 1, n_guesses
   )
   guesses = jnp.concatenate([first.tokens, rest.tokens[:, :-1]], axis=1)
-  kept = cache.rewind(state, ahead, n)
+  kept = cache.rewind(state, ahead, jnp.full((len(unread), 1), n))
   return guesses, state if kept is None else kept

@@ -170,10 +170,11 @@ class LanguageModel(Sealed):
     return model
 
   def set_weights(self, weights: tl.Layer | Mapping[str, Any]) -> None:
-    """Replaces the weights, and compiles nothing.
+    """Replaces the weights. No program of the model compiles again.
 
     They take the dtype, the quantization and the devices of the old ones, and
-    hold for calls that begin afterwards. Layers from `model` keep their own.
+    hold for calls that begin afterwards. Open streams and engines, and layers
+    from `model`, keep their own. No other thread may use the model meanwhile.
 
     Args:
       weights: The same model in any mode, such as one that is being trained, or
@@ -184,10 +185,15 @@ class LanguageModel(Sealed):
         'set_weights takes a layer or a dictionary of named weights, not '
         f'{type(weights).__name__}.'
       )
+    has_decoded = (  # Then its state is a position, and not part of the model.
+      isinstance(weights, tl.Layer)
+      and 'predict' in tree.modes(weights)
+      and tree.state_advances(weights)
+    )
     model = self._eval
     places = placement.committed((tl.named(model), model.state))
     with config.using(self._config), passes.scratch() as trial:
-      binding.bind(model, weights, 'the new weights')
+      binding.bind(model, weights, 'the new weights', has_decoded)
       if self.quantize and not tree.is_quantized(model):
         floats = placement.commit(tl.named(model), self._float_places)
         tree.assign(model, 'weights', floats)
@@ -384,7 +390,7 @@ class LanguageModel(Sealed):
     that `truncate` also makes room for the new tokens, up to half of max_len.
     """
     with config.using(self._config):
-      return self._generator.beam_search(
+      return self.generator.beam_search(
         checks.listed(prompts),
         n_beams,
         max_new_tokens,
@@ -398,17 +404,17 @@ class LanguageModel(Sealed):
     self, prompts: Sequence[Prompt], truncate: bool = False
   ) -> list[np.ndarray]:
     """The ids that `generate` starts from. It refuses what `generate` would."""
-    return self._generator.encode(checks.listed(prompts), truncate)
+    return self.generator.encode(checks.listed(prompts), truncate)
 
   def _pieces(self, *arguments: Any, **options: Any) -> Iterator[Any]:
-    pieces = self._generator(*arguments, **options)
+    pieces = self.generator(*arguments, **options)
     return config.iterating(self._config, pieces)
 
   def _guesser(self, draft: Draft) -> Any:
     if isinstance(draft, LanguageModel):
       if draft._mesh != self._mesh:
         raise ValueError("Load the draft with the model's own mesh.")
-      return draft._generator
+      return draft.generator
     if draft not in (None, 'lookup'):
       raise ValueError(
         f"draft is 'lookup' or a model from jaxlm.load, not {draft!r}."
@@ -436,8 +442,8 @@ class LanguageModel(Sealed):
     return model
 
   @functools.cached_property
-  def _generator(self) -> Generator:
-    tables = tree.find(self._eval, tl.Embedding)
+  def generator(self) -> Generator:
+    """Makes engines and their requests, for a client such as a server."""
     return Generator(
       self._decoder,
       self.tokenizer,
@@ -445,7 +451,6 @@ class LanguageModel(Sealed):
       self._control_ids,
       self._lengths,
       self.end_tokens,
-      max(self._n_outputs, *(table.vocab_size for table in tables), 0),
       self._n_outputs,
     )
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import flax.linen as nn
 import jax
@@ -130,6 +130,14 @@ class Unembedding(Layer):
 
   def __init__(self, embedding: Embedding) -> None:
     super().__init__(sublayers=[embedding])
+
+  def with_sublayers(self, sublayers: Sequence[Layer]) -> Self:
+    if tree.unwrap(sublayers[0]).sublayers:
+      raise ValueError(
+        'A tied output layer reads the table of its embedding, and does not '
+        "call it. To patch the lookup, name only that use: 'Embedding'."
+      )
+    return super().with_sublayers(sublayers)
 
   def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
     self.sublayers[0].init(ShapeDtype(input_signature.shape[:-1], jnp.int32))

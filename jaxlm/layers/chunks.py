@@ -67,7 +67,7 @@ class _InPieces(Wrapper):
     placed, reported = zip(*results, strict=True)
     outputs, choices = jax.tree.map(join, *placed)
     aux = jax.tree.map(lambda *x: jnp.concatenate(x), *reported)
-    self.aux_outputs.merge(dataclasses.replace(aux.pooled(), choices=choices))
+    self.aux_channel.merge(dataclasses.replace(aux.pooled(), choices=choices))
     if all(y.ndim > 1 for y in jax.tree.leaves(placed[0][0])):
       return outputs
     if layer.n_out != 1 or not means.is_mean(layer):

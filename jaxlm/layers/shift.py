@@ -71,6 +71,9 @@ class Shifted(Wrapper):
     # Nothing depends on the last token, so it need not fit in max_len.
     length = x.shape[1]
     x, inner = jax.tree.map(lambda a: a[:, : max(length - 1, 1)], (x, context))
+    if context.counted is not None and length > 1:
+      # No row's last token counts, whether or not padding follows it.
+      inner = dataclasses.replace(inner, counted=context.counted[:, 1:])
     y = self.sublayer(x, context=inner)
     y = jnp.pad(y, [(0, 0), (0, length - y.shape[1])] + [(0, 0)] * (y.ndim - 2))
     return context.lookback(y, 1)[0][-1]

@@ -127,7 +127,7 @@ class _Settings:
       return None
     own, settings = LayerSpec.of(factory), {}
     by_keyword = {*offers, *own.keywords, 'mode'} - {'d_ff'}
-    has_place_for_d_ff = own.n_positional(by_keyword) > 1
+    has_place_for_d_ff = 'd_ff' in own.positional_sizes(by_keyword)
     for name, offer in offers.items():
       if own.takes(name) or (name == 'd_ff' and has_place_for_d_ff):
         settings[name] = own.keywords.get(name, offer.value)

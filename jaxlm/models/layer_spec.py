@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxlm.config import configurable
 Factory = Callable[..., Any]
 
 _Parameter = inspect.Parameter
+_SIZES = 'd_model', 'd_ff'
 
 
 class LayerSpec(functools.partial[Any]):
@@ -52,27 +52,33 @@ class LayerSpec(functools.partial[Any]):
       for p in self._parameters
     )
 
-  def n_positional(self, keywords: Collection[str]) -> int:
-    """How many arguments can go by position, before any of `keywords`."""
+  def positional_sizes(self, keywords: Collection[str]) -> list[str]:
+    """Which of `d_model` and `d_ff` go by position, before any of `keywords`.
+
+    A size that the factory names goes by keyword. Otherwise it fills the next
+    parameter if that has no default, or is the width of an attention layer.
+    """
+    names = [p.name for p in self._parameters]
     kinds = _Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD
-    leading = itertools.takewhile(
-      lambda p: p.kind in kinds and p.name not in keywords, self._parameters
-    )
-    n = len(list(leading))
-    following = [p.kind for p in self._parameters[n : n + 1]]
-    return n + 2 * (following == [_Parameter.VAR_POSITIONAL])
+    sizes: list[str] = []
+    for size, p in zip(_SIZES, self._parameters, strict=False):
+      if p.kind is _Parameter.VAR_POSITIONAL:
+        return list(_SIZES)
+      is_width = size == 'd_model' and self.takes('max_inference_length')
+      is_free = p.name not in {*keywords, *_SIZES} and size not in names
+      is_open = is_free and (p.default is p.empty or is_width)
+      if p.kind not in kinds or not (p.name == size or is_open):
+        break
+      sizes.append(size)
+    return sizes
 
   def build(self, d_model: int, mode: str) -> Any:
-    """Calls the factory as a block does, with only what it takes.
-
-    `d_model`, and then any setting `d_ff`, go by position whatever the factory
-    calls them. The other settings and `mode` go by keyword.
-    """
+    """Calls the factory as a block does, with only what it takes."""
     keywords: dict[str, Any] = self.keywords | {'mode': mode}
     sizes = {'d_model': d_model}
     if 'd_ff' in keywords:
       sizes['d_ff'] = keywords.pop('d_ff')
-    leading = list(sizes)[: self.n_positional(keywords)]
+    leading = self.positional_sizes(keywords)[: len(sizes)]
     positional = [sizes.pop(name) for name in leading]
     keywords |= sizes
     for name in ('d_model', 'mode'):

@@ -79,13 +79,15 @@ class Evaluator:
       for loop in tree.find(self._trunk, Scanned):
         loop.collect()
       stack, _, aux = apply(self._trunk, batch)
-      readings = []
-      for i, metric in enumerate(self._metrics):
+      readings, seen = [], set[str]()
+      for metric in self._metrics:
         outputs, _, more = apply(metric, stack)
         total = more.denominators[0] if len(more.denominators) == 1 else 1.0
         readings.append((jax.tree.leaves(outputs)[0].mean(), total))
         # An output layer that runs for each metric reports only once.
-        aux.merge(AuxOutputs(ranges=more.ranges) if i else more)
+        more.losses = {k: x for k, x in more.losses.items() if k not in seen}
+        seen |= more.losses.keys()
+        aux.merge(more)
     return jax.numpy.array(readings), aux
 
   def _parts(self, batch: Tree) -> list[Tree]:

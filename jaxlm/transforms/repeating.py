@@ -6,19 +6,19 @@ gradients.
 
 import collections
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from jaxlm.core import lifting, passes, replacing, tree
 from jaxlm.core.layer import Layer
+from jaxlm.layers.combinators import Parallel, Serial
 from jaxlm.layers.reversible.residuals import (
   ReversibleSerial,
   is_stack,
   runs_in_turn,
 )
-from jaxlm.layers.reversible.reversal import ReversibleLayer
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree
 from jaxlm.transforms import likeness
@@ -70,9 +70,7 @@ def rewrite(
   def visit(path: str, layer: Layer) -> Layer | None:
     if layer in blocks.found:
       return _Remat(layer, policy) if policy and not is_stack(layer) else layer
-    # These have gradients of their own, which expect their sublayers as built.
-    is_reversible = isinstance(layer, ReversibleLayer) and not is_stack(layer)
-    return layer if is_reversible or layer.has_backward else None
+    return None if _can_enter(layer) else layer
 
   return replacing.rewrite(model, visit, blocks.in_loops if scan else None)
 
@@ -85,47 +83,66 @@ def _bare(layer: Layer) -> Layer:
   )
 
 
-def _could_be_block(layer: Layer) -> bool:
-  """Whether it is a named Serial with weights that keeps its input shapes."""
+def _can_enter(layer: Layer) -> bool:
+  """Whether a layer gives the same results with its sublayers rewritten."""
+  is_plain = runs_in_turn(layer) or isinstance(layer, Parallel | Wrapper)
+  return is_plain or layer.only_calls_sublayers
+
+
+def _named_parts(layer: Layer) -> Iterator[Layer]:
+  """The nearest layers within a layer that add to the names of weights."""
+  for each in layer.sublayers if _can_enter(layer) else ():
+    yield from _named_parts(each) if each.transparent else [each]
+
+
+def _outlines(layers: Iterable[Layer]) -> dict[Layer, tuple[type, ...]]:
+  """The classes within each of those that is a Serial with weights."""
+  return {
+    each: tuple(type(x) for _, x in tree.walk(each))
+    for each in layers
+    if runs_in_turn(each) and tree.has_weights(each)
+  }
+
+
+def _is_stage(layer: Layer) -> bool:
+  """Whether a layer holds blocks: declared ones, or like ones of two names."""
+  outlines = _outlines(_named_parts(layer))
+  kinds = {(outline, each.path_name) for each, outline in outlines.items()}
+  repeats = len({outline for outline, _ in kinds}) < len(kinds)
+  return repeats or any(each.is_block for _, each in tree.walk(layer))
+
+
+def _keeps_shapes(layer: Layer) -> bool:
   before, after = (
     [x.shape for x in jax.tree.leaves(signature)]
     for signature in (layer.input_signature, layer.traced_outputs)
   )
-  is_named = runs_in_turn(layer) and not layer.transparent
-  return is_named and before == after != [] and tree.has_weights(layer)
-
-
-def _steps(layer: Layer) -> Iterator[Layer]:
-  """A layer's sublayers, with those of unnamed Serials in their places."""
-  for each in layer.sublayers:
-    is_list = each.transparent and runs_in_turn(each)
-    yield from _steps(each) if is_list else [each]
+  return before == after != []
 
 
 def _find_blocks(layers: Sequence[Layer]) -> Iterator[Layer]:
-  """The outermost blocks among some neighbouring layers, and within them.
+  """The blocks among some named neighbours, and within them.
 
-  Besides those that declare it, a named Serial is a block if a neighbour has
-  the same structure, or if it is not itself a sequence of several such.
+  Besides those that declare it, a Serial that holds no blocks is one if a
+  neighbour has the same structure, or if it keeps the shapes of its inputs.
   """
-  outlines = {
-    each: [type(x) for _, x in tree.walk(each)]
-    for each in layers
-    if not each.is_block and _could_be_block(each)
-  }
+  outlines = _outlines(each for each in layers if not each.is_block)
+  counts = collections.Counter(outlines.values())
   for each in layers:
     is_block = each.is_block
-    if each in outlines and not any(x.is_block for _, x in tree.walk(each)):
-      is_repeated = list(outlines.values()).count(outlines[each]) > 1
-      is_block = is_repeated or sum(map(_could_be_block, _steps(each))) < 2
-    yield from [each] if is_block else _find_blocks(list(_steps(each)))
+    if each in outlines and not _is_stage(each):
+      is_block = counts[outlines[each]] > 1 or _keeps_shapes(each)
+    yield from [each] if is_block else _find_blocks(list(_named_parts(each)))
 
 
 class _Blocks:
   """The blocks of a model, and the loops that they can share."""
 
   def __init__(self, model: Layer, group: Callable[[Layer], Hashable]) -> None:
-    self.found, self._group = set(_find_blocks([model])), group
+    self.found, self._group = (
+      set(_find_blocks(list(_named_parts(Serial(model))))),
+      group,
+    )
     uses = list(tree.walk(model))
     self._paths = {layer: path for path, layer in uses}
     self._taken = {path for path, _ in uses}

@@ -169,7 +169,7 @@ class Scanned(Layer):
     stack, (self.state, aux) = _scan(
       body, as_stack(inputs, self.n_in), (jnp.arange(len(self.groups)), rows)
     )
-    self.aux_outputs.merge(self._unstack_captured(aux))
+    self.aux_channel.merge(self._unstack_captured(aux))
     return bare(stack)
 
   def _unstack_captured(self, aux: AuxOutputs) -> AuxOutputs:

@@ -196,3 +196,39 @@ def test_a_loss_is_never_dropped_or_misread():
 
   with pytest.raises(ValueError, match=r'wide must be a scalar or \[batch'):
     Unreduced()(floats(2, 3, 4))
+
+  class InOwnLoop(tl.Layer):
+    def forward(self, x):
+      return jax.lax.map(lambda row: self.add_loss('row', row.sum()), x)
+
+  with pytest.raises(
+    ValueError, match='row is reported inside a JAX transform'
+  ):
+    InOwnLoop()(floats(2, 3))
+
+
+@pytest.mark.slow
+def test_an_encoders_loss_is_the_same_a_layer_at_a_time():
+  def step(make_trainer):
+    encoder = tl.Cache([tl.Embedding(11, 6), Gain()], 'train')
+    model = tl.Serial(encoder, tl.Dense(11), LOSS())
+    ready(model, BATCH)
+    return make_trainer(model).one_step(BATCH, KEY)[0], tl.named(model)
+
+  sgd = functools.partial(optimizers.SGD, 1.0)
+  assert_close(
+    step(lambda x: optimizers.ReversibleSerialTrainer([], x, sgd, n_devices=1)),
+    step(lambda x: optimizers.Trainer(x, sgd(), n_devices=1)),
+  )
+
+
+def test_without_a_start_token_more_padding_changes_no_metric():
+  model = ready(tl.Shifted([tl.Embedding(11, 6), Gain()]), TOKENS)
+
+  def first(n_more):
+    tokens, real = (np.pad(x, [(0, 0), (0, n_more)]) for x in (TOKENS, REAL))
+    context = tl.Context(counted=real)
+    aux = model.apply(tokens, model.weights, model.state, context=context).aux
+    return aux.values()['first']
+
+  assert_close(first(2), first(0))

@@ -163,3 +163,44 @@ def test_state_advances_if_forward_changes_it_unless_the_layer_says_no():
   assert tree.state_advances(ready(tl.Serial(counts), x))
   counts.state_advances = False
   assert not tree.state_advances(counts)
+
+
+class Advances(tl.Layer):
+  def forward(self, x):
+    self.sublayers[0].state = self.sublayers[0].state[0] + 1, 1, 0
+    return self.sublayers[0](x)
+
+
+def test_a_container_may_be_what_advances_a_state():
+  norm = ready(tl.BatchNorm(mode='eval'), floats(1, 2, 3))
+  model = tl.Serial(Advances(sublayers=[norm]))
+  model.init(floats(1, 2, 3), use_cache=True)
+  assert tree.state_advances(model)
+
+
+class SoftPrompt(tl.Layer):
+  """Feeds attention eight vectors before the first chunk."""
+
+  def __init__(self, mode):
+    attention = tl.CausalAttention(16, 2, max_inference_length=64, mode=mode)
+    super().__init__(sublayers=[attention], mode=mode)
+
+  def forward(self, x):
+    [attention], prompt = self.sublayers, jnp.ones((len(x), 8, 16))
+    if self.mode != 'predict':
+      return attention(jnp.concatenate([prompt, x], 1))[:, 8:]
+    if self.cache is None:
+      self.cache, context = (), tl.Context(capacity=self.context.capacity)
+      attention(prompt, state=attention.state, context=context)
+    return attention(x, state=attention.state)
+
+
+@pytest.mark.slow
+def test_a_cache_that_is_fed_by_hand_is_not_sized_by_the_tokens(monkeypatch):
+  monkeypatch.setattr(session, '_MIN_CAPACITY', 16)
+  model_fn = between_embedding_and_head(SoftPrompt)
+  model = model_fn('eval')
+  model.init(ids(1, 2))
+  lm = jaxlm.LanguageModel(model_fn, model)
+  [(output, tokens)] = lm.generate([[1]], 14, logprobs=0)
+  assert_close([x.log_prob for x in tokens], [*lm.score([[1, *output]])[0][1:]])

@@ -50,7 +50,10 @@ def test_an_added_layer_takes_no_others_name():
   )
   before, after = tl.named(model), tl.named(new)
   assert_same({name: after[name] for name in before}, before)
-  assert len(after) == 6
+  assert after.keys() - before.keys() == {
+    'Dense.Dense.kernel',
+    'Dense.Dense.bias',
+  }
 
 
 def test_a_shared_layer_stays_shared_and_a_patch_is_for_one_use():
@@ -88,7 +91,7 @@ def test_before_init_and_bad_requests():
   new = tl.replace(model, 'Relu', lambda _: tl.Tanh())
   assert np.min(ready(new, floats(9, 2))(floats(9, 2))) < 0
   with pytest.raises(ValueError, match=r"No layer matches 'Dens'.*Dense"):
-    tl.replace(model, 'Dens', lambda x: x)
+    tl.replace(model, ['Relu', 'Dens'], lambda x: x)
   with pytest.raises(ValueError, match='1 inputs and 1 outputs'):
     tl.replace(model, 'Relu', lambda _: tl.Add())
   with pytest.raises(TypeError, match='must return a layer'):

@@ -214,3 +214,18 @@ def test_residual_forms_with_sandwich_norms(residual):
   assert_close(ready(block.build(0, 4, 'eval'), x)(x), expected)
   with pytest.raises(ValueError, match='residual is one of'):
     dataclasses.replace(block, residual='post')
+
+
+def test_a_size_fills_no_argument_that_has_a_default():
+  given = []
+
+  def Experts(d_model, n_experts=4, d_ff=None):
+    given.append((d_model, n_experts, d_ff))
+    return tl.Dense(d_model)
+
+  def Mixer(kernel_size=3, mode='train'):
+    given.append(kernel_size)
+    return tl.CausalDepthwiseConv(kernel_size, mode=mode)
+
+  models.DecoderLM(12, 16, 24, 1, attention=Mixer, feed_forward=Experts)
+  assert given == [3, (16, 4, 24)]

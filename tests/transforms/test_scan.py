@@ -8,16 +8,19 @@ import jax
 import numpy as np
 import optax
 import pytest
-from support.arrays import assert_close, assert_same, lm_batches
+from support.arrays import assert_close, assert_same, floats, lm_batches, ready
 from support.sweeps import covering, sweep
 from support.training import KEY, LOSS, MIXED, three_steps, trainer_for
 from support.zoo import MODELS, decoder, lsh
 
 from jaxlm import layers as tl
 from jaxlm import optimizers
+from jaxlm.core import tree
 from jaxlm.optimizers.trainers import blocks
 from jaxlm.supervised import training
 from jaxlm.training.trainer_lib import scored
+from jaxlm.transforms import repeating
+from jaxlm.transforms.scan_layer import Scanned
 
 DEEP = dict(n_encoder_layers=2, n_decoder_layers=3)
 noisy = functools.partial(
@@ -236,3 +239,44 @@ def test_a_loss_in_chunks_never_has_all_the_logits(name):
   (plainly, expected), (in_chunks, actual) = build(), build(loss_chunk_size=32)
   assert (plainly, in_chunks) == ([True, True], [False, False])
   assert_close(actual, expected)
+
+
+def serial_block(i, width=4):
+  residual = tl.Residual(tl.Dense(width), name='mlp')
+  return tl.Serial(residual, tl.Relu(), tl.Dense(width), name=f'block_{i}')
+
+
+class Holder(tl.Layer):
+  def __init__(self, declares):
+    super().__init__(sublayers=[tl.Serial(serial_block(0), serial_block(1))])
+    self.only_calls_sublayers = declares
+
+  def forward(self, x):
+    return self.sublayers[0](x)
+
+
+def stage(name):
+  return tl.Serial(serial_block(0), serial_block(1), name=name)
+
+
+@pytest.mark.parametrize(
+  ('make', 'n_loops', 'n_blocks'),
+  [
+    (lambda: [stage('lower'), stage('upper')], 2, 4),
+    (
+      lambda: tl.Serial(
+        [tl.Residual(serial_block(i)) for i in range(3)], name='trunk'
+      ),
+      0,
+      3,
+    ),
+    (lambda: [tl.Serial(tl.Dense(n), name=f'block_{n}') for n in (5, 6)], 0, 2),
+    (lambda: Holder(declares=True), 1, 2),
+    (lambda: Holder(declares=False), 0, 0),
+  ],
+)
+def test_which_serials_are_blocks(make, n_loops, n_blocks):
+  model = ready(tl.Serial(make()), floats(2, 4))
+  assert len(tree.find(repeating.rewrite(model, scan=True), Scanned)) == n_loops
+  rewritten = repeating.rewrite(model, remat='full')
+  assert len(tree.find(rewritten, repeating._Remat)) == n_blocks

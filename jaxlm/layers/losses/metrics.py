@@ -63,7 +63,7 @@ class Metric(Layer):
     if weights.ndim != values.ndim:
       raise ValueError(f'Expected weights of shape {values.shape}.')
     total = jnp.broadcast_to(weights, values.shape).sum()
-    self.aux_outputs.denominators.append(total)
+    self.aux_channel.denominators.append(total)
     weighted = jnp.where(weights != 0, values * weights, 0)
     return weighted.sum() / jnp.where(total != 0, total, 1)
 

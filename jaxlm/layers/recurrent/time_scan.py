@@ -84,6 +84,6 @@ class Scan(Combinator):
       (self.cache or first, layer.state),
       (xs, jax.random.split(self.rng, len(xs[0])), *flags),
     )
-    self.aux_outputs.merge(aux.pooled())
+    self.aux_channel.merge(aux.pooled())
     self.cache = last
     return bare([*(jnp.moveaxis(y, 0, axis) for y in ys), *last])

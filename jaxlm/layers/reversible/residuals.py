@@ -4,7 +4,7 @@ A stack of them stores only its output for the backward pass.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -128,12 +128,11 @@ class ReversibleSerial(_Composite, Serial):
 
   def __init__(self, *layers: Layers, name: str | None = None) -> None:
     Serial.__init__(self, *layers, name=name)
-    for i, layer in enumerate(self.sublayers):
-      if not isinstance(layer, ReversibleLayer):
-        raise ValueError(
-          f'ReversibleSerial takes reversible layers, but layers[{i}] is '
-          f'{layer.name}. Put it in a ReversibleHalfResidual.'
-        )
+    _require_reversible(self.sublayers)
+
+  def with_sublayers(self, sublayers: Sequence[Layer]) -> Self:
+    _require_reversible(sublayers)
+    return super().with_sublayers(sublayers)
 
   def forward(self, inputs: Tree) -> Tree:
     call = passes.running()
@@ -193,6 +192,15 @@ class ReversibleSerial(_Composite, Serial):
       for layer in self.sublayers
       for step in lifting.unroll(layer, scope, is_stack)
     ]
+
+
+def _require_reversible(layers: Sequence[Layer]) -> None:
+  for i, layer in enumerate(layers):
+    if not isinstance(layer, ReversibleLayer):
+      raise ValueError(
+        f'ReversibleSerial takes reversible layers, but layers[{i}] is '
+        f'{layer.name}. Put it in a ReversibleHalfResidual.'
+      )
 
 
 def is_stack(layer: Layer) -> bool:

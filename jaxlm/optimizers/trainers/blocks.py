@@ -25,6 +25,17 @@ def is_sequence(layer: tl.Layer) -> bool:
   )
 
 
+def paths_in_other_contexts(model: tl.Layer) -> set[str]:
+  """The paths inside the wrappers that `is_sequence` looks through."""
+  paths = [path for path, _ in tree.walk(model)]
+  return {
+    path
+    for i, (_, layer) in enumerate(tree.walk(model))
+    if isinstance(layer, Wrapper) and layer.sets_context
+    for path in paths[i : i + len(list(tree.walk(layer)))]
+  }
+
+
 def _flatten(layer: tl.Layer) -> Iterator[tl.Layer]:
   """Named parts stay whole if they can, and so keep their names and keys."""
   is_reversible = isinstance(layer, tl.ReversibleLayer)

@@ -57,6 +57,7 @@ class _Stage:
     names: The names of each one's weights, laid out as those are.
     owned: The weights that no earlier stage uses, and that this one updates.
     trained: All weights that are not frozen.
+    encoder_paths: Those of layers that run on another sequence than the loss.
     optimizer: This stage's own.
     execution: How it runs.
   """
@@ -67,11 +68,13 @@ class _Stage:
     names: Tree,
     owned: Sequence[str],
     trained: Container[str],
+    encoder_paths: Container[str],
     optimizer: Optimizer,
     execution: Execution,
   ) -> None:
     self.steps, self.names, self.owned = steps, names, owned
     self.optimizer, self._context = optimizer, execution.context
+    self._encoder_paths = encoder_paths
     self._trained, deterministic = trained, execution.deterministic
     self.is_reversible = _is_reversible(steps[0])
     self.forward = hardware.jit(self._forward, deterministic)
@@ -85,8 +88,12 @@ class _Stage:
     self, nested: Tree, states: Tree, key: Array, counted: Array | None
   ) -> list[lifting.Arguments]:
     context = dataclasses.replace(self._context, counted=counted)
-    pairs = zip(nested, states, strict=True)
-    return [lifting.Arguments(*own, key, context) for own in pairs]
+    contexts = (
+      self._context if step.paths[0] in self._encoder_paths else context
+      for step in self.steps
+    )
+    every = zip(nested, states, contexts, strict=True)
+    return [lifting.Arguments(w, state, key, own) for w, state, own in every]
 
   def _forward(
     self, stack: Stack, weights: Named, states: Tree, shared: Shared
@@ -207,7 +214,8 @@ class ReversibleSerialTrainer(BaseTrainer):
     groups = [stage.owned for stage in self._stages if stage.owned]
     shapes_of = tree.signatures(model)
     trained = {name: shapes_of[name] for name in self.trainable}
-    require_separable(self.optimizer, trained, groups)
+    if not self.optimizer.is_per_array:
+      require_separable(self.optimizer, trained, groups)
     self._is_half_updated = False
     weights = tl.on_cpu(tl.named(model))
     tree.assign(model, 'weights', weights)
@@ -261,12 +269,12 @@ class ReversibleSerialTrainer(BaseTrainer):
       tree.assign(model, 'weights', {name: name for name in tl.named(model)})
       names = [[step.layer.weights for step in group] for group in groups]
     trained = frozenset(self.trainable)
-    unowned = set(trained)
+    unowned, apart = set(trained), cutting.paths_in_other_contexts(model)
     for group, own in zip(groups, names, strict=True):
       owned = sorted(unowned.intersection(jax.tree.leaves(own)))
       unowned.difference_update(owned)
       optimizer = as_optimizer(optimizer_fn()).for_weights(self._axes)
-      yield _Stage(group, own, owned, trained, optimizer, execution)
+      yield _Stage(group, own, owned, trained, apart, optimizer, execution)
 
   def _fetch(self, index: int, with_slots: bool) -> tuple[Named, Tree]:
     stage, slots = self._stages[index], self._slots[index] if with_slots else ()
