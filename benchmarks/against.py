@@ -1,66 +1,112 @@
 """Times the main table's eight workloads in this checkout and in another.
 
 `python benchmarks/against.py OTHER --text tinyshakespeare.txt`
+
+A process for each checkout stays alive, and they take turns at each repetition,
+since a shared machine changes speed from one minute to the next.
 """
 
 import argparse
+import contextlib
+import importlib
 import os
 import pathlib
 import statistics
+import subprocess
 import sys
+import time
 
 from main_races import GPT2
-from racing import ask
+from racing import WORKERS, ask
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).resolve().parents[1]
+# Each worker's command, and how often it is repeated.
 WORKLOADS = {
-  '1. autoregressive_sample': 'trax_api.py sample jaxlm',
-  '1. autoregressive_sample_stream': 'trax_api.py stream jaxlm',
-  '1. generate': 'native.py generate',
-  '2. generate': f'native.py pretrained {GPT2}',
-  '3. int8': f'native.py narrow {GPT2} 1 float32 int8',
-  '4. int8, batch 16': f'native.py narrow {GPT2} 16 float32 int8',
-  '5. autoregressive_sample': 'trax_api.py sample jaxlm sparse',
-  '6. Trainer, float32': 'trax_api.py train jaxlm float32',
-  '6. Trainer, bfloat16': 'trax_api.py train jaxlm bfloat16',
-  '7. Trainer': 'trax_api.py reformer jaxlm float32 16384 256',
-  '8. jaxlm train': 'native.py shakespeare',
+  '1. autoregressive_sample': ('trax_api sample jaxlm', 50),
+  '1. autoregressive_sample_stream': ('trax_api stream jaxlm', 50),
+  '1. generate': ('native generate', 50),
+  '2. generate': (f'native pretrained {GPT2}', 6),
+  '3. int8': (f'native narrow {GPT2} 1 float32 int8', 6),
+  '4. int8, batch 16': (f'native narrow {GPT2} 16 float32 int8', 4),
+  '5. autoregressive_sample': ('trax_api sample jaxlm sparse', 8),
+  '6. Trainer, float32': ('trax_api train jaxlm float32', 4),
+  '7. Trainer': ('trax_api reformer jaxlm float32 16384 256', 4),
+  '8. jaxlm train': ('native.py shakespeare', 2),
 }
 
 
-def measure(checkout, command, text):
-  """Tokens a second or, for a whole command, its runs a minute."""
-  os.environ['PYTHONPATH'] = str(checkout)
+def serve(module, function, *arguments):
+  """Prints the seconds of one repetition for each line that comes in."""
+
+  def rates(work, *unused):
+    for _ in sys.stdin:
+      start = time.perf_counter()
+      work()
+      print(time.perf_counter() - start, flush=True)
+    sys.exit()
+
+  sys.path.insert(0, str(WORKERS))
+  importlib.import_module('measure').rates = rates
+  getattr(importlib.import_module(module), function)(*arguments)
+
+
+@contextlib.contextmanager
+def timer(checkout, command, text):
+  """Gives a function that returns the seconds of one more repetition."""
+  env = {'PYTHONPATH': str(checkout), 'NO_GCE_CHECK': 'true'}
+
+  def whole_process():
+    os.environ.update(env)
+    return ask(sys.executable, command, text)[1]
+
   if 'shakespeare' in command:
-    return [60 / ask(sys.executable, command, text)[1]]
-  return ask(sys.executable, command)[0]
+    yield whole_process
+    return
+  with subprocess.Popen(
+    [sys.executable, ROOT / 'benchmarks/against.py', 'serve', *command.split()],
+    stdin=subprocess.PIPE,
+    stdout=subprocess.PIPE,
+    text=True,
+    env=os.environ | env,
+  ) as worker:
+
+    def repeat():
+      print(file=worker.stdin, flush=True)
+      return float(worker.stdout.readline())
+
+    repeat()  # It compiles.
+    yield repeat
 
 
 def main():
   parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument('other', help='the root of another checkout')
-  parser.add_argument('--text', default='tinyshakespeare.txt')
-  parser.add_argument('--rounds', type=int, default=2)
+  parser.add_argument('other', type=pathlib.Path, help='another checkout')
+  parser.add_argument(
+    '--text', type=pathlib.Path, default='tinyshakespeare.txt'
+  )
   parser.add_argument('--rows', default='12345678')
   args = parser.parse_args()
-  text, other = (
-    str(pathlib.Path(x).resolve()) for x in (args.text, args.other)
-  )
+  other, text = args.other.resolve(), args.text.resolve()
   os.chdir(
-    ROOT / 'benchmarks'
-  )  # Or `python -m jaxlm` would find this checkout.
-  for name, command in WORKLOADS.items():
+    WORKERS
+  )  # From the root, `python -m jaxlm` would find this checkout.
+  print(f'{"Median seconds":32} {"other":>8} {"this":>8}  speed')
+  for name, (command, n) in WORKLOADS.items():
     if name[0] not in args.rows:
       continue
-    readings = {other: [], ROOT: []}
-    for i in range(args.rounds):
-      for checkout in list(readings)[:: -1 if i % 2 else 1]:
-        readings[checkout] += measure(checkout, command, text)
-    theirs, ours = map(statistics.median, readings.values())
+    with (
+      timer(other, command, text) as theirs,
+      timer(ROOT, command, text) as ours,
+    ):
+      seconds = {theirs: [], ours: []}
+      for i in range(n):
+        for run in (ours, theirs) if i % 2 else (theirs, ours):
+          seconds[run].append(run())
+    before, now = map(statistics.median, seconds.values())
     print(
-      f'{name:32} {theirs:9,.1f} {ours:9,.1f} {ours / theirs:6.2f}x', flush=True
+      f'{name:32} {before:8.3f} {now:8.3f}  {before / now:.2f}x', flush=True
     )
 
 
 if __name__ == '__main__':
-  main()
+  serve(*sys.argv[2:]) if sys.argv[1:2] == ['serve'] else main()

@@ -45,6 +45,8 @@ def generate(kind=None):
       measure.SPARSE_TOKENS,
     )
     bindings += ['MultiplicativeConvCausalAttention.sparsity = 16']
+  else:  # A loaded model reads no more than it trained on, and would slide.
+    bindings += [f'text_inputs.length = {measure.DECODE["max_len"]}']
   with tempfile.TemporaryDirectory() as folder:
     _train(folder, *model, *bindings)
     lm = jaxlm.load(f'{folder}/run')

@@ -49,7 +49,10 @@ def _shared(
   others = [
     each
     for each in reversed(call.run.sequences)
-    if each.owner is not call and each.shape == shape
+    if each.owner is not call
+    and each.shape == shape
+    and _key(each.owner)
+    in each.owner.caches()  # Its state may have been reset.
   ]
   if counter is None:
     alike = (x for x in others if x.is_new and x.context is call.context)
