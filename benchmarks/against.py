@@ -47,7 +47,9 @@ def serve(module, function, *arguments):
 
   sys.path.insert(0, str(WORKERS))
   importlib.import_module('measure').rates = rates
-  getattr(importlib.import_module(module), function)(*arguments)
+  getattr(importlib.import_module(module), function)(
+    *(int(x) if x.isdigit() else x for x in arguments)
+  )
 
 
 @contextlib.contextmanager

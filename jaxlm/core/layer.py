@@ -53,7 +53,7 @@ class Layer(Node):
   @property
   def is_stock(self) -> bool:
     """Whether it is an unchanged stock model, which needs no checking."""
-    return self.stock_variables == [x.own_variables for _, x in tree.walk(self)]
+    return self.stock_variables == [x.own_variables for x in tree.layers(self)]
 
   # What a layer holds.
 

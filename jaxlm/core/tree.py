@@ -66,6 +66,15 @@ def walk(
     yield from walk(sublayer, scope)
 
 
+def layers(layer: N) -> list[N]:
+  """Every use of every layer, depth first. It is quicker than `walk`."""
+  found, stack = [], [layer]
+  while stack:
+    found.append(each := stack.pop())
+    stack += reversed(each.sublayers)
+  return found
+
+
 def unique(layer: N) -> dict[passes.Variables, tuple[str, N]]:
   """Every layer once, under the path of its first use."""
   found: dict[passes.Variables, tuple[str, N]] = {}
@@ -295,7 +304,7 @@ def n_weights(layer: Node) -> int:
 
 def modes(layer: Node) -> set[str]:
   """The modes that the layers in a tree were built in."""
-  return {each.mode for _, each in walk(layer) if each.mode is not None}
+  return {each.mode for each in layers(layer) if each.mode is not None}
 
 
 def state_advances(layer: Node) -> bool:
@@ -311,15 +320,15 @@ def state_advances(layer: Node) -> bool:
     has_state = bool(jax.tree.leaves(held(variables, 'state')))
     return has_state and variables.state_changed is not False
 
-  return any(advances(each) for _, each in walk(layer))
+  return any(advances(each) for each in layers(layer))
 
 
 def find(layer: Node, kind: type[T]) -> list[T]:
   """Every use in a tree of a class of layer."""
-  return [each for _, each in walk(layer) if isinstance(each, kind)]
+  return [each for each in layers(layer) if isinstance(each, kind)]
 
 
 def max_len(layer: Node) -> int | None:
   """The longest sequence that every layer in a tree can take."""
-  limits = (each.max_len for _, each in walk(layer))
+  limits = (each.max_len for each in layers(layer))
   return min(filter(None, limits), default=None)

@@ -37,13 +37,11 @@ def blaming(index: int, n_prompts: int) -> Iterator[None]:
 
 
 def has_shift(model: tl.Layer) -> bool:
-  return any(
-    layer.shifts_tokens_by is not None for _, layer in tree.walk(model)
-  )
+  return any(layer.shifts_tokens_by is not None for layer in tree.layers(model))
 
 
 def has_start_token(model: tl.Layer) -> bool:
-  return all(layer.has_start_token for _, layer in tree.walk(model))
+  return all(layer.has_start_token for layer in tree.layers(model))
 
 
 def require_shift(model: tl.Layer) -> None:

@@ -234,7 +234,7 @@ class Engine:
 
   def _positions_left(self, prefill: Session, n_fed: int) -> tuple[Any, Any]:
     """As `cache.positions_left`, also for layers that count for themselves."""
-    decoding = (x for _, x in tree.walk(self._model) if x.mode == 'predict')
+    decoding = (x for x in tree.layers(self._model) if x.mode == 'predict')
     limit = min(filter(None, (x.max_len for x in decoding)), default=None)
     counted = cache.positions_left(prefill.state)
     return counted or (limit and limit - n_fed, limit)

@@ -106,7 +106,7 @@ def to_tensorflow(layer: tl.Layer, by_row: bool = False) -> Any:
     by_row: Runs each row alone, so that a `tf.function` may leave the batch
       size open. A layer that has state or mixes rows is refused.
   """
-  for _, each in tree.walk(layer):
+  for each in tree.layers(layer):
     is_empty = not (
       each.own_variables.initialised or jax.tree.leaves(each.weights)
     )

@@ -113,7 +113,7 @@ class ChunkPositions(_InPieces):
 
   def forward(self, inputs: Tree) -> Tree:
     x = jax.tree.leaves(inputs)[0]
-    if any(_mixes_positions(each) for _, each in tree.walk(self.sublayer)):
+    if any(_mixes_positions(each) for each in tree.layers(self.sublayer)):
       return self.sublayer(inputs)
     if x.ndim < 3:  # Each row is one token.
       return self._in_pieces(inputs, 0, self._n_tokens)

@@ -214,4 +214,4 @@ class Decoder(tl.Serial):
 
   def _descendants(self) -> list[passes.Variables]:
     """What identifies each layer within; a copy of a layer has its own."""
-    return [layer.own_variables for _, layer in tree.walk(self)][1:]
+    return [layer.own_variables for layer in tree.layers(self)][1:]

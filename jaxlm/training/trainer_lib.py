@@ -319,7 +319,7 @@ def scored(model: tl.Layer, metric: Any) -> tl.Layer:
     return metric
   layer = tl.Serial(tl.Parallel(None, None, _SkipFirst()), metric)
   if metric.pointwise:
-    layer.stock_variables = [each.own_variables for _, each in tree.walk(layer)]
+    layer.stock_variables = [each.own_variables for each in tree.layers(layer)]
   return layer
 
 

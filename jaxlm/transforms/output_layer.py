@@ -9,7 +9,7 @@ from jaxlm.layers.combinators import Layers, Serial, is_serial
 
 def has_weights(layers: Layer) -> bool:
   """Whether any layer of a tree declares weights, or holds a matrix."""
-  return any(layer.weight_axes for _, layer in tree.walk(layers)) or any(
+  return any(layer.weight_axes for layer in tree.layers(layers)) or any(
     x.ndim > 1 for x in tree.signatures(layers).values()
   )
 

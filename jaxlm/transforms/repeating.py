@@ -98,7 +98,7 @@ def _named_parts(layer: Layer) -> Iterator[Layer]:
 def _outlines(layers: Iterable[Layer]) -> dict[Layer, tuple[type, ...]]:
   """The classes within each of those that is a Serial with weights."""
   return {
-    each: tuple(type(x) for _, x in tree.walk(each))
+    each: tuple(type(x) for x in tree.layers(each))
     for each in layers
     if runs_in_turn(each) and tree.has_weights(each)
   }
@@ -109,7 +109,7 @@ def _is_stage(layer: Layer) -> bool:
   outlines = _outlines(_named_parts(layer))
   kinds = {(outline, each.path_name) for each, outline in outlines.items()}
   repeats = len({outline for outline, _ in kinds}) < len(kinds)
-  return repeats or any(each.is_block for _, each in tree.walk(layer))
+  return repeats or any(each.is_block for each in tree.layers(layer))
 
 
 def _keeps_shapes(layer: Layer) -> bool:

@@ -26,7 +26,7 @@ def repeats(model: tl.Layer) -> set[str]:
       return False
     outline = tuple(
       type(each) if each.sublayers else (type(each), each.path_name)
-      for _, each in tree.walk(layer)
+      for each in tree.layers(layer)
     )
     variants = kept.setdefault(outline, [])
     if len(variants) == _MAX_VARIANTS or any(

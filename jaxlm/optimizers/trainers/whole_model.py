@@ -32,7 +32,7 @@ from jaxlm.transforms.scan_layer import Scanned
 def _require_same_in_parts(model_with_loss: tl.Layer) -> None:
   if not means.is_mean(model_with_loss):
     raise ValueError(f'With n_microbatches, {means.REQUIREMENT}')
-  if mixing := [x for _, x in tree.walk(model_with_loss) if x.mixes_rows]:
+  if mixing := [x for x in tree.layers(model_with_loss) if x.mixes_rows]:
     raise ValueError(
       f"With n_microbatches, {mixing[0].name} would take each part's "
       "statistics for the batch's. Use LayerNorm, or one microbatch."
