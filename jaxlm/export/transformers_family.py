@@ -120,7 +120,7 @@ def _explicit(model: Decoder) -> DecoderSpec:
     if mixer.get('rotary') and (found := tree.find(layer, tl.Rotary)):
       scaling = {'scaling': found[0].scaling} if found[0].scaling else {}
       filled['rotary'] = LayerSpec(tl.Rotary, base=found[0].base, **scaling)
-    inner = [each for each in tree.layers(layer)]
+    inner = tree.layers(layer)
     last = norm(spec.output_norm, inner[::-1]) if spec.output_norm else None
     feed_forward = spec.feed_forward
     if feed_forward and (activation := feed_forward.keywords.get('activation')):

@@ -30,7 +30,7 @@ _TESTED = {x for x in vars(tl).values() if isinstance(x, type)} | {
 
 def stock(model: L, *arguments: Any) -> L:
   """Marks a model as stock, unless one of its arguments makes other layers."""
-  layers = [layer for layer in tree.layers(model)]
+  layers = tree.layers(model)
   # A subclass of a part, or one that gin gave a part, shows only in the layers.
   if _is_stock(arguments) and all(type(x) in _TESTED for x in layers):
     model.stock_variables = [layer.own_variables for layer in layers]
