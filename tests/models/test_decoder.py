@@ -18,7 +18,7 @@ small = functools.partial(models.DecoderLM, 11, 16, n_layers=2)
 
 
 @gin.configurable
-class Smear(tl.Layer):
+class ShiftMixer(tl.Layer):
   def __init__(self, d_model, mode, share=0.5):
     super().__init__(mode=mode)
     self.d_model, self.share = d_model, share
@@ -37,7 +37,7 @@ def hybrid(mode):
   local = functools.partial(tl.CausalAttention, window=3)
   return models.DecoderLM(
     *(11, 8, 12, 3, 2),
-    attention=[local, functools.partial(Smear, share=0.25)],
+    attention=[local, functools.partial(ShiftMixer, share=0.25)],
     feed_forward=[Bottleneck, Bottleneck, tl.FeedForward],
     zero_init=False,
     dropout=0.25,
@@ -47,11 +47,11 @@ def hybrid(mode):
 
 def hybrid_from_gin(mode):
   gin.parse_config("""
-    DecoderLM.attention = [@local/with_settings(), @quarter/Smear]
+    DecoderLM.attention = [@local/with_settings(), @quarter/ShiftMixer]
     DecoderLM.feed_forward = [@Bottleneck, @scoped/Bottleneck, @FeedForward]
     local/with_settings.layer = @CausalAttention
     local/with_settings.window = 3
-    quarter/Smear.share = 0.25
+    quarter/ShiftMixer.share = 0.25
   """)
   return models.DecoderLM(
     11, 8, 12, 3, 2, zero_init=False, dropout=0.25, mode=mode
@@ -77,7 +77,7 @@ def hybrid_by_hand(mode):
     tl.Embedding(11, 8),
     tl.Dropout(0.25, mode=mode),
     block(0, attention(), Bottleneck(8, 12)),
-    block(1, Smear(8, mode, 0.25), Bottleneck(8, 12)),
+    block(1, ShiftMixer(8, mode, 0.25), Bottleneck(8, 12)),
     block(2, attention(), gated),
     tl.RMSNorm(),
     tl.Dense(11, use_bias=False).named('head'),
@@ -153,9 +153,9 @@ def test_a_setting_that_no_block_takes_is_refused(change):
     return tl.Dense(d_model)
 
   with pytest.raises(ValueError, match=f'{next(iter(change))}=.* no effect'):
-    small(attention=Smear, feed_forward=feed_forward, **change)
+    small(attention=ShiftMixer, feed_forward=feed_forward, **change)
   small(
-    attention=[Smear, tl.CausalAttention],
+    attention=[ShiftMixer, tl.CausalAttention],
     feed_forward=[tl.FeedForward, feed_forward],
     **change,
   )
@@ -173,8 +173,8 @@ def test_a_setting_that_no_block_takes_is_refused(change):
     ({'positions': ['rotary', 'learned']}, "not 'learned'"),
     ({'feed_forward': None, 'd_ff': 5}, 'd_ff=5 has no effect'),
     (
-      {'attention': [Smear, tl.CausalAttention], 'window': [4, None]},
-      r'window=\[4, None\] has no effect.*\(Smear\)',
+      {'attention': [ShiftMixer, tl.CausalAttention], 'window': [4, None]},
+      r'window=\[4, None\] has no effect.*\(ShiftMixer\)',
     ),
     (
       {
@@ -191,8 +191,8 @@ def test_other_mistakes_are_named(arguments, message):
 
 
 def test_settings_that_need_no_mixer_are_taken():
-  small(attention=Smear, positions=None, feed_forward=None)
-  small(attention=Smear, positions='learned', max_len=9)
+  small(attention=ShiftMixer, positions=None, feed_forward=None)
+  small(attention=ShiftMixer, positions='learned', max_len=9)
 
 
 @pytest.mark.parametrize('residual', ['sequential', 'parallel'])
