@@ -22,6 +22,7 @@ from jaxlm import models, optimizers, shapes
 from jaxlm.kernels import hardware
 from jaxlm.layers import choices
 from jaxlm.layers.attention import hashing
+from jaxlm.optimizers.trainers import blocks
 from jaxlm.supervised import training
 
 pytestmark = pytest.mark.accelerator
@@ -178,9 +179,7 @@ def test_a_chunked_loss_has_the_same_gradient_in_less_memory():
   ready(tl.Serial(lm, tl.WeightedCategoryCrossEntropy()), batch)
   results, sizes = [], []
   for size in (0, 12):
-    model = optimizers.blocks.chunk_loss(
-      [lm, tl.CrossEntropyLossWithLogSoftmax()], size
-    )
+    model = blocks.chunk_loss([lm, tl.CrossEntropyLossWithLogSoftmax()], size)
     f = jax.jit(
       jax.value_and_grad(lambda w, x, m=model: m.pure_fn(x, w, m.state, KEY)[0])
     )
