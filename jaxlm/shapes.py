@@ -72,6 +72,11 @@ def splice_signatures(*signatures: Tree) -> Tree:
   return items[0] if len(items) == 1 else tuple(items)
 
 
+def one_token(n_inputs: int = 1) -> Tree:
+  """The signature of a model's inputs if each is a single id, int32[1, 1]."""
+  return splice_signatures([ShapeDtype((1, 1), 'int32')] * n_inputs)
+
+
 def power_of_two(n: int) -> int:
   """Rounds up to a power of two, which keeps the shapes to compile few."""
   return 1 << (n - 1).bit_length()

@@ -385,11 +385,9 @@ class Layer(Node):
       )
     call.claim_cache(tree.unwrap(self).own_variables, type(self).__name__)
     # Copies, so that `forward` may change the state or an attribute in place.
-    variables, bound = (
-      run.resolve(self.own_variables),
-      object.__new__(type(self)),
-    )
+    variables = run.resolve(self.own_variables)
     variables.state = jax.tree.map(lambda leaf: leaf, variables.state)
+    bound = object.__new__(type(self))
     vars(bound).update(vars(self))
     with (
       self.blamed('forward', call.path, x),

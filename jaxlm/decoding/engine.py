@@ -79,7 +79,7 @@ class Engine:
     self._window, self._control_ids = window, control_ids
     self._latency, self._n_top = latency, n_top
     self._draft_length = 0 if draft is None else draft_length
-    mesh = sharding.mesh_of(self._model.weights)
+    mesh = sharding.mesh_of(self._values[0][0])
     self._n_shards = 1 if mesh is None else sharding.n_batch_shards(mesh)
     # A request moves through these in turn.
     self._waiting: list[Request] = []

@@ -18,7 +18,7 @@ from jaxlm.decoding.lengths import Lengths
 from jaxlm.decoding.requests import Completion, Request
 from jaxlm.decoding.sampling import Sampling
 from jaxlm.layers.combinators import as_stack
-from jaxlm.shapes import ShapeDtype, splice_signatures
+from jaxlm.shapes import one_token
 from jaxlm.tokenizers import Detokenizer, Tokenizer
 
 # For each device that the batch is split over:
@@ -63,8 +63,8 @@ class Generator:
     self._lengths = lengths or Lengths.of(model)
     self._window, self._control_ids = self._lengths.window, control_ids
     if n_outputs is None:
-      one_token = splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
-      n_outputs = as_stack(model.output_signature(one_token))[0].shape[-1]
+      outputs = model.output_signature(one_token(model.n_in))
+      n_outputs = as_stack(outputs)[0].shape[-1]
     tables = tree.find(model, tl.Embedding)
     self._n_outputs = n_outputs
     self._n_ids = max([n_outputs, *(table.vocab_size for table in tables)])

@@ -31,7 +31,7 @@ from jaxlm.decoding.scoring import Scorer
 from jaxlm.importers import source as stored
 from jaxlm.inference.sealed import Sealed
 from jaxlm.kernels import hardware
-from jaxlm.shapes import ShapeDtype, splice_signatures
+from jaxlm.shapes import one_token
 from jaxlm.transforms import quantization
 from jaxlm.verification.running import REFUSALS, predict_mode
 
@@ -45,10 +45,6 @@ class Attribution(NamedTuple):
   code: Any
   perplexity: float  # Of the text after the code.
   probability: float  # Of the code, given the text and a uniform prior.
-
-
-def _one_token(model: tl.Layer) -> Any:
-  return splice_signatures([ShapeDtype((1, 1), 'int32')] * model.n_in)
 
 
 class LanguageModel(Sealed):
@@ -161,7 +157,7 @@ class LanguageModel(Sealed):
   def model(self, mode: str = 'eval') -> tl.Layer:
     """New layers with these weights. Output t predicts token t, as in Trax."""
     model = self._model_fn(mode=mode)
-    signature = _one_token(model) if mode == 'predict' else None
+    signature = one_token(model.n_in) if mode == 'predict' else None
     dtype = None if mode == 'train' else self._held_as
     if self.quantize:
       quantization.require_untrained(mode)
@@ -434,7 +430,7 @@ class LanguageModel(Sealed):
       binding.load(
         model,
         self._eval,
-        input_signature=_one_token(model),
+        input_signature=one_token(model.n_in),
         dtype=self._held_as,
         same_function=True,
       )

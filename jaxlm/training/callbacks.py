@@ -9,7 +9,7 @@ from jaxlm import decoding
 from jaxlm import layers as tl
 from jaxlm.core import binding
 from jaxlm.decoding.lengths import Lengths
-from jaxlm.shapes import ShapeDtype
+from jaxlm.shapes import one_token
 from jaxlm.tokenizers import Tokenizer
 
 if TYPE_CHECKING:
@@ -69,8 +69,7 @@ class Samples(TrainingStepCallback):
     return step % self._period == 0
 
   def on_step_end(self, step: int) -> None:
-    one_token = ShapeDtype((1, 1), 'int32')
-    binding.load(self._model, self._loop.model, input_signature=one_token)
+    binding.load(self._model, self._loop.model, input_signature=one_token())
     pieces = self._generator(
       [self._prompt], [self._n_tokens], decoding.Sampling(temperature=0.8)
     )

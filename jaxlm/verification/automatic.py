@@ -150,11 +150,10 @@ def require_language_model(
     return
   if not _has_own_targets(model, arrays) or arrays[0].dtype.kind not in 'iu':
     return
-  one_token = [shapes.ShapeDtype((1, 1), 'int32')] * model.n_in
 
   def runners(dropped: Collection[str], sources: Any) -> Sequence[Runner]:
     whole, stepwise = (shortening.without(m, dropped) for m in (model, decoder))
-    signature = shapes.splice_signatures(one_token)
+    signature = shapes.one_token(model.n_in)
     binding.load(stepwise, whole, input_signature=signature)
     return [_runner(m, sources, True) for m in (whole, stepwise)]
 
