@@ -78,18 +78,23 @@ def require_host_memory(n_bytes: int, what: str) -> None:
 
 
 def jit(
-  function: Callable[..., Any], deterministic: bool = False, **options: Any
+  function: Callable[..., Any],
+  deterministic: bool = False,
+  platform: str | None = None,
+  **options: Any,
 ) -> Any:
   """`jax.jit` for a whole program, with the settings that suit the platform.
 
   If `deterministic`, a GPU gives the same bits in every process, as a CPU and a
   TPU always do: it adds in a fixed order, and picks no kernel by timing it.
+  `platform` is that of the program's devices; by default, this machine's.
   """
+  platform = platform or jax.default_backend()
   settings: dict[str, Any] = {}
-  if jax.default_backend() == 'cpu':
+  if platform == 'cpu':
     # XLA otherwise leaves half of each AVX-512 register unused.
     settings['xla_cpu_prefer_vector_width'] = 512
-  elif deterministic and jax.default_backend() == 'gpu':
+  elif deterministic and platform == 'gpu':
     settings['xla_gpu_exclude_nondeterministic_ops'] = True
     settings['xla_gpu_autotune_level'] = 0
   return jax.jit(function, compiler_options=settings, **options)

@@ -148,6 +148,7 @@ class Trainer(BaseTrainer):
     self._step = hardware.jit(
       self._pure_step,
       deterministic,
+      self.mesh.abstract_mesh.abstract_device.platform,
       donate_argnums=0,
       out_shardings=(self._places, everywhere),
     )
