@@ -251,14 +251,18 @@ def shard(cache: Tree) -> Tree:
   return map_with_axes(constrain, cache, default=('batch',))
 
 
+def counters(state: Tree) -> list[PositionCounter]:
+  """The counter of each sequence that a model has begun to decode."""
+  leaves = jax.tree.leaves(state, lambda x: isinstance(x, PositionCounter))
+  return [
+    x for x in leaves if isinstance(x, PositionCounter) and x.count is not None
+  ]
+
+
 def positions_left(state: Tree) -> tuple[int, int] | None:
   """How many more tokens a model can be fed, and the limit that says so."""
-  counters = [
-    x
-    for x in jax.tree.leaves(state, lambda x: isinstance(x, PositionCounter))
-    if isinstance(x, PositionCounter) and x.limit
-  ]
+  limited = [x for x in counters(state) if x.limit]
   left = (
-    (c.limit - int(c.count.max()), c.limit) for c in jax.device_get(counters)
+    (c.limit - int(c.count.max()), c.limit) for c in jax.device_get(limited)
   )
   return min(left, default=None)

@@ -24,6 +24,8 @@ class Context:
     kernel: For causal attention; by default the platform's.
     counted: False where a training row is padded to the length of its batch.
       Only `add_loss` and `add_metric` heed it, so kernels need no mask.
+    n_filled: A promise that every position, in this chunk too, is below this.
+      So attention need read no more of a larger cache.
   """
 
   valid: Array | np.ndarray | None = None
@@ -36,6 +38,9 @@ class Context:
     default=None, metadata={'static': True}
   )
   counted: Array | np.ndarray | None = None
+  n_filled: int | None = dataclasses.field(
+    default=None, metadata={'static': True}
+  )
 
   def for_another_sequence(self) -> 'Context':
     """Keeps the precision and the kernel, and nothing of the chunk's rows."""

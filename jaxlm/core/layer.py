@@ -431,7 +431,9 @@ class Layer(Node):
         is_alike = own.length == tokens.length and context.valid is tokens.valid
         call.follows_tokens = is_alike
         if context.capacity and not is_alike:  # The capacity counts tokens.
-          call.context = dataclasses.replace(context, capacity=None)
+          call.context = dataclasses.replace(
+            context, capacity=None, n_filled=None
+          )
     return call
 
   def _forward_with_custom_gradient(self, x: Tree) -> Tree:

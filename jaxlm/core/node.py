@@ -34,6 +34,9 @@ class Node:
   weight_axes: Mapping[str, Axes] = {}
   # The weights that may be held in 8 bits, and the axes that products sum over.
   int8_inputs: Mapping[str, tuple[int, ...]] = {}
+  # The weight that `forward` multiplies its input by, with `self.project`. Such
+  # layers share one product where a Parallel gives them the same input.
+  input_projection: str | None = None
   # Settings that no shape shows, but without which weights mean something else,
   # such as {'n_heads': 8}. They are JSON, and the same in every mode.
   weight_settings: Mapping[str, Any] = {}

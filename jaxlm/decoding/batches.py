@@ -1,31 +1,52 @@
 """The engine's batch on the device: a compiled loop that reuses its caches."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxlm import hosts
 from jaxlm import layers as tl
+from jaxlm.core import cache
 from jaxlm.decoding import sampling, speculation, steps
 from jaxlm.decoding.requests import Request
 from jaxlm.decoding.session import Session, id_mask
-from jaxlm.shapes import Tree
+from jaxlm.kernels import hardware
+from jaxlm.shapes import Tree, power_of_two
 
 _MAX_STEPS = 256  # In one call of the compiled loop.
 _MAX_TOP = 2**22  # Alternatives that such a call may list, over all its rows.
+# Steps between two tests of the loop's condition. For each test a GPU waits for
+# the host, but it needs none in a loop of known length.
+STRIDES = {'cpu': 1, 'gpu': 8, 'tpu': 1}
+_LEAST_READ = 2048  # Entries of a KV cache. Less is not worth another program.
 _pick = jax.jit(steps.pick, static_argnums=3)
 _where = jax.jit(steps.where)
 _take = jax.jit(lambda values, rows: jax.tree.map(lambda x: x[rows], values))
 
 
+@jax.jit
+def _longest(state: Tree, remaining: Array) -> Array:
+  """The most positions that any sequence has in a row that wants tokens."""
+  # A sequence with other rows than the batch's counts in all of them.
+  counts = [
+    jnp.where(remaining > 0, x.count[:, 0], 0)
+    if len(x.count) == len(remaining)
+    else x.count
+    for x in cache.counters(state)
+  ]
+  return jnp.array([0, *(x.max() for x in counts)]).max()
+
+
 def _max_steps(last: steps.Sampled) -> int:
   n_listed = len(last.tokens) * (last.n_top or 1)
-  return min(max(_MAX_TOP // n_listed, 1), _MAX_STEPS)
+  return min(power_of_two(max(_MAX_TOP // n_listed, 1)), _MAX_STEPS)
 
 
 def _steps(
@@ -38,9 +59,9 @@ def _steps(
   n_busy: Array,
 ) -> Any:
   feed = steps.feeder(model, weights, *inputs)
-  return steps.sample(
-    feed, carry, config, n_steps, _max_steps(carry[1]), n_busy
-  )
+  size = _max_steps(carry[1])
+  stride = min(STRIDES[hardware.platform(weights)], size)
+  return steps.sample(feed, carry, config, n_steps, size, n_busy, stride)
 
 
 class Batch:
@@ -57,6 +78,9 @@ class Batch:
     self.sessions = list(sessions)
     self._n_top = n_top and min(n_top, sessions[0].vocab_size)
     self._n_drafted: dict[int, int] = {}  # A row's tokens that the draft read.
+    self._on_cpu = hardware.platform(sessions[0].logits) == 'cpu'
+    # The settings that no request has used. A CPU skips them by branching.
+    self._unused = set() if self._on_cpu else {'top_k', 'top_p'}
     self._pace = 0.0  # Steps a second.
     # The tokens that are not fed yet, the SamplingState and the SamplingConfig.
     self._rows: Any = None
@@ -109,6 +133,14 @@ class Batch:
         request.sampling,
         len(request.tokens),
       )
+    plain = sampling.Sampling()._asdict()
+    self._unused = {
+      name
+      for name in self._unused
+      if all(
+        getattr(x.sampling, name) == plain[name] for x in requests.values()
+      )
+    }
     state, config = session.shard(
       (
         steps.SamplingState(keys, seen, counts),
@@ -117,7 +149,10 @@ class Batch:
         ),
       )
     )
-    rows = *_pick(session.logits, state, config, self._n_top), config
+    rows = (
+      *_pick(session.logits, state, self._pruned(config), self._n_top),
+      config,
+    )
     if self._rows is not None:
       is_new = session.shard(np.isin(np.arange(size), list(requests)))
       rows = _where(is_new, rows, self._rows)
@@ -128,7 +163,9 @@ class Batch:
     """Decodes for about `latency` seconds, while `n_busy` rows want tokens."""
     n_steps = np.clip(latency * self._pace, 1, _max_steps(self._rows[0]))
     began = time.perf_counter()
-    n, sampled = self._advance(_steps, np.int32(n_steps), np.int32(n_busy))
+    n, sampled = self._advance(
+      _steps, np.int32(n_steps), np.int32(n_busy), n_filled=self._n_filled()
+    )
     # Every host must take as many steps.
     self._pace = hosts.gather(int(n / (time.perf_counter() - began)))[0]
     return jax.tree.map(lambda x: x[:, :n], sampled)
@@ -151,17 +188,39 @@ class Batch:
       draft.weights,
       draft.state,
       draft.inputs,
-      config,
+      self._pruned(config),
       state,
       draft.shard(unread),
     )
     return guesses
 
-  def _advance(self, function: Any, *args: Any) -> Any:
+  def _pruned(self, config: steps.SamplingConfig) -> steps.SamplingConfig:
+    settings = config.settings._replace(**dict.fromkeys(self._unused))
+    return config._replace(settings=settings)
+
+  def _n_filled(self) -> int | None:
+    """A round bound on the positions after the next call, if it saves reads."""
+    session = self.sessions[0]
+    capacity = session.inputs[1].capacity or 0
+    if self._on_cpu or capacity <= _LEAST_READ:
+      return None
+    n = hosts.fetch(_longest(session.state, self._rows[1].remaining))
+    bound = max(power_of_two(int(n) + _MAX_STEPS), _LEAST_READ)
+    return bound if bound < capacity else None
+
+  def _advance(
+    self, function: Any, *args: Any, n_filled: int | None = None
+  ) -> Any:
     session, (*head, config) = self.sessions[0], self._rows
+    source, context = session.inputs
+    inputs = source, dataclasses.replace(context, n_filled=n_filled)
     program = session.program(function, donate_argnums=1)
     n, sampled, (session.state, *head) = program(
-      session.weights, (session.state, *head), session.inputs, config, *args
+      session.weights,
+      (session.state, *head),
+      inputs,
+      self._pruned(config),
+      *args,
     )
     self._rows = *head, config
     return hosts.fetch((n, sampled))

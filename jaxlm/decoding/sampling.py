@@ -1,4 +1,4 @@
-"""From logits to a token. Every setting is data, so none recompiles."""
+"""From logits to a token. Settings are data, so none recompiles."""
 
 import functools
 import math
@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jaxlm.kernels import hardware
 
 NEXT_KEY = np.array([0, 1], np.uint32)  # Added to a row's key at each token.
 
@@ -86,7 +88,9 @@ def penalise(logits: Array, seen: Any, penalty: Any) -> Array:
 
 
 def _only_where(rows: Array, f: Callable[[Array], Array], x: Array) -> Array:
-  """`f(x)` in some rows and `x` in the others. With no such row, it is free."""
+  """`f(x)` in some rows and `x` in the others. A CPU skips it if it can."""
+  if hardware.platform(x) != 'cpu':  # A GPU would wait for the host to branch.
+    return jnp.where(rows, f(x), x)
   return jax.lax.cond(
     rows.any(), lambda x: jnp.where(rows, f(x), x), lambda x: x, x
   )
@@ -95,26 +99,36 @@ def _only_where(rows: Array, f: Callable[[Array], Array], x: Array) -> Array:
 def _keep_top(logits: Array, mass: Array, target: Array) -> Array:
   """Keeps the largest logits whose `mass` reaches `target`, without sorting.
 
-  It finds the cut a bit at a time, on integers that order as the floats do.
+  It finds the cut a digit at a time, on integers that order as the floats do.
   """
   bits = jax.lax.bitcast_convert_type(logits, jnp.uint32)
   ranks = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))
+  # On an accelerator, a pass costs its launch and not its comparisons.
+  is_cpu = hardware.platform(logits) == 'cpu'
+  n_bits = 1 if is_cpu else 4
+  digits = jnp.arange(1, 2**n_bits, dtype=jnp.uint32)
 
-  def try_bit(cut: Array, bit: Array) -> tuple[Array, None]:
-    kept = jnp.where(ranks >= cut | bit, mass, 0).sum(-1, keepdims=True)
-    return jnp.where(kept >= target, cut | bit, cut), None
+  def try_digits(cut: Array, shift: Array) -> tuple[Array, None]:
+    cuts = cut | digits << shift
+    is_above = ranks[:, None] >= cuts[..., None]
+    kept = jnp.where(is_above, mass[:, None], 0).sum(-1)
+    return jnp.where(kept >= target, cuts, cut).max(1, keepdims=True), None
 
-  high_to_low = 1 << jnp.arange(32, dtype=jnp.uint32)[::-1]
-  cut, _ = jax.lax.scan(try_bit, jnp.zeros_like(ranks[:, :1]), high_to_low)
+  shifts = np.arange(0, 32, n_bits, np.uint32)[::-1]
+  start = jnp.zeros_like(ranks[:, :1])
+  cut, _ = jax.lax.scan(try_digits, start, shifts, unroll=not is_cpu)
   return jnp.where(ranks >= cut, logits, -jnp.inf)
 
 
 def narrow(logits: Array, settings: Sampling) -> Array:
-  """Applies temperature, top-k and top-p to [batch, vocab] logits."""
-  _, temperature, k, p = map(_column, settings)
+  """Applies temperature, top-k and top-p to [batch, vocab] logits.
+
+  A `top_k` or `top_p` of None is left out of the program.
+  """
+  _, temperature, k, p = jax.tree.map(_column, settings)
 
   def top_k(logits: Array) -> Array:
-    return _keep_top(logits, jnp.ones(()), k)
+    return _keep_top(logits, jnp.ones((1, 1)), k)
 
   def top_p(logits: Array) -> Array:
     # The margin keeps rounding from admitting a token past an exact boundary.
@@ -123,7 +137,8 @@ def narrow(logits: Array, settings: Sampling) -> Array:
 
   temperature = jnp.maximum(temperature, 1e-30)  # Or 0 / 0.
   logits = (logits - logits.max(-1, keepdims=True)) / temperature
-  return _only_where(p < 1, top_p, _only_where(k > 0, top_k, logits))
+  logits = logits if k is None else _only_where(k > 0, top_k, logits)
+  return logits if p is None else _only_where(p < 1, top_p, logits)
 
 
 def choose(logits: Array, keys: Any, settings: Sampling) -> Array:

@@ -151,11 +151,13 @@ def sample(
   n_steps: Array | int,
   size: int,
   n_busy: Array | int = 1,
+  stride: int = 1,
 ) -> tuple[Array, Sampled, Carry]:
   """Takes `n_steps`, or stops when fewer than `n_busy` rows are unfinished.
 
   Returns how many it took; their tokens, in arrays with room for `size`; and
-  the next `start`.
+  the next `start`. It takes `stride` steps at a time, so `n_steps` rounded up
+  to a multiple of that must fit in `size`.
   """
 
   def unfinished(carry: Any) -> Array:
@@ -168,5 +170,8 @@ def sample(
     new, progress = pick(logits, progress, config, last.n_top)
     return i + 1, sampled.put(i, new), (state, new, progress)
 
+  def several(carry: Any) -> Any:
+    return jax.lax.fori_loop(0, stride, lambda _, x: step(x), carry)
+
   carry = jnp.int32(0), start[1].blank(size), start
-  return jax.lax.while_loop(unfinished, step, carry)
+  return jax.lax.while_loop(unfinished, several if stride > 1 else step, carry)

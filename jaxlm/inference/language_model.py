@@ -59,6 +59,7 @@ class LanguageModel(Sealed):
     weights: A layer that has them, or anything that `init_from_file` reads.
     tokenizer: Anything that `tokenizers.load` takes. Without one, use ids.
     dtype: Of matrix products: 'float32', 'tensorfloat32', 'bfloat16' or 'auto'.
+      With bfloat16, the matrices are also held in it.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
     end_tokens: The ids that end a text; by default the tokenizer's, if any.
     control_codes: Ids that open a text, besides the tokenizer's.
@@ -139,12 +140,11 @@ class LanguageModel(Sealed):
     is_imported = saved is weights and any(
       isinstance(w, Stored) for w in arrays
     )
-    # Widening these would only have each step narrow them again.
-    is_narrow = self.dtype == jnp.bfloat16 and all(
-      w.dtype == jnp.bfloat16 for w in arrays if len(w.shape) > 1
-    )
-    # The dtype of the matrices, if it is not their layers' own.
-    self._held_as = self.dtype if is_imported or is_narrow else None
+    # The dtype of the matrices, if it is not their layers' own. Every step
+    # would otherwise round them again. Int8 is made from the most exact that
+    # there are.
+    is_rounded = self.dtype == jnp.bfloat16 and not self.quantize
+    self._held_as = self.dtype if is_imported or is_rounded else None
     source = weights if isinstance(weights, tl.Layer) else saved
     places = mesh if source is saved else None
     binding.load(self._eval, source, origin, mesh=places, dtype=self._held_as)

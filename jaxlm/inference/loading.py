@@ -36,6 +36,7 @@ def load(
     n_heads: For a format that does not store it.
     tokenizer: In place of the source's own.
     dtype: Of matrix products: 'float32', 'tensorfloat32', 'bfloat16' or 'auto'.
+      With bfloat16, the matrices are also held in it.
     quantize: 'int8' holds the large matrices in 8 bits.
     mesh: Sizes such as 'data=2,model=4'; by default, one device.
     max_len: How many positions the model reads. By default, as many as it was

@@ -2,6 +2,7 @@
 
 import functools
 import pathlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -41,11 +42,15 @@ def _cpu_has_bfloat16() -> bool:
 
 def has_bfloat16() -> bool:
   """Whether bfloat16 products are native here, and so faster than float32."""
-  device = jax.devices()[0]
-  if device.platform == 'cpu':
-    return _cpu_has_bfloat16()
-  capability = str(getattr(device, 'compute_capability', '8'))
-  return not capability.startswith(('5.', '6.', '7.'))  # Before Ampere.
+  is_cpu = jax.devices()[0].platform == 'cpu'
+  return _cpu_has_bfloat16() if is_cpu else is_at_least(8)
+
+
+def is_at_least(major: int) -> bool:
+  """False if this machine has an older GPU; 8 is Ampere, and 9 is Hopper."""
+  capability = str(getattr(jax.devices()[0], 'compute_capability', ''))
+  own = re.fullmatch(r'(\d+)\.\d+', capability)
+  return own is None or int(own[1]) >= major
 
 
 def compute_dtype(name: Any) -> Any:

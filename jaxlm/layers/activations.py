@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
+from jaxlm.kernels import hardware
 from jaxlm.layers.combinators import PureLayer
 
 
@@ -16,6 +17,13 @@ def _activation(name: str, f: Callable[[Array], Array], *args: float) -> Layer:
   layer = PureLayer(f, name=name)
   layer.weight_settings = {'activation': [name, *args] if args else name}
   return layer
+
+
+def _recomputed(f: Callable[[Array], Array]) -> Callable[[Array], Array]:
+  """`f`, whose gradient keeps only its input where arithmetic is cheap."""
+  return lambda x: (f if hardware.platform(x) == 'cpu' else jax.checkpoint(f))(
+    x
+  )
 
 
 @jax.custom_jvp
@@ -64,13 +72,13 @@ def Selu(
 @configurable
 def Gelu() -> Layer:
   """The Gaussian error linear unit: x * (1 + erf(x / sqrt(2))) / 2."""
-  return _activation('Gelu', lambda x: jax.nn.gelu(x, approximate=False))
+  return _activation('Gelu', _recomputed(lambda x: jax.nn.gelu(x, False)))
 
 
 @configurable
 def FastGelu() -> Layer:
   """The approximation of Gelu with tanh in place of erf, as in GPT-2."""
-  return _activation('FastGelu', lambda x: jax.nn.gelu(x, approximate=True))
+  return _activation('FastGelu', _recomputed(lambda x: jax.nn.gelu(x, True)))
 
 
 @configurable

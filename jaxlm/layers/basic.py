@@ -45,7 +45,7 @@ class Dense(Leaf):
   `axes` are the logical axes of the kernel, which say how a mesh splits it.
   """
 
-  pointwise = True
+  pointwise, input_projection = True, 'kernel'
 
   def __init__(
     self,
@@ -70,7 +70,7 @@ class Dense(Leaf):
 
   def forward(self, x: Array) -> Array:
     dtype, params = self.context.dtype, self.stored
-    if int8.is_int8(params['kernel']):
+    if int8.is_int8(params['kernel']) or self._shared_product(x) is not None:
       y = self.project(x) + params.get('bias', 0)
     else:  # The bias is added at its own precision, and its gradient summed so.
       y = self.run_module(x, dot_general=_product(dtype))

@@ -5,6 +5,7 @@ Serial, and None or [] means the identity.
 """
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
+from jaxlm.layers.weighted import project_jointly
 from jaxlm.shapes import Tree
 
 Layers = Layer | Sequence[Any] | None
@@ -130,6 +132,12 @@ def is_plain_list(layer: Layer) -> bool:
   return is_anonymous and is_serial(layer)
 
 
+def _first(layer: Layer) -> Layer:
+  """The layer that gets a layer's inputs first, within any Serials."""
+  opens = is_serial(layer) and layer.sublayers
+  return _first(layer.sublayers[0]) if opens else layer
+
+
 class Parallel(Combinator):
   """Gives consecutive slices of the stack to its layers."""
 
@@ -144,6 +152,11 @@ class Parallel(Combinator):
   def forward(self, inputs: Tree) -> Tree:
     stack = as_stack(inputs, self.n_in)
     outputs: list[Tree] = []
+    starts = itertools.accumulate((x.n_in for x in self.sublayers), initial=0)
+    project_jointly(
+      (_first(layer), stack[i])
+      for layer, i in zip(self.sublayers, starts, strict=False)
+    )
     for layer in self.sublayers:
       outputs.extend(_feed(layer, stack))
       stack = stack[layer.n_in :]

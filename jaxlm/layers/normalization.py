@@ -1,8 +1,7 @@
 """Normalisation. Statistics are taken in float32 whatever the precision."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -10,18 +9,26 @@ from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
-from jaxlm.layers.flax import Leaf
+from jaxlm.kernels.norms import normalise
 from jaxlm.layers.initializers import ConstantInitializer
-from jaxlm.layers.weighted import Weight
+from jaxlm.layers.weighted import Weight, Weighted
 from jaxlm.shapes import ShapeDtype
 
 _SCALE = {'scale': Weight(ConstantInitializer(1.0), (None,))}
 
 
-class _Norm(Leaf):
+class _Norm(Weighted):
+  def __init__(
+    self, name: str, weights: Mapping[str, Weight], center: bool, epsilon: float
+  ) -> None:
+    super().__init__(weights, name=name)
+    self._center, self._epsilon = center, epsilon
+    kind = 'layer' if center else 'rms'
+    self.weight_settings = {'norm': kind, 'epsilon': epsilon}
+
   def forward(self, x: Array) -> Array:
-    # Recomputing a norm is quicker than storing what its gradient needs.
-    return jax.checkpoint(super().forward)(x)
+    used = {k: w for k, w in self.params.items() if self._center or k != 'bias'}
+    return normalise(x, used, self._center, self._epsilon, self.context.dtype)
 
 
 @configurable
@@ -35,17 +42,8 @@ class LayerNorm(_Norm):
   def __init__(
     self, center: bool = True, epsilon: float = 1e-6, affine: bool = True
   ) -> None:
-    module = (
-      nn.LayerNorm(
-        epsilon, use_scale=affine, use_bias=affine, use_fast_variance=False
-      )
-      if center
-      else nn.RMSNorm(epsilon, use_scale=affine)
-    )
     weights = {**_SCALE, 'bias': Weight(ConstantInitializer(0.0), (None,))}
-    super().__init__(module, 'LayerNorm', weights if affine else {})
-    kind = 'layer' if center else 'rms'
-    self.weight_settings = {'norm': kind, 'epsilon': epsilon}
+    super().__init__('LayerNorm', weights if affine else {}, center, epsilon)
 
 
 @configurable
@@ -53,9 +51,7 @@ class RMSNorm(_Norm):
   """Divides the last axis by its root mean square, then applies a scale."""
 
   def __init__(self, epsilon: float = 1e-6, affine: bool = True) -> None:
-    module = nn.RMSNorm(epsilon, use_scale=affine)
-    super().__init__(module, 'RMSNorm', _SCALE if affine else {})
-    self.weight_settings = {'norm': 'rms', 'epsilon': epsilon}
+    super().__init__('RMSNorm', _SCALE if affine else {}, False, epsilon)
 
 
 @configurable

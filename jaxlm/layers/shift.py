@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config import configurable
-from jaxlm.core import passes
+from jaxlm.core import passes, tree
 from jaxlm.core.layer import Layer
 from jaxlm.layers.combinators import Layers
 from jaxlm.layers.wrappers import Wrapper
@@ -68,12 +68,20 @@ class Shifted(Wrapper):
       context = dataclasses.replace(context, valid=started)
       return context.mask(self.sublayer(x, context=context))
 
-    # Nothing depends on the last token, so it need not fit in max_len.
+    # Nothing depends on the last token, so it need not fit in max_len. It is
+    # kept if the row is even with it, which suits an accelerator's products.
     length = x.shape[1]
-    x, inner = jax.tree.map(lambda a: a[:, : max(length - 1, 1)], (x, context))
-    if context.counted is not None and length > 1:
-      # No row's last token counts, whether or not padding follows it.
-      inner = dataclasses.replace(inner, counted=context.counted[:, 1:])
+    is_kept = length % 2 == 0 and length <= (
+      tree.max_len(self.sublayer) or length
+    )
+    n = length if is_kept else max(length - 1, 1)
+    counted = context.counted
+    if counted is None or counted.shape[1] != length:
+      counted = jnp.ones(x.shape[:2], bool)
+    # No row's last token counts, whether or not padding follows it.
+    counted = jnp.pad(counted[:, 1:], [(0, 0), (0, 1)])
+    inner = dataclasses.replace(context, counted=counted)
+    x, inner = jax.tree.map(lambda a: a[:, :n], (x, inner))
     y = self.sublayer(x, context=inner)
-    y = jnp.pad(y, [(0, 0), (0, length - y.shape[1])] + [(0, 0)] * (y.ndim - 2))
+    y = jnp.pad(y, [(0, 0), (0, length - n)] + [(0, 0)] * (y.ndim - 2))
     return context.lookback(y, 1)[0][-1]

@@ -1,17 +1,22 @@
 """Layers that declare their weights, in place of drawing them by hand."""
 
-from collections.abc import Callable, Mapping, Sequence
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm.core import passes
 from jaxlm.core.layer import Layer
-from jaxlm.kernels import int8, matmul
+from jaxlm.kernels import hardware, int8, matmul
 from jaxlm.layers.initializers import Initializer, draw
 from jaxlm.shapes import Tree
 from jaxlm.sharding import Axes
+
+# On a CPU, a copy of the weights would cost more than the launches it saves.
+JOINS_ON = ('gpu', 'tpu')
 
 
 class Weight(NamedTuple):
@@ -102,4 +107,43 @@ class Weighted(Layer):
 
     A weight in 8 bits is multiplied as it is, which `params` cannot offer.
     """
+    if (
+      name == self.input_projection
+      and (y := self._shared_product(x)) is not None
+    ):
+      return y
     return matmul.project(x, self.stored[name], self.context.dtype)
+
+  def _shared_product(self, x: Array) -> Array | None:
+    run = passes.current_pass()
+    given, y = (
+      run.products.get(self.own_variables, (x, None)) if run else (x, None)
+    )
+    return y if given is x else None
+
+
+def project_jointly(pairs: Iterable[tuple[Layer, Array]]) -> None:
+  """Makes one product of those that some layers are about to take of one input.
+
+  Args:
+    pairs: Each layer, and the input that it will get.
+  """
+  groups = collections.defaultdict(list)
+  for layer, x in pairs:
+    if layer.input_projection and isinstance(x, jax.core.Tracer):
+      groups[id(x)].append((layer, x))
+  for group in groups.values():
+    x, call = group[0][1], passes.running()
+    if (
+      len(group) < 2
+      or passes.initialising()
+      or hardware.platform(x) not in JOINS_ON
+    ):
+      continue
+    layers: list[Any] = [layer for layer, _ in group]
+    kernels = [each.stored[each.input_projection] for each in layers]
+    axes = {each.weight_axes[each.input_projection] for each in layers}
+    if len(axes) == 1 and not any(map(int8.is_int8, kernels)):
+      ys = matmul.project_several(x, kernels, axes.pop(), call.context.dtype)
+      for layer, y in zip(layers, ys, strict=True):
+        call.run.products[layer.own_variables] = x, y

@@ -570,7 +570,7 @@ def test_fine_tuning_from_python_leaves_gin_as_it_was(text):
     mesh='data=1',
   )
   assert tl.named(loop.model).keys() == weights(GPT2).keys()
-  assert tl.LayerNorm().module.epsilon == 1e-6
+  assert tl.LayerNorm().weight_settings['epsilon'] == 1e-6
 
 
 def test_ctrl_without_one_of_its_tensors_is_refused(tmp_path):

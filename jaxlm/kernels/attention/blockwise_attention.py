@@ -1,12 +1,12 @@
 """Causal attention in plain XLA, in memory that is linear in length."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.kernels import derivatives
+from jaxlm.kernels import derivatives, hardware
 from jaxlm.kernels.attention import bands, masks
 from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention.banded_attention import attend_in_bands
@@ -51,8 +51,11 @@ def attend(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:
   if window and length > 4 * max(window, 64):
     local = bands.intervals(*bounds, window, mask.stride)
     return attend_in_bands(q, k, v, [local], mask.dropout, scoring)
-  if length <= _UNROLLED:
+  if length <= _UNROLLED and hardware.platform(q) == 'cpu':
     return _unrolled(q, k, v, mask)
+  if length <= _UNROLLED:
+    # The gradient would otherwise keep a copy of the keys for each block.
+    return jax.checkpoint(_unrolled, policy=_unless_slice)(q, k, v, mask)
 
   def blocks(x: Array, filler: int = 0) -> Array:
     x = masks.pad(x, _BLOCK, filler)
@@ -66,6 +69,10 @@ def attend(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:
     _Blocks(q, k, v, scoring.part(blocks, blocks), dropout, bounds)
   )
   return jax.lax.collapse(jnp.moveaxis(y, 0, 2), 2, 4)[:, :, :length]
+
+
+def _unless_slice(primitive: Any, *_: Any, **__: Any) -> bool:
+  return primitive is not jax.lax.slice_p
 
 
 def _unrolled(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:

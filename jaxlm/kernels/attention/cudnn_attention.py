@@ -1,4 +1,4 @@
-"""Causal attention on an NVIDIA GPU, with cuDNN."""
+"""Attention on an NVIDIA GPU, with cuDNN."""
 
 from typing import Any
 
@@ -43,11 +43,11 @@ def attend(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:
   )
   if dropout is None and mask.bounds is None:
     window = None if mask.window is None else (mask.window - 1, 0)
-    y = _cudnn(q, k, v, scoring, is_causal=True, local_window_size=window)
+    y = call(q, k, v, scoring, is_causal=True, local_window_size=window)
     return y[:, :, :length]
   bounds = [masks.pad(x, 2, -1) for x in mask.as_bounds(length)]
   if dropout is None:
-    y = _cudnn(q, k, v, scoring, mask=masks.band(*bounds), is_causal=True)
+    y = call(q, k, v, scoring, mask=masks.band(*bounds), is_causal=True)
   else:
     y = _with_dropout(q, k, v, bounds, dropout, scoring)
   return y[:, :, :length]
@@ -67,12 +67,22 @@ def _with_dropout(
   visible, kept = masks.band(*bounds), dropout.keeps()
   visible = jnp.concatenate([visible & kept, visible & ~kept], axis=3)
   k, v = (jnp.concatenate(pair, axis=2) for pair in ((k, k), (v, 0 * v)))
-  return _cudnn(q, k, v, scoring, mask=visible) / (1 - dropout.rate)
+  return call(q, k, v, scoring, mask=visible) / (1 - dropout.rate)
 
 
-def _cudnn(
-  q: Array, k: Array, v: Array, scoring: Scoring, **options: Any
+def attend_where(q: Array, k: Array, v: Array, visible: Array) -> Array:
+  """Attention under any mask that broadcasts to [batch, heads, queries, keys]."""
+  length = q.shape[2]
+  visible = jnp.broadcast_to(visible, (*visible.shape[:2], length, k.shape[2]))
+  visible = masks.pad(masks.pad(visible, 2).mT, 2).mT
+  q, k, v = (masks.pad(x, 2) for x in (q, k, v))
+  return call(q, k, v, mask=visible)[:, :, :length]
+
+
+def call(
+  q: Array, k: Array, v: Array, scoring: Scoring = Scoring(), **options: Any
 ) -> Array:
+  """`jax.nn.dot_product_attention` by cuDNN, on [batch, heads, length, d]."""
   return jax.nn.dot_product_attention(
     *(x.swapaxes(1, 2) for x in (q, k, v)),
     scale=scoring.scale,

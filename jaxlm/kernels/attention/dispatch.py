@@ -1,4 +1,4 @@
-"""Causal attention, with the kernel chosen by platform."""
+"""Attention, with the kernel chosen by platform."""
 
 import logging
 from typing import Any
@@ -11,13 +11,16 @@ from jaxlm.kernels import hardware
 from jaxlm.kernels.attention import (
   blockwise_attention,
   cudnn_attention,
+  dense_attention,
   masks,
   splash_attention,
+  varlen_attention,
 )
 
 KERNELS: dict[str, Any] = {
   'blockwise': blockwise_attention,
   'cudnn': cudnn_attention,
+  'cudnn_varlen': varlen_attention,
   'splash': splash_attention,
 }
 _NATIVE = {'gpu': 'cudnn', 'tpu': 'splash'}
@@ -50,6 +53,32 @@ def attend_causally(
     reason = 'as asked'
   _log.info('Attention kernel: %s (%s).', kernel, reason)
   return sharding.by_heads(KERNELS[kernel].attend, q, k, v, mask)
+
+
+def attend_where(
+  q: Array,
+  k: Array,
+  v: Array,
+  visible: Array,
+  dropout: masks.Dropout | None = None,
+  kernel: str | None = None,
+) -> Array:
+  """As `dense_attention.attend`, by cuDNN if it can run and `kernel` allows.
+
+  An encoder's attention and cross-attention take this path.
+  """
+  visible = jnp.expand_dims(visible, range(4 - visible.ndim))
+  if (
+    kernel == 'blockwise'
+    or dropout is not None
+    or _obstacle('cudnn', q, v, masks.CausalMask())
+    or jax.default_backend() != 'gpu'
+    or k.shape[2] == 1
+  ):
+    return dense_attention.attend(q, k, v, visible, dropout)
+  if kernel == 'cudnn_varlen' and visible.shape[1:3] == (1, 1):
+    return sharding.by_heads(varlen_attention.attend_to_keys, q, k, v, visible)
+  return sharding.by_heads(cudnn_attention.attend_where, q, k, v, visible)
 
 
 def _obstacle(kernel: str, *args: Any) -> str | None:

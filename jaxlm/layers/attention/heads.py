@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxlm.core import passes
 from jaxlm.core.layer import Layer
-from jaxlm.kernels.attention.dense_attention import attend
+from jaxlm.kernels.attention import dispatch
 from jaxlm.kernels.attention.masks import Dropout
 from jaxlm.kernels.attention.score_options import Scoring
 from jaxlm.layers.attention.patterns import AttentionInputs, Pattern
@@ -110,7 +110,8 @@ class Heads(Layer):
     """Attends under a mask that broadcasts to [batch, heads, queries, keys]."""
     if self.context.segments is not None:
       raise ValueError('Masked and cross attention do not take packed rows.')
-    y = attend(q, k, v, visible, self._dropout(q, k))
+    dropout, kernel = self._dropout(q, k), self.context.kernel
+    y = dispatch.attend_where(q, k, v, visible, dropout, kernel)
     # A query that sees nothing must not read the padding instead.
     return y * visible.any(-1, keepdims=True)
 

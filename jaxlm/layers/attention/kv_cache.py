@@ -71,6 +71,12 @@ class KVCache(LayerCache):
     )
     return self.replace(keys=keys, values=values)
 
+  def prefix(self, n: int | None) -> Self:
+    """The cache without its empty end, if all positions are below `n`."""
+    if n is None or n >= self.keys.shape[2]:
+      return self
+    return self.replace(keys=self.keys[:, :, :n], values=self.values[:, :, :n])
+
   @jax.jit
   def positions(self) -> Array:
     """The position in each entry, [batch, capacity]; negative where empty."""

@@ -128,7 +128,8 @@ class Causal:
       return dispatch.attend_causally(q, k, v, mask, context.kernel), cache
 
     if window is None or q.shape[2] == 1:
-      return cache.read(q, first, last, inputs.scoring), cache
+      filled = cache.prefix(context.n_filled)
+      return filled.read(q, first, last, inputs.scoring), cache
     # The chunk has overwritten entries that its first tokens still need.
     k = jnp.concatenate([past.keys, k], axis=2)
     v = jnp.concatenate([past.values, v], axis=2)

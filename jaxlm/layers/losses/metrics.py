@@ -26,6 +26,8 @@ class Metric(Layer):
     weighted: Whether there is a third input.
     categorical: Whether targets are ids into the outputs' last axis. Those
       with any weight must be in range.
+    fused: A promise that `f` treats each position alone, so that training may
+      compute large logits a few positions at a time.
   """
 
   pointwise = True
@@ -36,9 +38,10 @@ class Metric(Layer):
     f: Callable[[Array, Array], Array],
     weighted: bool = True,
     categorical: bool = False,
+    fused: bool = False,
   ) -> None:
     super().__init__(n_in=2 + weighted, name=name)
-    self._f, self._categorical = f, categorical
+    self._f, self._categorical, self.fused = f, categorical, fused
 
   @property
   def path_name(self) -> str:
@@ -113,20 +116,26 @@ def WeightedCategoryCrossEntropy(
   A position counts only for its loss above `cutoff`.
   """
   loss = _cross_entropy(label_smoothing, cutoff)
-  return Metric('WeightedCategoryCrossEntropy', loss, categorical=True)
+  return Metric(
+    'WeightedCategoryCrossEntropy', loss, categorical=True, fused=True
+  )
 
 
 @configurable
 def CategoryCrossEntropy(label_smoothing: float | None = None) -> Layer:
   """(logits [..., n], target ids [...]) -> their mean cross-entropy."""
   loss = _cross_entropy(label_smoothing)
-  return Metric('CategoryCrossEntropy', loss, weighted=False, categorical=True)
+  return Metric(
+    'CategoryCrossEntropy', loss, weighted=False, categorical=True, fused=True
+  )
 
 
 @configurable
 def CrossEntropyLoss() -> Layer:
   """(log-probabilities [..., n], target ids, weights) -> mean cross-entropy."""
-  return Metric('CrossEntropyLoss', lambda x, t: -_pick(x, t), categorical=True)
+  return Metric(
+    'CrossEntropyLoss', lambda x, t: -_pick(x, t), categorical=True, fused=True
+  )
 
 
 @configurable

@@ -11,6 +11,7 @@ from jaxlm.layers.combinators import Layers, is_plain_list, is_serial
 from jaxlm.layers.losses import means
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree
+from jaxlm.transforms.fused_loss import FusedLoss
 from jaxlm.transforms.output_layer import has_weights, replace_head
 
 Block = tuple[Layers, Sequence[tl.Layer]]  # Ordinary layers, then reversible.
@@ -64,6 +65,20 @@ def in_chunks(head: Layers, loss: tl.Layer, n_tokens: int) -> tl.Layer | None:
   if end.pointwise and has_weights(end) and means.is_mean(end):
     return tl.Serial(first, tl.ChunkPositions(end, n_tokens))
   return None
+
+
+def fuse_loss(model_with_loss: tl.Layer) -> tl.Layer:
+  """The same layers, with the output layer and the loss fused if they allow."""
+
+  def fused(end: tl.Layer) -> tl.Layer:
+    can_fuse = has_weights(end) and end.n_out == 1 and means.is_mean(end)
+    return FusedLoss(end) if can_fuse else end
+
+  metrics = tree.find(model_with_loss, tl.Metric)
+  if not (is_serial(model_with_loss) and all(x.fused for x in metrics)):
+    return model_with_loss
+  result = replace_head(model_with_loss, fused)
+  return result if tree.find(result, FusedLoss) else model_with_loss
 
 
 def chunk_loss(layers: Layers, loss_chunk_size: int) -> tl.Layer:

@@ -16,7 +16,7 @@ from jaxlm.core.auxiliary import Result
 from jaxlm.kernels import hardware, precision
 from jaxlm.layers.losses import means
 from jaxlm.optimizers.optimizer import Params
-from jaxlm.optimizers.trainers import gradients, stacked
+from jaxlm.optimizers.trainers import blocks, gradients, stacked
 from jaxlm.optimizers.trainers.base_trainer import (
   BaseTrainer,
   Outcome,
@@ -61,8 +61,8 @@ class Trainer(BaseTrainer):
     remat: What the gradient keeps of a block, and so does not recompute: its
       input for 'full', and its projections too for 'matmuls'. Any of
       `jax.checkpoint_policies` works. Reversible blocks keep nothing anyway.
-    attention_kernel: 'splash', 'cudnn' or 'blockwise', in place of the
-      platform's choice for causal attention.
+    attention_kernel: 'splash', 'cudnn', 'cudnn_varlen' or 'blockwise', in place
+      of the platform's choice.
     deterministic: Whether a GPU repeats a step bit for bit, at some cost in
       speed.
     trainable: A glob such as '*.lora_*', or a list of them, over the names of
@@ -98,12 +98,13 @@ class Trainer(BaseTrainer):
       for own, (path, layer) in tree.unique(model_with_loss).items()
     }
     # A stack of weights trains or is frozen as a whole.
-    self.stepped = model = repeating.rewrite(
+    model = repeating.rewrite(
       model_with_loss,
       scan,
       remat,
       lambda x: tuple(map(masks.get, tree.unique(x))),
     )
+    self.stepped = model = blocks.fuse_loss(model)
     self._holders = list(tree.unique(model))
     self._loops = tree.find(model, Scanned)
 
