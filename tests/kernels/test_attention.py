@@ -344,6 +344,58 @@ def test_cudnn_under_a_mask(options, cudnn_calls):
   assert cudnn_calls
 
 
+@pytest.fixture
+def packed_calls(cudnn_calls, monkeypatch):
+  """Without a GPU, the front end checks a call, which is then done by hand."""
+  calls, attend = [], cudnn.front_end.dot_product_attention
+
+  def by_hand(q, k, v, *args, q_offsets=None, **options):
+    run = functools.partial(attend, q_offsets=q_offsets, **options)
+    if q_offsets is None:
+      return run(q, k, v, *args)
+    jax.debug.callback(lambda: calls.append(True))
+    if cudnn.has_gpu():
+      return run(q, k, v)
+    jax.eval_shape(jax.grad(lambda qkv: run(*qkv).sum()), (q, k, v))
+    t, start = jnp.arange(q.shape[1]), q_offsets[:, :-1, None]
+    within = (start <= t) & (t < start + options['q_seqlen'][..., None])
+    visible = (within[..., None] & within[:, :, None]).any(1)
+    visible &= causal(len(t), options['sliding_window_length'])
+    qkv = (jnp.float32(x).swapaxes(1, 2) for x in (q, k, v))
+    y = slow(*qkv, visible, scale=options['scale'])
+    return y.swapaxes(1, 2).astype(q.dtype)
+
+  monkeypatch.setattr(cudnn.front_end, 'dot_product_attention', by_hand)
+  return calls
+
+
+@pytest.mark.parametrize(
+  ('length', 'options', 'fits'),
+  [(512, {}, True), (512, dict(window=70, scale=0.2), True), (64, {}, False)],
+)
+def test_cudnn_on_packed_rows_without_a_mask(
+  length, options, fits, packed_calls
+):
+  kernel = functools.partial(dispatch.attend_causally, kernel='cudnn_varlen')
+  check(kernel, narrow(qkv(2, length, 2, 1)), 0.04, packed=True, **options)
+  jax.effects_barrier()
+  assert bool(packed_calls) == fits
+
+
+@pytest.mark.parametrize('kernel', [None, 'cudnn_varlen'])
+def test_cudnn_in_an_encoder_and_in_cross_attention(kernel, cudnn_calls):
+  q, (_, k, v) = narrow(qkv(3, 9))[0], narrow(qkv(3, 21))
+  visible = floats(3, 1, 1, 21) > 0
+  actual = with_gradients(
+    lambda *qkv: dispatch.attend_where(*qkv, visible, kernel=kernel), q, k, v
+  )
+  expected = with_gradients(
+    lambda *qkv: slow(*qkv, visible[:, 0]), *(np.float32(x) for x in (q, k, v))
+  )
+  assert_close(jax.tree.map(np.float32, actual), expected, 0.04)
+  assert cudnn_calls
+
+
 @pytest.mark.parametrize(
   ('shape', 'kernel'), [((2, 64), 'cudnn'), ((2, 2**16), 'blockwise')]
 )

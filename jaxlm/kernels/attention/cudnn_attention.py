@@ -71,7 +71,7 @@ def _with_dropout(
 
 
 def attend_where(q: Array, k: Array, v: Array, visible: Array) -> Array:
-  """Attention under any mask that broadcasts to [batch, heads, queries, keys]."""
+  """Attention under a mask that broadcasts to [batch, heads, queries, keys]."""
   length = q.shape[2]
   visible = jnp.broadcast_to(visible, (*visible.shape[:2], length, k.shape[2]))
   visible = masks.pad(masks.pad(visible, 2).mT, 2).mT

@@ -73,4 +73,6 @@ def attend_to_keys(q: Array, k: Array, v: Array, visible: Array) -> Array:
   order = jnp.argsort(~visible)[:, None, :, None]
   k, v = (jnp.take_along_axis(x, order, 2) for x in (k, v))
   lengths = jnp.maximum(visible.sum(1), 1)
-  return cudnn_attention.call(q, k, v, key_value_seq_lengths=lengths)
+  k, v = masks.pad(k, 2), masks.pad(v, 2)  # The gradient takes even lengths.
+  y = cudnn_attention.call(masks.pad(q, 2), k, v, key_value_seq_lengths=lengths)
+  return y[:, :, : q.shape[2]]
