@@ -27,10 +27,8 @@ reference: $(VENV)/installed-test
 bench: $(VENV)/installed-test
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-# The tests mostly compile, so they share the device; the timings have it alone.
 accelerator: $(VENV)/installed-test
-	$(BIN)/pytest --numprocesses auto -m 'accelerator and not pretrained'
-	$(BIN)/python benchmarks/run.py --rounds 1 --only gpu_gpt2 gpu_llama gpu_reformer $(ARGS)
+	$(BIN)/python benchmarks/accelerator.py $(ARGS)
 
 # The readers of our exports, apart from jaxlm. On Linux, PyPI's PyTorch brings
 # gigabytes of CUDA with it, so this takes conda-forge's, which is newest for 3.13.

@@ -147,36 +147,6 @@ def huge(args):
   race('ReversibleSerialTrainer, seconds a step', contestants, 1)
 
 
-def gpu_gpt2(args):
-  contestants = [
-    Contestant('PyTorch', args.torch, 'pytorch.py gpt2'),
-    ours('Trainer', 'large.py gpt2', PyTorch=1.05),
-    ours('Trainer, packed rows', 'large.py gpt2 packed', PyTorch=1.05),
-  ]
-  race('Train GPT-2 124M, tokens/s', contestants, args.rounds)
-
-
-def gpu_llama(args):
-  contestants = [ours('Trainer', 'large.py llama_train')]
-  race('Train a 1B Llama, tokens/s', contestants, args.rounds)
-  contestants = [
-    Contestant('transformers', args.torch, 'pytorch.py llama_decode'),
-    ours('LanguageModel.generate', 'large.py llama_decode', transformers=2),
-  ]
-  race('Decode a 1B Llama, tokens/s', contestants, args.rounds)
-
-
-def gpu_reformer(args):
-  train = 'trax_api.py reformer jaxlm'
-  contestants = [
-    Contestant('transformers', args.torch, 'pytorch.py reformer float32 65536'),
-    ours('65,536 tokens', f'{train} tensorfloat32 65536', transformers=2),
-    ours('65,536 tokens, bfloat16', f'{train} bfloat16 65536'),
-    ours('1,048,576 tokens, bfloat16', f'{train} bfloat16 1048576'),
-  ]
-  race('Train a ReformerLM, tokens/s', contestants, args.rounds)
-
-
 def commands(args):
   print('\nCommands on quickstart.gin, seconds with an empty and a warm cache')
   with tempfile.TemporaryDirectory() as folder:
@@ -251,7 +221,7 @@ def describe_machine():
 def main():
   others = (
     *(interfaces, many, speculation, first_token, growth, commands, corpus),
-    *(lengths, output_layers, depth, huge, gpu_gpt2, gpu_llama, gpu_reformer),
+    *(lengths, output_layers, depth, huge),
   )
   workloads = {f.__name__: f for f in main_races.ALL + others}
   parser = argparse.ArgumentParser(description=__doc__)

@@ -64,14 +64,18 @@ def compile_step(n_layers, scan):
   return [time.perf_counter() - start]
 
 
-def gpt2(rows='plain'):
+def gpt2(rows='plain', kernel=None):
   """The model of gpt2_124m.gin; 'packed' rows have documents of 400 or so."""
-  config.parse(['gpt2_124m.gin'])
+  sizes = [
+    f'DecoderLM.{k} = {measure.GPT2[k]}' for k in ('d_model', 'n_layers')
+  ]
+  config.parse(['gpt2_124m.gin'], sizes)
   model = config.with_vocab_size(models.DecoderLM, 50257)(mode='train')
   starts = np.random.default_rng(0).random(measure.GPT2_BATCH) < 1 / 400
   segments = starts.cumsum(1, np.int32) if rows == 'packed' else None
+  options = dict(compute_dtype='bfloat16', attention_kernel=kernel)
   return trax_api.training_rates(
-    jaxlm, model, measure.GPT2_BATCH, 5, 5, segments, compute_dtype='bfloat16'
+    jaxlm, model, measure.GPT2_BATCH, 5, 5, segments, **options
   )
 
 

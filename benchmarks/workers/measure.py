@@ -1,6 +1,7 @@
 """What every worker shares: the workloads' sizes, timing, and the reply."""
 
 import json
+import os
 import sys
 import time
 
@@ -50,6 +51,13 @@ LLAMA = dict(
 )
 LLAMA_BATCH = (4, 4096)
 LLAMA_TOKENS = 128
+# For a rehearsal of the accelerator's workloads.
+TINY = bool(os.environ.get('TINY'))
+if TINY:
+  GPT2 |= dict(d_model=96, d_ff=384, n_layers=1)
+  LLAMA |= dict(vocab_size=512, d_model=128, d_ff=256, n_layers=1)
+  REFORMER |= dict(n_layers=1)
+  GPT2_BATCH = LLAMA_BATCH = (2, 64)
 
 
 def rates(work, n_tokens, repeats=5):
