@@ -382,7 +382,7 @@ def test_cudnn_on_packed_rows_without_a_mask(
   assert bool(packed_calls) == fits
 
 
-@pytest.mark.parametrize('kernel', [None, 'cudnn_varlen'])
+@pytest.mark.parametrize('kernel', ['cudnn', 'cudnn_varlen'])
 def test_cudnn_in_an_encoder_and_in_cross_attention(kernel, cudnn_calls):
   q, (_, k, v) = narrow(qkv(3, 9))[0], narrow(qkv(3, 21))
   visible = floats(3, 1, 1, 21) > 0

@@ -64,17 +64,16 @@ def attend_where(
   dropout: masks.Dropout | None = None,
   kernel: str | None = None,
 ) -> Array:
-  """As `dense_attention.attend`, by cuDNN if it can run and `kernel` allows.
+  """As `dense_attention.attend`, by cuDNN if `kernel` asks and it can run.
 
   An encoder's attention and cross-attention take this path.
   """
   visible = jnp.expand_dims(visible, range(4 - visible.ndim))
   if (
-    kernel == 'blockwise'
+    kernel not in ('cudnn', 'cudnn_varlen')
     or dropout is not None
-    or _obstacle('cudnn', q, v, masks.CausalMask())
-    or jax.default_backend() != 'gpu'
     or k.shape[2] == 1
+    or _obstacle('cudnn', q, v, masks.CausalMask())
   ):
     return dense_attention.attend(q, k, v, visible, dropout)
   if kernel == 'cudnn_varlen' and visible.shape[1:3] == (1, 1):
