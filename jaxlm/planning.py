@@ -22,15 +22,13 @@ from jaxlm.optimizers.trainers.execution import unpack
 from jaxlm.shapes import Tree
 from jaxlm.training import trainer_lib
 
-_USABLE = 0.9  # Of a device's memory; the runtime and the program need some.
-
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
   """Sizes are bytes on one device.
 
   Attributes:
-    mesh: Of abstract devices.
+    mesh: Of abstract devices, or of ones that only compile.
     device: What they are.
     n_weights: In all.
     n_tokens: In a batch.
@@ -42,6 +40,7 @@ class Plan:
     cache: To decode a row for each share of the batch, at full length.
     training: The traced step, to lower or compile.
     decoding: The traced decode loop; None if the model has no such thing.
+    compiled: The compiled training step, if that was asked for.
   """
 
   mesh: Any
@@ -56,21 +55,26 @@ class Plan:
   cache: int
   training: Any
   decoding: Any
+  compiled: jax.stages.Compiled | None = None
 
   @property
   def total(self) -> int:
+    """The estimated memory of training."""
     return self.weights + self.optimizer + max(self.activations, self.saving)
 
   @property
   def fits(self) -> bool:
-    return self.total <= _USABLE * self.device.memory
+    """Whether training fits, by the compiler if it ran, or by the estimate."""
+    needed = self.total
+    if self.compiled is not None:
+      saving = self.weights + self.optimizer + self.saving
+      needed = max(costs.compiled_bytes(self.compiled), saving)
+    return needed <= self.device.usable_fraction * self.device.memory
 
   def __str__(self) -> str:
-    def size(n: int) -> str:
-      return f'{n / GIB:9,.2f} GiB' if n >= GIB else f'{n / 2**20:9,.1f} MiB'
-
     seconds = self.flops / self.mesh.size / self.device.flops
-    room = f'{_USABLE:.0%} of {self.device.memory // GIB} GiB'
+    share = self.device.usable_fraction
+    room = f'{share:.0%} of {self.device.memory // GIB} GiB'
     lines = {
       'Devices': sharding.describe(self.mesh),
       'Weights': f'{self.n_weights:,}',
@@ -78,16 +82,33 @@ class Plan:
       'FLOPs a token': f'{self.flops // self.n_tokens:,}',
       'A step at 40% MFU': f'{seconds / 0.4:.3g} s',
       'Memory per device': '',
-      '  weights': size(self.weights),
-      '  optimizer': size(self.optimizer),
-      '  activations': f'{size(self.activations)}  estimated, with gradients',
-      '  saving': self.saving and f'{size(self.saving)}  between steps',
-      '  training': size(self.total),
-      '  cache': self.cache and f'{size(self.cache)}  to decode one full row',
+      '  weights': _size(self.weights),
+      '  optimizer': _size(self.optimizer),
+      '  activations': f'{_size(self.activations)}  estimated, with gradients',
+      '  saving': self.saving and f'{_size(self.saving)}  between steps',
+      '  training': _size(self.total),
+      '  cache': self.cache and f'{_size(self.cache)}  to decode one full row',
+      **({} if self.compiled is None else _compiled_lines(self.compiled)),
       'Fits': f'{"yes, in" if self.fits else "no, over"} {room}',
     }
-    rows = (f'{k:18} {v}'.rstrip() for k, v in lines.items() if v != 0)
+    rows = (f'{k:20} {v}'.rstrip() for k, v in lines.items() if v != 0)
     return '\n'.join([*rows, f'FLOPs are {costs.CONVENTION}.'])
+
+
+def _size(n_bytes: int) -> str:
+  if n_bytes >= GIB:
+    return f'{n_bytes / GIB:9,.2f} GiB'
+  return f'{n_bytes / 2**20:9,.1f} MiB'
+
+
+def _compiled_lines(compiled: jax.stages.Compiled) -> dict[str, str]:
+  """The rows of a printed plan that come from the compiler."""
+  moved = costs.collective_bytes(compiled)
+  return {
+    'By the compiler': 'with blockwise attention in place of cuDNN',
+    '  memory': f'{_size(costs.compiled_bytes(compiled))}  to train',
+    **{f'  {kind}': f'{_size(n)}  a step' for kind, n in moved.items()},
+  }
 
 
 def plan(
@@ -95,6 +116,7 @@ def plan(
   mesh: sharding.MeshLike = None,
   n_devices: int | None = None,
   vocab_size: int | None = None,
+  compile: bool = False,
 ) -> Plan:
   """Plans what `train` would do under gin's bindings.
 
@@ -103,6 +125,8 @@ def plan(
     mesh: In place of `train.mesh`.
     n_devices: For a mesh that has a size of -1, or for none.
     vocab_size: For `@tokenizer_vocab_size()`, if there are no data to ask.
+    compile: Whether to compile the training step too. That takes a GPU as
+      `device`, and `jaxlm[cuda]`, but no card.
   """
   if device not in costs.DEVICES:
     raise ValueError(
@@ -118,6 +142,8 @@ def plan(
     )
   target = costs.DEVICES[device]
   mesh = sharding.abstract_mesh(mesh or own['mesh'], target.abstract, n_devices)
+  if compile:
+    mesh = costs.compile_only_mesh(device, mesh)
   inputs = own['inputs'] or trainer_lib.default_inputs()
   batch, found = _batch(inputs, sharding.n_batch_shards(mesh))
   build = config.with_vocab_size(own['model'], vocab_size or found)
@@ -125,14 +151,16 @@ def plan(
   loss = trainer_lib.scored(model, own['loss_fn'])
   whole = blocks.chunk_loss([model, loss], own['loss_chunk_size'])
   stack, _ = unpack(batch, tl.Context())
-  _init_shapes(whole, stack)
+  init_shapes(whole, stack)
   placement.log_replicated(whole, mesh)
 
   optimizer, dtype = own['optimizer'], own['compute_dtype']
   dtype = 'bfloat16' if dtype == 'auto' else dtype
   kernel = own['attention_kernel']
-  if (kernel, target.abstract.platform, dtype) == ('cudnn', 'gpu', 'bfloat16'):
-    kernel = 'blockwise'  # It needs no GPU to trace, and about as much memory.
+  platform = target.abstract.platform
+  asks_for_cudnn = (kernel, platform, dtype) == ('cudnn', 'gpu', 'bfloat16')
+  if asks_for_cudnn or (compile and kernel is None):
+    kernel = 'blockwise'  # It needs no driver, and about as much memory.
   trainer = optimizers.Trainer(
     whole,
     optimizer() if callable(optimizer) else optimizer,
@@ -167,6 +195,7 @@ def plan(
     cache,
     step,
     decoding,
+    costs.compile_trace(step) if compile else None,
   )
 
 
@@ -199,7 +228,7 @@ def _batch(inputs: Any, n_shards: int) -> tuple[Tree, int | None]:
   )
 
 
-def _init_shapes(model: tl.Layer, inputs: Tree) -> None:
+def init_shapes(model: tl.Layer, inputs: Tree) -> None:
   """Gives a model shapes in place of weights and state."""
 
   def draw() -> Tree:
@@ -216,7 +245,7 @@ def trace_decoding(
   shape: Any = jax.ShapeDtypeStruct
   ids, longest = shape((n_rows, 1), 'int32'), tl.max_len(model) or 1
   source = shape((n_rows, longest), 'int32') if model.n_in > 1 else None
-  _init_shapes(model, ids if source is None else (source, ids))
+  init_shapes(model, ids if source is None else (source, ids))
   context = tl.Context(dtype=hardware.compute_dtype(dtype))
   places = list(placement.shardings(model, mesh).values())
   weights = binding.at_places(
@@ -255,5 +284,7 @@ def trace_decoding(
   rules = shapes.abstract(
     steps.SamplingConfig(sampling.Sampling(), vocab, vocab)
   )
-  traced = jax.jit(loop).trace(weights, start, laid_out(source), rules)
+  platform = mesh.abstract_mesh.abstract_device.platform
+  program = hardware.jit(loop, platform=platform, donate_argnums=1)
+  traced = program.trace(weights, start, laid_out(source), rules)
   return traced, costs.bytes_per_device(start[0])

@@ -167,6 +167,12 @@ def train(
   metavar='N',
   help='For a config that takes it from data that are not given.',
 )
+@click.option(
+  '--compile',
+  is_flag=True,
+  help="Compile the step too, and print the compiler's memory and the bytes "
+  'of each kind of collective. For a GPU; it needs jaxlm[cuda], and no card.',
+)
 @options.bindings
 @options.imports
 def plan(

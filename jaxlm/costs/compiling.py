@@ -9,6 +9,7 @@ import math
 import os
 from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh
@@ -103,11 +104,28 @@ def compile_only_mesh(
 ) -> Mesh:
   """`sharding.make_mesh` for `compile_only_devices`; by default, one device.
 
-  Give it to a trainer, or shard `jax.ShapeDtypeStruct`s over it, and then call
-  `.lower().compile()` on the trace. No array can be put on it.
+  Give it to a trainer, or shard `jax.ShapeDtypeStruct`s over it, and give the
+  trace to `compile_trace`. No array can be put on it.
   """
   sizes = sharding.abstract_mesh(mesh, DEVICES[device].abstract, n_devices)
   devices = np.reshape(
     compile_only_devices(device, sizes.size), sizes.axis_sizes
   )
   return Mesh(devices, sizes.axis_names, sizes.axis_types)
+
+
+def compile_trace(
+  traced: jax.stages.Traced, **options: Any
+) -> jax.stages.Compiled:
+  """Compiles a trace on a `compile_only_mesh`, with any more XLA `options`.
+
+  It stores nothing in the persistent cache. JAX could not read the entry back
+  without a card, and would warn that it is damaged.
+  """
+  setting = 'jax_persistent_cache_min_compile_time_secs'
+  usual = getattr(jax.config, setting)
+  jax.config.update(setting, math.inf)
+  try:
+    return traced.lower().compile(options)
+  finally:
+    jax.config.update(setting, usual)

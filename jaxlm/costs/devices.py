@@ -1,10 +1,12 @@
 """Accelerators, by their makers' data sheets."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.sharding import AbstractDevice
+from jaxlib import xla_client
 
 GIB = 2**30
+_USABLE = 0.9  # Of a device's memory; the runtime and the program need some.
 
 
 class Device(NamedTuple):
@@ -19,6 +21,19 @@ class Device(NamedTuple):
   abstract: AbstractDevice
   memory: int
   flops: float
+
+  @property
+  def usable_fraction(self) -> float:
+    """The share of its memory that the installed JAX lets a program use.
+
+    On a GPU, XLA_CLIENT_MEM_FRACTION sets it. Otherwise JAX reserves 75%, which
+    is the limit in JAX 0.10, and only the start of a pool that grows in 0.12.
+    """
+    if self.abstract.platform != 'gpu':
+      return _USABLE
+    options: Any = xla_client.generate_pjrt_gpu_plugin_options()
+    grows = options.get('memory_fraction_policy', '').endswith('+')
+    return options.get('memory_fraction', _USABLE if grows else 0.75)
 
 
 DEVICES = {

@@ -1,12 +1,14 @@
 """A device's memory in a traced program, without compiling or running it.
 
 The estimate follows the program in order, and keeps an array from where it is
-made until its last use. Like a compiler, it fuses cheap operations into their
-users, and it splits an array as the nearest one of known sharding is split.
+made until its last use. Like XLA's compiler for a GPU, it fuses cheap
+operations into their users and into reductions, and updates buffers in place.
+It splits an array as the nearest one of known sharding is split.
 """
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,9 +33,12 @@ _CHEAP = {
   *('shift_left', 'shift_right_logical', 'bitcast_convert_type', 'iota'),
   *('broadcast_in_dim', 'transpose', 'slice', 'dynamic_slice', 'split', 'pad'),
   *('concatenate', 'stack', 'unstack', 'rev', 'gather'),
+  *('exp', 'log', 'tanh', 'logistic', 'div', 'rsqrt', 'sqrt', 'erf'),
+  *('erfc', 'log1p', 'expm1', 'pow', 'sin', 'cos', 'one_minus_square', 'tile'),
 }
-_COSTLY = {'exp', 'log', 'tanh', 'logistic', 'div', 'rsqrt', 'sqrt', 'erf'}
-_ALLOWANCE = 1.05  # For copies into other layouts.
+# These are stored, and cheap operations are fused into them.
+_SINKS = {'reduce_sum', 'reduce_max', 'reduce_min', 'argmax', 'output'}
+_ALLOWANCE = 1.1  # For copies into other layouts, and gaps between buffers.
 _CALLS = {
   *('jit', 'closed_call', 'custom_jvp_call', 'custom_vjp_call'),
   *('checkpoint', 'remat2'),
@@ -90,9 +95,9 @@ def scratch_bytes(jaxpr: Any, inputs: Tree, n_weights: int) -> int:
   for new, old in zip(outputs[:n_weights], order, strict=False):
     order.append(_Array('output', old.aval, [new], old.axes, True))
   order.append(_Array('end', None, [*order[-n_weights:], *outputs[n_weights:]]))
-  order = _scheduled(order)
+  order = _scheduled(_without_repeats(order))
   _spread_shardings(order)
-  return _peak(order, shapes[0].sharding.mesh.shape)
+  return int(_ALLOWANCE * _peak(order, shapes[0].sharding.mesh.shape))
 
 
 def _axes(spec: Any) -> frozenset[str]:
@@ -126,6 +131,14 @@ def _n_operations(jaxpr: core.Jaxpr) -> int:
   return len(jaxpr.eqns) + sum(map(_n_operations, core.subjaxprs(jaxpr)))
 
 
+def _append(
+  order: list[_Array], operation: str, var: Any, *inputs: _Array, **facts: Any
+) -> _Array:
+  """Adds an array to the program, with the shape and dtype of `var`."""
+  order.append(_Array(operation, var.aval, inputs, **facts))
+  return order[-1]
+
+
 def _inline(
   jaxpr: core.Jaxpr, args: list[_Array], order: list[_Array]
 ) -> list[_Array]:
@@ -133,10 +146,7 @@ def _inline(
 
   It appends the arrays that they make to `order`, and returns the outputs.
   """
-
-  def new(operation: str, var: Any, *inputs: _Array, **facts: Any) -> _Array:
-    order.append(_Array(operation, var.aval, inputs, **facts))
-    return order[-1]
+  new = functools.partial(_append, order)
 
   def read(var: Any) -> _Array:
     is_known = not isinstance(var, core.Literal) and var in known
@@ -161,23 +171,7 @@ def _inline(
       triples = zip(eqn.outvars, ys, params['out_specs'], strict=True)
       ys = [new('view', v, y, axes=_axes(spec)) for v, y, spec in triples]
     elif name in ('scan', 'while', 'cond'):
-      body = max(inner, key=_n_operations)
-      xs = xs[len(xs) - len(body.invars) :]
-      made = [new('loop', var, *xs) for var in eqn.outvars]
-      parts = [
-        x if _same_shape(x, v) else new('dynamic_slice', v, x, like=[x])
-        for v, x in zip(body.invars, xs, strict=True)
-      ]
-      rows = _inline(body, parts, order)
-      for y, row in zip(made, rows, strict=True):
-        y.like = [row]
-      end = new('end', eqn.outvars[0], *xs, *rows)
-      # A row that several layers have read is stacked only once.
-      stacks = {_origin(row): y for y, row in zip(made, rows, strict=True)}
-      ys = [
-        new('view', y, stacks[_origin(row)], end)
-        for y, row in zip(made, rows, strict=True)
-      ]
+      ys = _inline_loop(eqn, xs, order)
     elif name in _CALLS:
       if name in ('checkpoint', 'remat2'):
         xs = [new('optimization_barrier', x, x) for x in xs]
@@ -185,12 +179,56 @@ def _inline(
     elif name == 'optimization_barrier':
       ys = [new(name, x, x) for x in xs]
     else:
-      if name == 'dot_general' and 0 in params['dimension_numbers'][0][0]:
-        xs[0] = new('transpose', xs[0], xs[0])
       axes = _constrained(params['sharding']) if 'constraint' in name else None
       ys = [new(name, var, *xs, axes=axes) for var in eqn.outvars]
     known.update(zip(eqn.outvars, ys, strict=True))
   return [*map(read, jaxpr.outvars)]
+
+
+def _inline_loop(
+  eqn: core.JaxprEqn, xs: list[_Array], order: list[_Array]
+) -> list[_Array]:
+  """As `_inline`, for one turn of a loop or a conditional's longest branch."""
+  new = functools.partial(_append, order)
+  is_loop = eqn.primitive.name != 'cond'
+  body = max(core.jaxprs_in_params(eqn.params), key=_n_operations)
+  xs = xs[len(xs) - len(body.invars) :]
+  # Carries are the first outputs, and the last inputs that are not sliced.
+  whole = [i for i, v in enumerate(body.invars) if _same_shape(xs[i], v)]
+  n_carried = sum(map(_same_shape, eqn.outvars, body.outvars))
+  carried = whole[len(whole) - n_carried :] if is_loop else []
+  kept = [x for i, x in enumerate(xs) if i not in carried]
+  # A carry has one buffer, from its first value to its last.
+  made = [new('loop', xs[i], xs[i], *kept, like=[xs[i]]) for i in carried]
+  for i, carry in zip(carried, made, strict=True):
+    xs[i] = carry
+  made += [new('loop', var, *xs) for var in eqn.outvars[len(carried) :]]
+  parts = [
+    x if _same_shape(x, v) else new('dynamic_slice', v, x, like=[x])
+    for v, x in zip(body.invars, xs, strict=True)
+  ]
+  pairs = list(zip(made, _inline(body, parts, order), strict=True))
+  for y, row in pairs:
+    y.like = [*y.like, row]
+  writes = [new('output', row, row) for _, row in pairs]
+  end = new('end', made[0], *xs, *writes)
+  # A row that several layers have read is stacked only once.
+  stacks = {(_origin(row), _size(y)): y for y, row in pairs}
+  return [
+    new('view', y, stacks[_origin(row), _size(y)], end) for y, row in pairs
+  ]
+
+
+def _without_repeats(order: list[_Array]) -> list[_Array]:
+  """Leaves unused each cast or reshape that repeats an earlier one."""
+  first: dict[Any, _Array] = {}
+  same: dict[_Array, _Array] = {}
+  for array in order:
+    array.inputs = [same.get(x, x) for x in array.inputs]
+    if array.operation in ('reshape', 'convert_element_type'):
+      key = *array.inputs, array.aval.shape, array.aval.dtype
+      same[array] = first.setdefault(key, array)
+  return order
 
 
 def _scheduled(order: list[_Array]) -> list[_Array]:
@@ -219,8 +257,9 @@ def _size(array: _Array) -> int:
 def _spread_shardings(order: list[_Array]) -> None:
   """Sets the `axes` of every array, as sharding propagation would.
 
-  A sharding spreads through operations that keep an array's size. An array
-  that none reaches is split as its largest input that is not a weight.
+  A sharding spreads through operations that keep an array's size, and one of
+  more axes goes first. An array that none reaches is split as its largest input
+  that is not a weight.
   """
   neighbours = collections.defaultdict(list)
   for array in order:
@@ -229,13 +268,15 @@ def _spread_shardings(order: list[_Array]) -> None:
     for other in (*array.like, *([] if mixes else same)):
       neighbours[array].append(other)
       neighbours[other].append(array)
-  queue = [array for array in order if array.axes is not None]
-  for array in queue:
-    for other in neighbours[array]:
-      other.is_weight |= array.is_weight
-      if other.axes is None:
-        other.axes = array.axes
-        queue.append(other)
+  known = {array: array.axes for array in order if array.axes is not None}
+  for n_axes in sorted(set(map(len, known.values())), reverse=True):
+    queue = [array for array, axes in known.items() if len(axes) == n_axes]
+    for array in queue:
+      for other in neighbours[array]:
+        other.is_weight |= array.is_weight
+        if other.axes is None:
+          other.axes = array.axes
+          queue.append(other)
   for array in order:
     if array.axes is None:
       data = [x for x in array.inputs if not x.is_weight and x.axes]
@@ -249,18 +290,17 @@ def _stored(order: list[_Array]) -> Iterator[tuple[_Array, set[_Array]]]:
     for x in array.inputs:
       is_view = array.operation in _VIEWS - {'optimization_barrier'}
       users[x] += users[array] if is_view else [array.operation]
-  fusing = {*_CHEAP, *_COSTLY, 'output'}
+  fusing = _CHEAP | _SINKS
   buffers: dict[_Array, set[_Array]] = {}
   for array in order:
     reads = set().union(*(buffers[x] for x in array.inputs))
     kind, own = array.operation, users[array]
     fuses = fusing.issuperset(own)
     n_large = sum(2 * _size(x) > _size(array) for x in reads)
-    is_cheap = kind in _CHEAP and n_large < 3
     if kind in _VIEWS | _IN_PLACE:
       buffers[array] = buffers[array.inputs[0]]
       yield array, reads
-    elif kind in fusing - {'output'} and fuses and (is_cheap or len(own) < 2):
+    elif kind in _CHEAP and fuses and (n_large < 3 or len(own) < 2):
       buffers[array] = reads
     else:
       buffers[array] = {array}
@@ -274,15 +314,16 @@ def _peak(order: list[_Array], mesh: Mapping[str, int]) -> int:
     axes = (array.axes or frozenset()) - set(gathered)
     size = _size(array) // math.prod(mesh[axis] for axis in axes)
     size *= 2 if array.operation == 'random_bits' else 1  # Threefry's pair.
-    margin = 1 if array.operation == 'loop' else _ALLOWANCE
-    return size and int(margin * size * array.aval.dtype.itemsize)
+    return size and size * array.aval.dtype.itemsize
 
   spans: dict[Any, list[int]] = {}  # The first and last step, and the bytes.
   for step, (array, reads) in enumerate(_stored(order)):
     for buffer in reads & spans.keys():
       spans[buffer][1] = step
     if array.operation not in {'input', 'output', *_VIEWS, *_IN_PLACE}:
-      spans[array] = [step, step, n_bytes(array)]
+      # An elementwise result or a carry takes the place of its operand.
+      first = step + (array.operation in {*_CHEAP, 'loop'})
+      spans[array] = [first, step, n_bytes(array)]
     # A product needs whole weights, and makes whole gradients.
     for x in (array, *array.inputs) if array.operation == 'dot_general' else ():
       if x.is_weight and n_bytes(x, TOKEN_AXES) > n_bytes(x):
@@ -291,10 +332,4 @@ def _peak(order: list[_Array], mesh: Mapping[str, int]) -> int:
   for first, last, size in spans.values():
     changes[first] += size
     changes[last + 1] -= size
-  peak, when = max((n, i) for i, n in enumerate(itertools.accumulate(changes)))
-  # Buffers do not move, so a gap as large as one of them is usual.
-  return peak + max(
-    size * (getattr(key, 'operation', '') != 'loop')
-    for key, (first, last, size) in spans.items()
-    if first <= when <= last
-  )
+  return max(itertools.accumulate(changes))

@@ -5,17 +5,17 @@ import itertools
 import logging
 
 import jax
+import numpy as np
 import pytest
+from jax.experimental import topologies
 from support.arrays import lm_batches
 from support.commands import refuse, succeed
 from support.training import LOSS, MIXED
 from support.zoo import tiny_lm
 
-from jaxlm import config, costs, models, optimizers, planning
+from jaxlm import config, costs, models, optimizers, planning, sharding
 from jaxlm import layers as tl
 from jaxlm.supervised import training
-
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
@@ -74,47 +74,74 @@ def test_the_log_has_an_mfu_only_for_a_known_peak(capfd):
   assert use == pytest.approx(rate * per_token / 1e12)
 
 
-SIZES = 'context = 96', 'text_inputs.batch_size = 24', 'DecoderLM.d_model = 96'
-
-
-@pytest.mark.parametrize(
-  ('file', 'mesh', 'bindings'),
-  [
-    ('quickstart.gin', MIXED, ['train.scan = True', "train.remat = 'full'"]),
-    slow('quickstart.gin', 'data=1', []),
-    slow('quickstart.gin', 'fsdp=8', [*SIZES, 'train.optimizer = @Adafactor']),
-    slow('quickstart.gin', 'data=4,model=2', [*SIZES, 'train.scan = True']),
-    slow('quickstart.gin', 'data=1', [*SIZES, 'train.n_microbatches = 3']),
-    slow('quickstart.gin', 'data=2', ['train.loss_chunk_size = 512']),
-    slow('shakespeare_char.gin', 'data=1', []),
-    slow('reformer_copy.gin', 'data=1', []),
-    slow('reformer_text.gin', 'data=1', []),
-    pytest.param(
-      *('terraformer_copy.gin', 'data=2', []),
-      marks=[
-        pytest.mark.slow,
-        pytest.mark.xfail(reason='It is 23% low: a CPU overlaps the bands.'),
-      ],
-    ),
-  ],
-)
-def test_memory_is_near_the_compilers(file, mesh, bindings, monkeypatch):
+def test_weights_and_slots_are_what_the_compiled_step_donates(monkeypatch):
   cpu = jax.make_mesh((1,), ('x',)).abstract_mesh.abstract_device
   monkeypatch.setitem(costs.DEVICES, 'cpu', costs.Device(cpu, 2**30, 1e11))
-  config.parse([file], ["train.compute_dtype = 'float32'", *bindings])
-  planned = planning.plan('cpu', mesh)
-  # The same step, for devices that are here and so can be compiled for.
+  config.parse(['quickstart.gin'], ['train.scan = True'])
+  # For devices that are here, and so can be compiled for.
   monkeypatch.setattr(
-    planning.sharding,
-    'abstract_mesh',
-    lambda *_: planning.sharding.make_mesh(mesh),
+    sharding, 'abstract_mesh', lambda *_: sharding.make_mesh(MIXED)
   )
-  real = planning.plan('cpu').training.lower().compile().memory_analysis()
-  expected = real.argument_size_in_bytes + real.temp_size_in_bytes
-  assert planned.total == pytest.approx(expected, rel=0.15)
+  planned = planning.plan('cpu')
+  real = planned.training.lower().compile().memory_analysis()
   assert planned.weights + planned.optimizer == pytest.approx(
     real.alias_size_in_bytes, rel=0.001
   )
+
+
+def softmax_gradient(w, x):
+  return jax.grad(lambda w: jax.nn.logsumexp(x @ w, 1).sum())(w)
+
+
+def sum_of_products(w, x):
+  def add(total, _):
+    return total + x @ w, None
+
+  return jax.lax.scan(add, 0 * (x[:, :1] + w[0]), length=5)[0][:8]
+
+
+def stack_of_products(w, x):
+  return jax.lax.map(lambda i: (x + i) @ w, np.arange(5.0)).sum((0, 1)) + w
+
+
+@pytest.mark.parametrize(
+  ('f', 'n_products'),
+  [(softmax_gradient, 1), (sum_of_products, 2), (stack_of_products, 6)],
+)
+def test_the_estimate_counts_the_arrays_that_are_not_fused(f, n_products):
+  mesh = sharding.make_mesh('data=4')
+  inputs = (
+    jax.ShapeDtypeStruct((8, 1024), 'f', sharding=sharding.replicated(mesh)),
+    jax.ShapeDtypeStruct(
+      (4096, 8), 'f', sharding=sharding.batch_sharding(mesh, (4096, 8))
+    ),
+  )
+
+  def step(w, x):
+    return f(w, sharding.constrain(x))
+
+  n_bytes = costs.scratch_bytes(jax.jit(step).trace(*inputs).jaxpr, inputs, 1)
+  assert 1 <= n_bytes / (n_products * 4 * 1024 * 1024) < 1.15
+
+
+def test_a_gpus_usable_memory_is_what_jax_is_told_to_take(monkeypatch):
+  gpu, tpu = costs.DEVICES['h100'], costs.DEVICES['tpu-v5p']
+  for name in 'XLA_CLIENT_MEM_FRACTION', 'XLA_PYTHON_CLIENT_MEM_FRACTION':
+    monkeypatch.delenv(name, raising=False)
+  is_old = jax.__version_info__ < (0, 11)
+  assert gpu.usable_fraction == (0.75 if is_old else 0.9)
+  monkeypatch.setenv('XLA_CLIENT_MEM_FRACTION', '0.5')
+  assert (gpu.usable_fraction, tpu.usable_fraction) == (0.5, 0.9)
+
+
+def test_compiling_says_what_it_lacks(monkeypatch):
+  def without_plugin(*args, **options):
+    raise NotImplementedError('topology not implemented for cuda')
+
+  monkeypatch.setattr(topologies, 'get_topology_desc', without_plugin)
+  command = 'plan', 'quickstart.gin', '--compile', '--device'
+  assert "pip install 'jaxlm[cuda]'" in refuse(*command, 'a100')
+  assert 'works for a100, h100, h200' in refuse(*command, 'tpu-v6e')
 
 
 @pytest.mark.slow
@@ -123,7 +150,7 @@ def test_the_command():
   before = sum(x.nbytes for x in jax.live_arrays())
   lines = succeed(*command, '--mesh', 'fsdp=-1', '--n-devices', 2).stdout
   assert sum(x.nbytes for x in jax.live_arrays()) < before + 2**20
-  facts = {line[:18].strip(): line[18:].strip() for line in lines.splitlines()}
+  facts = {line[:20].strip(): line[20:].strip() for line in lines.splitlines()}
   n = 32 * (4096 * (2 * 4096 + 2 * 1024 + 3 * 14336 + 2)) + 4096 * (2**16 + 1)
   assert facts['Weights'] == f'{n:,}'
   assert facts['weights'] == f'{4 * n / 2 / 2**30:.2f} GiB'
