@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 RUN ?= runs/$$(basename "$${TEXT:-quickstart}")
 export TEXT
 
-.PHONY: demo test lint reference bench accelerator torch
+.PHONY: demo test gpu-compile lint reference bench accelerator torch
 
 demo: $(VENV)/installed
 	$(BIN)/jaxlm train quickstart.gin --output-dir "$(RUN)" $${TEXT:+--text "$$TEXT"}
@@ -14,6 +14,12 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# Compiles for GPUs, and needs none. The CUDA plugin takes 4 GB and complains at
+# each start of JAX that it finds no card, so it gets an environment of its own.
+gpu-compile:
+	$(MAKE) .venv-cuda/installed-test-cuda VENV=.venv-cuda
+	JAX_PLATFORMS=cpu .venv-cuda/bin/pytest --numprocesses 2 --dist loadgroup -m gpu_compile tests/costs/compiled $(ARGS)
 
 lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff check .

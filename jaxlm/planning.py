@@ -8,6 +8,7 @@ from typing import Any
 
 import gin
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlm import config, costs, data, optimizers, shapes, sharding
@@ -15,7 +16,7 @@ from jaxlm import layers as tl
 from jaxlm.core import binding, passes, placement
 from jaxlm.costs.devices import GIB
 from jaxlm.data.corpora.token_windows import require_sizes
-from jaxlm.decoding import checks, sampling, steps
+from jaxlm.decoding import batches, checks, sampling, steps
 from jaxlm.kernels import hardware
 from jaxlm.optimizers.trainers import blocks
 from jaxlm.optimizers.trainers.execution import unpack
@@ -241,12 +242,21 @@ def init_shapes(model: tl.Layer, inputs: Tree) -> None:
 def trace_decoding(
   model: tl.Layer, mesh: Any, n_rows: int, dtype: Any = 'float32'
 ) -> tuple[Any, int]:
-  """The loop that a predict-mode model samples in, and its cache's bytes."""
+  """The loop that a predict-mode model samples in, and its cache's bytes.
+
+  In bfloat16 its matrices are held in that, as those of a loaded model are.
+  """
   shape: Any = jax.ShapeDtypeStruct
   ids, longest = shape((n_rows, 1), 'int32'), tl.max_len(model) or 1
   source = shape((n_rows, longest), 'int32') if model.n_in > 1 else None
   init_shapes(model, ids if source is None else (source, ids))
   context = tl.Context(dtype=hardware.compute_dtype(dtype))
+  if context.dtype == jnp.bfloat16:
+    model.weights = jax.tree.map(
+      lambda w: shape(w.shape, context.dtype if w.ndim > 1 else w.dtype),
+      model.weights,
+    )
+  platform = mesh.abstract_mesh.abstract_device.platform
   places = list(placement.shardings(model, mesh).values())
   weights = binding.at_places(
     model.weights, jax.tree.unflatten(jax.tree.structure(model.weights), places)
@@ -272,7 +282,8 @@ def trace_decoding(
     weights: Tree, start: steps.Carry, source: Any, rules: steps.SamplingConfig
   ) -> Tree:
     feed = steps.feeder(model, weights, source, context)
-    return steps.sample(feed, start, rules, jax.numpy.int32(16), 16)
+    stride = batches.STRIDES[platform]
+    return steps.sample(feed, start, rules, jnp.int32(16), 16, stride=stride)
 
   vocab = shape(logits.shape[1:], bool)
   progress = steps.SamplingState(
@@ -284,7 +295,6 @@ def trace_decoding(
   rules = shapes.abstract(
     steps.SamplingConfig(sampling.Sampling(), vocab, vocab)
   )
-  platform = mesh.abstract_mesh.abstract_device.platform
   program = hardware.jit(loop, platform=platform, donate_argnums=1)
   traced = program.trace(weights, start, laid_out(source), rules)
   return traced, costs.bytes_per_device(start[0])
