@@ -25,7 +25,7 @@ MARKS = [
 LENGTH = 160
 _WIDTHS = dict(
   vocab_size=1024,
-  input_vocab_size=1024,
+  input_vocab_size=1536,
   d_model=256,
   d_ff=768,
   n_heads=8,
@@ -51,6 +51,8 @@ def widened(name):
     return functools.partial(models.RNNLM, 1024, 256)
   given = getattr(MODELS[name], 'keywords', {})
   wider = {key: _WIDTHS[key] for key in given.keys() & _WIDTHS.keys()}
+  if 'n_encoder_layers' in given:
+    wider['dropout'] = 0.0  # It is slow to compile; the Reformers keep it.
   return functools.partial(MODELS[name], **wider)
 
 
@@ -122,7 +124,7 @@ def weight_conversions(compiled):
   """The weights that one card's decode loop converts whole at every token.
 
   A kernel does so if it reads the weight in float32, and so twice the bytes
-  that it uses, or if it reads nothing else. Widening in registers is free.
+  that it uses, or if it stores a copy. Widening in registers is free.
   """
   # A smaller matrix may have the size of an activation.
   sizes = {n for n in matrix_sizes(compiled) if n >= 4096}
@@ -130,7 +132,8 @@ def weight_conversions(compiled):
   for each in in_decode_loop(compiled):
     if not each.is_fused:  # A fusion's instructions follow it.
       weights = (x for x in each.operands if size(x) in sizes)
-      wasted = [x for x in weights if x.dtype == 'f32' or each.operands == (x,)]
+      is_copy = len({*map(size, each.operands + each.results)}) == 1
+      wasted = [x for x in weights if x.dtype == 'f32' or is_copy]
     if each.opcode == 'convert':
       found += [x for x in wasted if size(x) <= size(each.results[0])]
       wasted = [x for x in wasted if size(x) > size(each.results[0])]

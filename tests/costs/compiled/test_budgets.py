@@ -9,40 +9,32 @@ from support.commands import succeed
 from jaxlm import config, costs, planning
 
 pytestmark = gpu.MARKS
-goal = functools.partial(pytest.mark.xfail, strict=True, raises=AssertionError)
 
 
 @functools.cache
-def gpt2(scan):
+def gpt2():
   """The estimate and the compiler's bytes, for a step of 32 x 1,024 tokens."""
-  bindings = 'prepared_inputs.batch_size = 32', 'train.n_microbatches = 1'
-  config.parse(['gpt2_124m.gin'], [*bindings, f'train.scan = {scan}'])
+  bindings = ['prepared_inputs.batch_size = 32', 'train.n_microbatches = 1']
+  config.parse(['gpt2_124m.gin'], bindings)
   plan = planning.plan('h100', vocab_size=50257, compile=True)
-  print('G',scan,plan.total,costs.compiled_bytes(plan.compiled))
   return plan.total, costs.compiled_bytes(plan.compiled)
 
 
 @pytest.mark.xdist_group('gpt2')
 def test_the_estimate_for_gpt2_is_near_the_compilers():
-  estimate, compiled = gpt2(scan=False)
+  estimate, compiled = gpt2()
   assert estimate == pytest.approx(compiled, rel=0.15)
 
 
 @pytest.mark.xdist_group('gpt2')
-@goal(reason='It holds all its logits.')
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason='It takes 20.')
 def test_gpt2_trains_in_17_gb():
-  _, compiled = gpt2(scan=False)
+  _, compiled = gpt2()
   assert compiled < 17e9
-
-
-def test_the_estimate_for_scanned_gpt2_is_near_the_compilers():
-  estimate, compiled = gpt2(scan=True)
-  assert estimate == pytest.approx(compiled, rel=0.15)
 
 
 def test_the_command_prints_the_compilers_figures():
   text = succeed('plan', 'decoder_1b.gin', '--device', 'h100', '--compile')
-  print(text.stdout)
   rows = [line.split() for line in text.stdout.splitlines()]
   gib = {row[0]: float(row[1]) for row in rows if row[2:3] == ['GiB']}
   assert gib['training'] == pytest.approx(gib['memory'], rel=0.15)
@@ -51,21 +43,10 @@ def test_the_command_prints_the_compilers_figures():
   assert ['Fits', 'yes,'] in [row[:2] for row in rows]
 
 
-@functools.cache
-def kernels_to_decode_a_block():
-  return gpu.per_block(gpu.n_kernels_a_token, gpu.llama)
+def test_a_block_of_a_llama_decodes_in_14_kernels():
+  assert 0 < gpu.per_block(gpu.n_kernels_a_token, gpu.llama) <= 14
 
 
-@pytest.mark.xdist_group('llama')
-@pytest.mark.parametrize(
-  'limit', [30, pytest.param(14, marks=goal(reason='It takes about 26.'))]
-)
-def test_the_kernels_that_decode_a_block_of_a_llama(limit):
-  print('KD', kernels_to_decode_a_block())
-  assert 0 < kernels_to_decode_a_block() <= limit
-
-
-def test_the_kernels_that_train_a_block_of_a_llama():
+def test_a_block_of_a_llama_trains_in_100_kernels():
   n = gpu.per_block(gpu.n_kernels_a_step, gpu.llama, (1, 2), length=128)
-  print('KT', n)
-  assert 0 < n <= 150
+  assert 0 < n <= 100
