@@ -257,14 +257,15 @@ def _size(array: _Array) -> int:
 def _spread_shardings(order: list[_Array]) -> None:
   """Sets the `axes` of every array, as sharding propagation would.
 
-  A sharding spreads through operations that keep an array's size, and one of
-  more axes goes first. An array that none reaches is split as its largest input
-  that is not a weight.
+  A sharding spreads through operations that keep an array's size or cut it up,
+  and one of more axes goes first. An array that none reaches is split as its
+  largest input that is not a weight.
   """
   neighbours = collections.defaultdict(list)
   for array in order:
     mixes = array.operation in ('dot_general', 'loop', 'end')
-    same = [x for x in array.inputs if _size(x) == _size(array) > 1]
+    is_split = array.operation == 'split'
+    same = [x for x in array.inputs if is_split or _size(x) == _size(array) > 1]
     for other in (*array.like, *([] if mixes else same)):
       neighbours[array].append(other)
       neighbours[other].append(array)
