@@ -92,7 +92,9 @@ def autoregressive_sample(
   )
   while new.shape[1] < count and not (new == eos_id).any(1).all():
     new = np.hstack([new, next(blocks)])
-  return np.hstack([forced, new])
+  # An accelerator may have taken a few more steps before it looked.
+  have_ended = np.logical_or.accumulate(new == eos_id, 1).all(0)
+  return np.hstack([forced, new[:, : (~have_ended).sum() + 1]])
 
 
 def beam_search(

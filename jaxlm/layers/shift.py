@@ -68,12 +68,11 @@ class Shifted(Wrapper):
       context = dataclasses.replace(context, valid=started)
       return context.mask(self.sublayer(x, context=context))
 
-    # Nothing depends on the last token, so it need not fit in max_len. It is
-    # kept if the row is even with it, which suits an accelerator's products.
+    # Nothing depends on the last token, so it need not fit in max_len, and is
+    # not captured. Otherwise an even row keeps it, which aligns the products.
     length = x.shape[1]
-    is_kept = length % 2 == 0 and length <= (
-      tree.max_len(self.sublayer) or length
-    )
+    fits = length <= (tree.max_len(self.sublayer) or length)
+    is_kept = fits and length % 2 == 0 and not passes.running().run.captures
     n = length if is_kept else max(length - 1, 1)
     counted = context.counted
     if counted is None or counted.shape[1] != length:

@@ -89,7 +89,10 @@ def test_refilled_rows_of_many_lengths_slide_their_windows(monkeypatch):
     assert prompt + result == slow('like GPT-2')(prompt, len(prompt) + n)[0]
 
 
-def test_the_batch_stays_full_and_a_shared_prompt_is_read_once(calls):
+def test_the_batch_stays_full_and_a_shared_prompt_is_read_once(
+  calls, monkeypatch
+):
+  monkeypatch.setitem(batches.STRIDES, jax.default_backend(), 1)
   lm, runs = language_model('like GPT-2'), calls(batches.Batch, 'run')
   prefills = calls(session.Session, '__init__')
   counts = [21, 3, 3] * 6

@@ -132,6 +132,8 @@ def test_samples_follow_the_model():
 def test_new_lengths_and_settings_do_not_recompile(compilations):
   lm = language_model('modern')
   lm.generate([[1, 2]], 3)
+  if jax.default_backend() != 'cpu':  # It leaves these out until they are used.
+    lm.generate([[1, 2]], 3, top_k=2, top_p=0.5)
   compilations.clear()
   for n in range(15):
     lm.generate(

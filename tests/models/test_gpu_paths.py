@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from support.arrays import assert_close, assert_same, floats, ids, ready
 from support.training import MIXED, three_steps
-from support.zoo import MODELS, decoder
+from support.zoo import MODELS, decoder, tiny_lm
 
 import jaxlm
 from jaxlm import layers as tl
 from jaxlm.decoding import batches, sampling, session
 from jaxlm.kernels import hardware, matmul
 from jaxlm.layers.attention.kv_cache import KVCache
+from jaxlm.supervised import decoding
 
 pytestmark = pytest.mark.accelerator
 modern = functools.partial(decoder, n_heads=4, n_kv_heads=2, use_bias=True)
@@ -151,6 +152,19 @@ def test_a_request_that_truncates_may_join_a_batch_that_did_not():
   on_gpu, on_cpu = both_ways(run)
   assert on_gpu == on_cpu
   assert list(map(len, on_gpu)) == [27, 11]
+
+
+def test_traxs_sampler_ends_at_the_last_rows_end_token():
+  def run():
+    np.random.seed(0)
+    model = ready(tiny_lm(mode='predict'), ids(1, 1))
+    return decoding.autoregressive_sample(
+      model, None, 2, eos_id=4, max_length=31
+    )
+
+  on_gpu, on_cpu = both_ways(run)
+  assert_same(on_gpu, on_cpu)
+  assert on_cpu.shape[1] % 8 != 1 and on_cpu.shape[1] < 31
 
 
 @pytest.mark.parametrize(
