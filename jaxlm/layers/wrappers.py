@@ -1,6 +1,8 @@
 """Layers that change how another runs, and add no weights."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 from jax import Array
@@ -17,31 +19,54 @@ class Wrapper(Layer):
   """Has the inputs, outputs, weights and state of its sublayer."""
 
   transparent = is_wrapper = True
-  # Whether it only changes the context, and so does nothing on the plain rows
-  # of training.
+  # Whether it only changes the context, so that on the plain rows of training
+  # `counted_within` says all that it does.
   sets_context = False
 
   def __init__(self, layer: Layers, mode: str | None = None) -> None:
     self.sublayer = inner = as_layer(layer)
     super().__init__(inner.n_in, inner.n_out, sublayers=[inner], mode=mode)
 
+  def counted_within(self, inputs: Tree, counted: Tree) -> Tree:
+    """The sublayer's `Context.counted`, given this layer's inputs and own."""
+    return counted
+
 
 class Cache(Wrapper):
   """Runs a layer on a sequence of its own, such as an encoder on the source.
 
   In predict mode it runs once, and later calls return the stored result.
+
+  Args:
+    layer: It runs under a context of its own.
+    mode: 'train', 'eval' or 'predict'.
+    counted: From the inputs to a [batch, length] mask of the sequence's real
+      tokens, over which added losses and metrics are averaged. By default all
+      tokens count.
   """
 
   sets_context = True
 
-  def __init__(self, layer: Layers, mode: str = 'predict') -> None:
+  def __init__(
+    self,
+    layer: Layers,
+    mode: str = 'predict',
+    counted: Callable[[Tree], Array] | None = None,
+  ) -> None:
     super().__init__(layer, mode)
+    self._counted = counted
+
+  def counted_within(self, inputs: Tree, counted: Tree) -> Tree:
+    return None if self._counted is None else self._counted(inputs)
 
   def forward(self, inputs: Tree) -> Tree:
     outputs = self.cache
     if outputs is None:
       # The target's padding says nothing about this sequence.
-      context = self.context.for_another_sequence()
+      context = dataclasses.replace(
+        self.context.for_another_sequence(),
+        counted=self.counted_within(inputs, None),
+      )
       outputs = self.cache = self.sublayer(inputs, context=context)
     else:  # Later layers must get the same paths, and so keys, as on that call.
       list(tree.walk(self.sublayer, passes.running().scope))

@@ -24,6 +24,7 @@ from jaxlm.models.parts import (
   depth,
 )
 from jaxlm.models.stock import stock, tested
+from jaxlm.models.transformer import real_tokens
 from jaxlm.shapes import Tree
 
 
@@ -55,6 +56,12 @@ class _AfterSource(Wrapper):
     super().__init__(decoder, mode)
     self.max_len = max_len if mode == 'predict' else None
 
+  def counted_within(self, inputs: Tree, counted: Tree) -> Array:
+    *_, mask, target = inputs
+    if counted is None or counted.shape != target.shape[:2]:
+      counted = jnp.ones(target.shape[:2], bool)
+    return _join(mask[:, 0, 0], mask, counted)
+
   def forward(self, inputs: tuple[Array, ...]) -> Tree:
     (*streams, mask, target), context = inputs, self.context
     if context.segments is not None:
@@ -72,7 +79,9 @@ class _AfterSource(Wrapper):
     if not context.is_plain or (self.mode == 'predict' and mask.size):
       real = context.mask(jnp.ones(target.shape[:2], bool))
       valid = _join(mask[:, 0, 0], mask, real)
-      self.context = dataclasses.replace(context, valid=valid)
+      context = dataclasses.replace(context, valid=valid)
+    counted = self.counted_within((mask, target), context.counted)
+    self.context = dataclasses.replace(context, counted=counted)
     return self.sublayer((*streams, mask, target))
 
 
@@ -211,9 +220,11 @@ def ConfigurableTerraformer(
     tl.LayerNorm(),
   ]
   model = tl.Serial(  # source, target
-    tl.Cache([tl.Branch([], tl.PaddingMask()), embed_source], mode),
+    tl.Cache(
+      [tl.Branch([], tl.PaddingMask()), embed_source], mode, real_tokens
+    ),
     tl.Parallel([], [], tl.Branch(embed_target, [])),  # source, mask, x, target
-    tl.Cache(encode, mode),
+    tl.Cache(encode, mode, lambda inputs: inputs[1][:, 0, 0]),
     _AfterSource(decode, max_len, mode),  # decoded, target
     at(n_decoder_layers).head(output_vocab_size or input_vocab_size),
   )

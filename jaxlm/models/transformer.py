@@ -47,6 +47,11 @@ def language_model(parts: Parts, vocab_size: int, n_layers: int) -> tl.Layer:
   return stock(model, *vars(parts).values())
 
 
+def real_tokens(source: Array) -> Array:
+  """The [batch, length] mask of source ids that are not the padding, 0."""
+  return source != 0
+
+
 def translator(
   encoder: P,
   decoder: P,
@@ -71,7 +76,7 @@ def translator(
     name=names[1],
   )
   model = tl.Serial(  # source, target
-    tl.Cache(encode, decoder.mode),  # encoded, mask, target
+    tl.Cache(encode, decoder.mode, real_tokens),  # encoded, mask, target
     tl.Select([2, 1, 0, 2]),  # target, mask, encoded, target
     decode,  # decoded, mask, encoded, target
     tl.Select([0], n_in=3),  # decoded, target

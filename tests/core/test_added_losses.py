@@ -13,7 +13,7 @@ from support.sweeps import sweep
 from support.training import KEY, LOSS, make_loop
 
 from jaxlm import layers as tl
-from jaxlm import optimizers
+from jaxlm import models, optimizers
 from jaxlm.optimizers.trainers import blocks
 
 
@@ -220,6 +220,61 @@ def test_an_encoders_loss_is_the_same_a_layer_at_a_time():
     step(lambda x: optimizers.ReversibleSerialTrainer([], x, sgd, n_devices=1)),
     step(lambda x: optimizers.Trainer(x, sgd(), n_devices=1)),
   )
+
+
+class Reporter(tl.Layer):
+  """An activation that reports each position's index, named by the length."""
+
+  def forward(self, x):
+    batch, length, _ = x.shape
+    places = jnp.broadcast_to(jnp.arange(length), (batch, length))
+    self.add_loss(f'loss_{length}', places)
+    self.add_metric(f'metric_{length}', places)
+    return x
+
+
+TRANSLATORS = {
+  'Transformer': models.Transformer,
+  'Reformer': models.Reformer,
+  'Terraformer': functools.partial(
+    models.ConfigurableTerraformer, n_decoder_attention_layers=0
+  ),
+}
+
+
+@pytest.mark.parametrize(
+  'case',
+  sweep(
+    [f'{name} {way}' for name in TRANSLATORS for way in ('whole', 'by_layer')],
+    'Transformer whole',
+  ),
+)
+def test_padding_of_a_source_is_not_counted(case):
+  name, way = case.split()
+  n_source, n_target = np.array([5, 1, 3, 2]), np.array([2, 7, 4, 3])
+  source = np.int32(3 * (np.arange(5) < n_source[:, None]))
+  batch = source, ids(4, 7), np.float32(np.arange(7) < n_target[:, None])
+  sizes = {'d_model': 8, 'd_ff': 8, 'n_heads': 2, 'max_len': 8}
+  model = TRANSLATORS[name](
+    11, n_encoder_layers=1, n_decoder_layers=1, ff_activation=Reporter, **sizes
+  )
+  whole = ready(tl.Serial(model, LOSS()), batch)
+  sgd = functools.partial(optimizers.SGD, 1.0)
+  if way == 'whole':
+    trainer = optimizers.Trainer(whole, sgd(), n_devices=1)
+  else:
+    trainer = optimizers.ReversibleSerialTrainer([], whole, sgd, n_devices=1)
+  _, stats = trainer.one_step(batch, KEY)
+
+  # A Terraformer's decoder reads a row's real source and then its target.
+  decoder = (
+    {12: n_source + n_target} if name == 'Terraformer' else {7: n_target}
+  )
+  for length, counts in ({5: n_source} | decoder).items():
+    mean = np.concatenate([np.arange(n) for n in counts]).mean()
+    assert_close(
+      [stats[f'loss_{length}'], stats[f'metric_{length}']], [mean] * 2
+    )
 
 
 def test_without_a_start_token_more_padding_changes_no_metric():

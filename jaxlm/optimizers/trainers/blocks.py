@@ -1,12 +1,13 @@
 """A model with its loss, cut into the pieces that save memory."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jax import Array
 
 from jaxlm import layers as tl
 from jaxlm import shapes
-from jaxlm.core import placement, tree
+from jaxlm.core import lifting, passes, placement, tree
 from jaxlm.layers.combinators import Layers, is_plain_list, is_serial
 from jaxlm.layers.losses import means
 from jaxlm.layers.wrappers import Wrapper
@@ -26,15 +27,26 @@ def is_sequence(layer: tl.Layer) -> bool:
   )
 
 
-def paths_in_other_contexts(model: tl.Layer) -> set[str]:
-  """The paths inside the wrappers that `is_sequence` looks through."""
-  paths = [path for path, _ in tree.walk(model)]
-  return {
-    path
-    for i, (_, layer) in enumerate(tree.walk(model))
-    if isinstance(layer, Wrapper) and layer.sets_context
-    for path in paths[i : i + len(list(tree.walk(layer)))]
-  }
+@dataclasses.dataclass(eq=False)
+class Region:
+  """One use of a wrapper that sets the context, inside `outer` if in any."""
+
+  wrapper: Wrapper
+  outer: 'Region | None'
+
+
+def unroll(
+  layer: tl.Layer, scope: passes.Scope, region: Region | None = None
+) -> Iterator[tuple[lifting.Lifted, Region | None]]:
+  """Lifts the layers inside sequences, in order, each with its region."""
+  if not is_sequence(layer):
+    yield lifting.Lifted(layer, scope), region
+    return
+  if isinstance(layer, Wrapper) and layer.sets_context:
+    region = Region(layer, region)
+  _, inner = scope.enter(layer.path_name, layer.transparent)
+  for sublayer in layer.sublayers:
+    yield from unroll(sublayer, inner, region)
 
 
 def _flatten(layer: tl.Layer) -> Iterator[tl.Layer]:
@@ -111,7 +123,9 @@ def extract_reversible_blocks(
   """Cuts a model with its loss for ReversibleSerialTrainer, copying no layer.
 
   Returns blocks of (ordinary layers, the reversible ones that follow), and the
-  ordinary layers at the end as the loss layer.
+  ordinary layers at the end as the loss layer. A `tl.Cache` around reversible
+  layers is cut away, and with it their mask for added losses; to keep it, give
+  the trainer no blocks and the whole model as its loss layer.
   """
   blocks: list[tuple[list[tl.Layer], list[tl.Layer]]] = [([], [])]
   for layer in _flatten(chunk_loss(layers, loss_chunk_size)):

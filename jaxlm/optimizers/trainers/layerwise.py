@@ -19,7 +19,7 @@ from jaxlm.core import lifting, passes, placement, tree
 from jaxlm.core.auxiliary import AuxOutputs, Means, total_loss
 from jaxlm.data import Packed
 from jaxlm.kernels import hardware, precision
-from jaxlm.layers.combinators import Layers, as_stack
+from jaxlm.layers.combinators import Layers, as_stack, bare
 from jaxlm.layers.reversible import reversal
 from jaxlm.layers.reversible.reversal import Record, Stack
 from jaxlm.optimizers.optimizer import Optimizer, Params, as_optimizer
@@ -36,13 +36,12 @@ from jaxlm.optimizers.trainers.execution import Execution, Pattern, unpack
 from jaxlm.optimizers.trainers.gradients import Named
 from jaxlm.shapes import Tree
 
-# With the inputs, if they must be kept.
-Past = tuple[Stack | None, list[Record]]
-# What all stages read: the step's key, and the context's `counted`.
+# What all layers of a stage read: the step's key, and the context's `counted`.
 Shared = tuple[Array, Any]
-# What a forward pass leaves: its outputs, each stage's past, and what they
-# read.
-Trace = tuple[Stack, list[Past], Shared]
+# What a stage's forward pass leaves, with its inputs if they must be kept.
+Past = tuple[Stack | None, list[Record], Shared]
+# What the whole forward pass leaves: its outputs, and each stage's past.
+Trace = tuple[Stack, list[Past]]
 
 
 def _is_reversible(step: lifting.Lifted) -> bool:
@@ -57,7 +56,7 @@ class _Stage:
     names: The names of each one's weights, laid out as those are.
     owned: The weights that no earlier stage uses, and that this one updates.
     trained: All weights that are not frozen.
-    encoder_paths: Those of layers that run on another sequence than the loss.
+    region: The wrapper that sets the context of these layers, if any.
     optimizer: This stage's own.
     execution: How it runs.
   """
@@ -68,13 +67,13 @@ class _Stage:
     names: Tree,
     owned: Sequence[str],
     trained: Container[str],
-    encoder_paths: Container[str],
+    region: cutting.Region | None,
     optimizer: Optimizer,
     execution: Execution,
   ) -> None:
     self.steps, self.names, self.owned = steps, names, owned
     self.optimizer, self._context = optimizer, execution.context
-    self._encoder_paths = encoder_paths
+    self.region = region
     self._trained, deterministic = trained, execution.deterministic
     self.is_reversible = _is_reversible(steps[0])
     self.forward = hardware.jit(self._forward, deterministic)
@@ -88,12 +87,8 @@ class _Stage:
     self, nested: Tree, states: Tree, key: Array, counted: Array | None
   ) -> list[lifting.Arguments]:
     context = dataclasses.replace(self._context, counted=counted)
-    contexts = (
-      self._context if step.paths[0] in self._encoder_paths else context
-      for step in self.steps
-    )
-    every = zip(nested, states, contexts, strict=True)
-    return [lifting.Arguments(w, state, key, own) for w, state, own in every]
+    every = zip(nested, states, strict=True)
+    return [lifting.Arguments(w, state, key, context) for w, state in every]
 
   def _forward(
     self, stack: Stack, weights: Named, states: Tree, shared: Shared
@@ -108,14 +103,13 @@ class _Stage:
     flow: tuple[Stack, Stack, Named],
     weights: Named,
     past: Past,
-    shared: Shared,
   ) -> tuple[tuple[Stack, Stack, Named], Named, Array]:
     """`flow` is the stack, its gradient, and those of shared weights so far.
 
     Returns the next `flow`, the gradients of `owned`, and their norm.
     """
     stack, grads, pending = flow
-    (inputs, records), nested = past, self._nested(weights)
+    (inputs, records, shared), nested = past, self._nested(weights)
 
     states = [record.state for record in records]
     losses = [record.aux.losses for record in records]
@@ -259,22 +253,24 @@ class ReversibleSerialTrainer(BaseTrainer):
   ) -> Iterator[_Stage]:
     model = self.model_with_loss
     groups: list[list[lifting.Lifted]] = []
-    for step in lifting.unroll(model, passes.Scope(), cutting.is_sequence):
+    regions: list[cutting.Region | None] = []
+    for step, region in cutting.unroll(model, passes.Scope()):
       is_like = groups and _is_reversible(groups[-1][0]) == _is_reversible(step)
       # Those without weights ride along.
-      if not is_like or tl.named(step.layer):
+      if not is_like or region is not regions[-1] or tl.named(step.layer):
         groups.append([])
+        regions.append(region)
       groups[-1].append(step)
     with passes.scratch():
       tree.assign(model, 'weights', {name: name for name in tl.named(model)})
       names = [[step.layer.weights for step in group] for group in groups]
     trained = frozenset(self.trainable)
-    unowned, apart = set(trained), cutting.paths_in_other_contexts(model)
-    for group, own in zip(groups, names, strict=True):
+    unowned = set(trained)
+    for group, own, region in zip(groups, names, regions, strict=True):
       owned = sorted(unowned.intersection(jax.tree.leaves(own)))
       unowned.difference_update(owned)
       optimizer = as_optimizer(optimizer_fn()).for_weights(self._axes)
-      yield _Stage(group, own, owned, trained, apart, optimizer, execution)
+      yield _Stage(group, own, owned, trained, region, optimizer, execution)
 
   def _fetch(self, index: int, with_slots: bool) -> tuple[Named, Tree]:
     stage, slots = self._stages[index], self._slots[index] if with_slots else ()
@@ -323,20 +319,17 @@ class ReversibleSerialTrainer(BaseTrainer):
         'prepared_inputs.isolate = False.'
       )
     stack = jax.tree.map(jnp.asarray, as_stack(self._split(batch)))
-    shared = (
-      jax.random.fold_in(rng, step),
-      unpack(stack, tl.Context())[1].counted,
-    )
+    key = jax.random.fold_in(rng, step)
     model, params = self.model_with_loss, self._params(controls)
     norms = {'gradients_l2': 0.0, 'weights_l2': 0.0}
     state, is_sound = model.state, False
     try:
       with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        stack, aux, history = self._run_forward(pool, stack, shared)
+        stack, aux, history = self._run_forward(pool, stack, key)
         loss = loss_of(stack) + aux.added_loss()
         is_good = aux.in_range() & jnp.isfinite(loss)
         if (after is None or after.is_sound) and is_good:
-          norms = self._descend(pool, (stack, history, shared), step, params)
+          norms = self._descend(pool, (stack, history), step, params)
           is_sound = math.isfinite(norms['gradients_l2'])
     finally:
       if not is_sound:
@@ -345,12 +338,23 @@ class ReversibleSerialTrainer(BaseTrainer):
     return Outcome.of(loss, stats, aux, jnp.bool(is_sound))
 
   def _run_forward(
-    self, pool: concurrent.futures.Executor, stack: Stack, shared: Shared
+    self, pool: concurrent.futures.Executor, stack: Stack, key: Array
   ) -> tuple[Stack, AuxOutputs, list[Past]]:
     aux, history, order = AuxOutputs(), [], range(len(self._stages))
+    masks: dict[Any, Any] = {None: unpack(stack, tl.Context())[1].counted}
+
+    def counted(region: Any, stack: Stack) -> Any:
+      """Works a region's mask out at its first stage, from its inputs."""
+      if region not in masks:
+        inputs = bare(stack[: region.wrapper.n_in])
+        outer = counted(region.outer, stack)
+        masks[region] = region.wrapper.counted_within(inputs, outer)
+      return masks[region]
+
     for index, weights, _ in self._visits(pool, order, with_slots=False):
       stage = self._stages[index]
       states = [step.layer.state for step in stage.steps]
+      shared = key, counted(stage.region, stack)
       kept = None if stage.is_reversible else stack
       # The wait keeps the weights of more stages from piling up on the device.
       stack, more, records = jax.block_until_ready(
@@ -361,20 +365,20 @@ class ReversibleSerialTrainer(BaseTrainer):
       # Ranges are enforced with the outcome, where `merge` would do it now.
       aux.merge(dataclasses.replace(more, ranges={}))
       aux.ranges |= more.ranges
-      history.append((kept, records))
+      history.append((kept, records, shared))
     return stack, aux, history
 
   def _gradients(
     self, pool: concurrent.futures.Executor, trace: Trace, with_slots: bool
   ) -> Iterator[tuple[int, Named, Named, Tree, float]]:
     """From the last stage: its index, gradients, weights, slots and norm."""
-    stack, history, shared = trace
+    stack, history = trace
     grads = jnp.ones_like(stack[0]), *map(reversal.zero_gradient, stack[1:])
     flow: Tree = stack, grads, {}
     order = range(len(self._stages))[::-1]
     for index, weights, slots in self._visits(pool, order, with_slots):
       flow, own, norm = self._stages[index].backward(
-        flow, weights, history[index], shared
+        flow, weights, history[index]
       )
       yield index, own, weights, slots, float(norm)
       del own  # Before the next stage makes its own.
