@@ -90,11 +90,12 @@ class Chunk(_InPieces):
     self._size, self._pass_unchunkable = chunk_size, pass_unchunkable
 
   def forward(self, inputs: Tree) -> Tree:
-    size, rows = self._size, len(jax.tree.leaves(inputs)[0])
+    own, n = len(jax.tree.leaves(inputs)[0]), _n_shards()
+    size, rows = self._size, own * n  # Both are of the whole batch.
     if size > 0 and rows % size and not self._pass_unchunkable:
       raise ValueError(f'chunk_size={size} does not divide {rows} rows.')
     whole = size <= 0 or rows % size
-    return self._in_pieces(inputs, 0, rows if whole else size)
+    return self._in_pieces(inputs, 0, own if whole else -(-size // n))
 
 
 class ChunkPositions(_InPieces):
@@ -115,9 +116,16 @@ class ChunkPositions(_InPieces):
     x = jax.tree.leaves(inputs)[0]
     if any(_mixes_positions(each) for each in tree.layers(self.sublayer)):
       return self.sublayer(inputs)
+    n_tokens = -(-self._n_tokens // _n_shards())
     if x.ndim < 3:  # Each row is one token.
-      return self._in_pieces(inputs, 0, self._n_tokens)
-    return self._in_pieces(inputs, 1, max(self._n_tokens // len(x), 1))
+      return self._in_pieces(inputs, 0, n_tokens)
+    return self._in_pieces(inputs, 1, max(n_tokens // len(x), 1))
+
+
+def _n_shards() -> int:
+  """Into how many parts a `shard_map` around this call has split the batch."""
+  mesh = jax.sharding.get_abstract_mesh()
+  return mesh.shape['data'] if 'data' in mesh.manual_axes else 1
 
 
 def _mixes_positions(layer: Layer) -> bool:
