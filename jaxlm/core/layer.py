@@ -76,10 +76,17 @@ class Layer(Node):
     weights = tree.gather(self, 'weights')
     if not self.weight_axes or not sharding.has_three_axes(weights):
       return weights
+    # The operands of products travel at the precision of whoever reads them.
+    dtype = call.context.dtype if (call := passes.current()) else None
+    operands = tuple(f'.{name}' for name in self.int8_inputs)
     arrays, layout = jax.tree.flatten(weights)
-    return jax.tree.unflatten(
-      layout, map(sharding.gathered, arrays, tree.weight_axes(self))
+    gathered = (
+      sharding.gathered(x, axes, dtype if name.endswith(operands) else None)
+      for x, (name, _, axes) in zip(
+        arrays, tree.entries(self, 'weights'), strict=True
+      )
     )
+    return jax.tree.unflatten(layout, gathered)
 
   @property
   def state(self) -> Tree:

@@ -116,8 +116,10 @@ class Embedding(Leaf):
     if int8.is_int8(params['embedding']):
       rows = int8.take(params['embedding'], ids)
     else:
-      if ids.shape[1:] != (1,):  # A decode step moves its few rows instead.
-        params = jax.tree.map(sharding.gathered, params, dict(self.weight_axes))
+      # A decode step moves its few rows instead; three axes have gathered it.
+      if ids.shape[1:] != (1,) and not sharding.has_three_axes(params):
+        table = params['embedding'], self.weight_axes['embedding']
+        params = {'embedding': sharding.gathered(*table, self.context.dtype)}
       rows = self.run_module(ids, params)
     # The table may be held narrower.
     return sharding.constrain(rows.astype(self._dtype), 'embed')

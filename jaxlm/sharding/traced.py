@@ -6,8 +6,10 @@ the mesh along, and a caller's own `jit` of sharded arguments gets that layout.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -64,19 +66,24 @@ def constrain(x: Array, last: str | None = None) -> Array:
   )
 
 
-def gathered(weight: Array, axes: Axes) -> Array:
+def gathered(weight: Array, axes: Axes, dtype: Any = None) -> Array:
   """All-gathers a weight over the mesh axes that split tokens, as FSDP does.
 
   It stays split over the others, such as `model` and `expert`. `axes` are its
-  logical axes.
+  logical axes. If the compute `dtype` is bfloat16, a weight that has to move is
+  rounded to that on the way, as is its gradient; the result has its own dtype.
   """
   if (mesh := traced_mesh(weight)) is None:
     return weight
   # Two leading axes claim those of the mesh, and leave the weight the rest.
   shape = mesh.size, mesh.size, *weight.shape
   beside = weight_sharding(mesh, shape, ('batch', 'sequence', *axes))
-  spec = PartitionSpec(*beside.spec[2:])
-  return jax.lax.with_sharding_constraint(weight, NamedSharding(mesh, spec))
+  place = NamedSharding(mesh, PartitionSpec(*beside.spec[2:]))
+  own, sent = weight_sharding(mesh, weight.shape, axes), weight
+  if weight.dtype == jnp.float32 and dtype == jnp.bfloat16 and own != place:
+    # Without this constraint the compiler may gather first, and round after.
+    sent = jax.lax.with_sharding_constraint(weight.astype(dtype), own)
+  return jax.lax.with_sharding_constraint(sent, place).astype(weight.dtype)
 
 
 def has_three_axes(weights: Tree) -> bool:
