@@ -23,7 +23,7 @@ from jaxlm.optimizers.trainers.base_trainer import (
   loss_of,
 )
 from jaxlm.optimizers.trainers.execution import Execution, Pattern, unpack
-from jaxlm.optimizers.trainers.gradients import Named
+from jaxlm.optimizers.trainers.gradients import Named, Weights
 from jaxlm.shapes import Tree
 from jaxlm.transforms import repeating
 from jaxlm.transforms.scan_layer import Scanned
@@ -149,7 +149,7 @@ class Trainer(BaseTrainer):
     self._step = hardware.jit(
       self._pure_step,
       deterministic,
-      self.mesh.abstract_mesh.abstract_device.platform,
+      self.mesh,
       donate_argnums=0,
       out_shardings=(self._places, everywhere),
     )
@@ -279,18 +279,19 @@ class Trainer(BaseTrainer):
   ) -> tuple[Tree, Outcome]:
     weights, state, slots = old
 
-    def forward(weights: Named, state: Tree, batch: Tree, rng: Array) -> Result:
+    def forward(both: Weights, state: Tree, batch: Tree, rng: Array) -> Result:
       stack, context = unpack(batch, self._context)
-      nested = self._nested(weights | frozen)
+      nested = self._nested(both[0] | both[1])
       outputs, state, aux = self.stepped.apply(
         stack, nested, state, rng, context
       )
       return Result(loss_of(outputs), state, aux)
 
     key, n = jax.random.fold_in(rng, step), self._n_microbatches
+    places = self._places[0], self._frozen_places
     with precision.of_products(self._context.dtype):  # For custom gradients.
       (loss, state, aux), grads = gradients.of_loss(
-        forward, weights, state, batch, key, self._places[0], n
+        forward, (weights, frozen), state, batch, key, places, n
       )
     weights, slots, stats = self._rule.tree_update(
       step, grads, weights, slots, params, False
