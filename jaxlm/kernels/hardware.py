@@ -1,6 +1,7 @@
 """What the hardware offers: its kind, its precision and compiler settings."""
 
 import functools
+import os
 import pathlib
 import re
 from collections.abc import Callable
@@ -12,6 +13,23 @@ import optax
 import psutil
 
 from jaxlm.kernels.precision import tensorfloat32
+from jaxlm.sharding.meshes import AnyMesh
+
+# XLA's options for each kind of program. Each must exist in every JAX that is
+# supported, since an unknown one is an error.
+OPTIONS: dict[str, dict[str, Any]] = {
+  # XLA otherwise leaves half of each AVX-512 register unused.
+  'cpu': {'xla_cpu_prefer_vector_width': 512},
+  'gpu': {},
+  # It runs collectives while other kernels compute. By itself XLA does so only
+  # from Hopper on, and only for some kinds of collective.
+  'several gpus': {'xla_gpu_enable_latency_hiding_scheduler': True},
+  # It adds in a fixed order, and picks no kernel by timing it.
+  'deterministic gpu': {
+    'xla_gpu_exclude_nondeterministic_ops': True,
+    'xla_gpu_autotune_level': 0,
+  },
+}
 
 # device_put may share buffers even when told not to.
 copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
@@ -82,26 +100,35 @@ def require_host_memory(n_bytes: int, what: str) -> None:
     )
 
 
+def compiler_options(
+  mesh: AnyMesh | None = None, deterministic: bool = False
+) -> dict[str, Any]:
+  """XLA's options for a program, less those that XLA_FLAGS sets.
+
+  Args:
+    mesh: The program's devices; by default, one of this machine's.
+    deterministic: Whether a GPU gives the same bits in every process, as a CPU
+      and a TPU always do.
+  """
+  device = mesh.abstract_mesh.abstract_device if mesh else None
+  kind = device.platform if device else jax.default_backend()
+  options = dict(OPTIONS.get(kind, {}))
+  if kind == 'gpu' and mesh and mesh.size > 1:
+    options |= OPTIONS['several gpus']
+  if kind == 'gpu' and deterministic:
+    options |= OPTIONS['deterministic gpu']
+  flags = re.findall(r'--(\w+)', os.environ.get('XLA_FLAGS', ''))
+  return {name: x for name, x in options.items() if name not in flags}
+
+
 def jit(
   function: Callable[..., Any],
   deterministic: bool = False,
-  platform: str | None = None,
+  mesh: AnyMesh | None = None,
   **options: Any,
 ) -> Any:
-  """`jax.jit` for a whole program, with the settings that suit the platform.
-
-  If `deterministic`, a GPU gives the same bits in every process, as a CPU and a
-  TPU always do: it adds in a fixed order, and picks no kernel by timing it.
-  `platform` is that of the program's devices; by default, this machine's.
-  """
-  platform = platform or jax.default_backend()
-  settings: dict[str, Any] = {}
-  if platform == 'cpu':
-    # XLA otherwise leaves half of each AVX-512 register unused.
-    settings['xla_cpu_prefer_vector_width'] = 512
-  elif deterministic and platform == 'gpu':
-    settings['xla_gpu_exclude_nondeterministic_ops'] = True
-    settings['xla_gpu_autotune_level'] = 0
+  """`jax.jit` for a whole program, with the `compiler_options` that suit it."""
+  settings = compiler_options(mesh, deterministic)
   return jax.jit(function, compiler_options=settings, **options)
 
 

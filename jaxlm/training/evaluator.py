@@ -60,7 +60,9 @@ class Evaluator:
       ]
     self._trunk = repeating.rewrite(trunk, execution.scan)
     self._run = hardware.jit(
-      self._measure, out_shardings=sharding.replicated(self._mesh)
+      self._measure,
+      mesh=self._mesh,
+      out_shardings=sharding.replicated(self._mesh),
     )
 
   def values(self) -> Tree:

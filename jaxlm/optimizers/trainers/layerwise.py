@@ -74,11 +74,11 @@ class _Stage:
     self.steps, self.names, self.owned = steps, names, owned
     self.optimizer, self._context = optimizer, execution.context
     self.region = region
-    self._trained, deterministic = trained, execution.deterministic
+    self._trained, how = trained, (execution.deterministic, execution.mesh)
     self.is_reversible = _is_reversible(steps[0])
-    self.forward = hardware.jit(self._forward, deterministic)
-    self.backward = hardware.jit(self._backward, deterministic)
-    self.update = hardware.jit(self._update, deterministic)
+    self.forward = hardware.jit(self._forward, *how)
+    self.backward = hardware.jit(self._backward, *how)
+    self.update = hardware.jit(self._update, *how)
 
   def _nested(self, weights: Named) -> Tree:
     return jax.tree.map(weights.__getitem__, self.names)
