@@ -14,7 +14,10 @@ pytestmark = gpu.MARKS
 def tied(mode):
   """A tied table, and blocks without attention, which compiles slowly."""
   table = tl.Embedding(1024, 256)
-  blocks = [tl.Block(tl.FeedForward(256, 768, mode=mode)) for _ in range(2)]
+  blocks = [
+    tl.Block(tl.FeedForward(256, 768, mode=mode), name=f'block_{i}')
+    for i in range(2)
+  ]
   return tl.Serial(table, blocks, tl.Unembedding(table))
 
 
