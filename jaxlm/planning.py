@@ -295,6 +295,6 @@ def trace_decoding(
   rules = shapes.abstract(
     steps.SamplingConfig(sampling.Sampling(), vocab, vocab)
   )
-  program = hardware.jit(loop, platform=platform, donate_argnums=1)
+  program = hardware.jit(loop, mesh=mesh, donate_argnums=1)
   traced = program.trace(weights, start, laid_out(source), rules)
   return traced, costs.bytes_per_device(start[0])
