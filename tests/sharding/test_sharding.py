@@ -88,6 +88,21 @@ def test_weights_and_slots_are_drawn_and_restored_in_parts(
     assert bytes_on_a_device(loop._trainers[0].slots) == 2 * whole // n_parts
 
 
+@pytest.mark.parametrize('mesh', sweep(['fsdp=2', MIXED], 'fsdp=2'))
+def test_fsdp_rounds_a_table_that_it_gathers_for_bfloat16(mesh):
+  table, tokens = tl.Embedding(12, 8), ids(8, 4)
+  table.init(tokens, mesh=mesh)
+
+  def lookup(weights, dtype):
+    context = tl.Context(dtype=dtype)
+    return table.apply(tokens, weights, (), context=context).outputs
+
+  lookup, exact = jax.jit(lookup, static_argnums=1), np.array(table.weights)
+  assert_same(lookup(table.weights, None), exact[tokens])
+  rounded = np.float32(exact.astype(jax.dtypes.bfloat16))
+  assert_same(lookup(table.weights, jax.numpy.bfloat16), rounded[tokens])
+
+
 def gathered(compiled):
   """The sizes of the floating-point arrays that a program gathers."""
   results = re.findall(r'= (.*?) all-gather(?:-start)?\(', compiled.as_text())
