@@ -35,12 +35,9 @@ _take = jax.jit(lambda values, rows: jax.tree.map(lambda x: x[rows], values))
 def _longest(state: Tree, remaining: Array) -> Array:
   """The most positions that any sequence has in a row that wants tokens."""
   # A sequence with other rows than the batch's counts in all of them.
-  counts = [
-    jnp.where(remaining > 0, x.count[:, 0], 0)
-    if len(x.count) == len(remaining)
-    else x.count
-    for x in cache.counters(state)
-  ]
+  counts: list[Any] = [x.count for x in cache.counters(state)]
+  wants = remaining[:, None] > 0
+  counts = [x * wants if len(x) == len(wants) else x for x in counts]
   return jnp.array([0, *(x.max() for x in counts)]).max()
 
 

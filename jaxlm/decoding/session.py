@@ -277,7 +277,7 @@ class Session:
     programs, key = self.model.programs, (function, *static)
     if key not in programs:
       bound = functools.partial(function, self.model, *static)
-      programs[key] = hardware.jit(bound, **options)
+      programs[key] = hardware.jit(bound, mesh=self._mesh, **options)
     return programs[key]
 
 

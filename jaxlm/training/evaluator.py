@@ -24,8 +24,9 @@ from jaxlm.transforms.scan_layer import Scanned
 class Evaluator:
   """Runs `model` once on each batch, and every metric on the result.
 
-  With a `loss_chunk_size`, the output layer runs in chunks for each metric that
-  allows it. A batch runs in `n_microbatches` if all metrics are plain means.
+  A large output layer, or any with a `loss_chunk_size`, runs in chunks for each
+  metric that allows it. A batch runs in `n_microbatches` if all metrics are
+  plain means.
   """
 
   def __init__(
@@ -50,14 +51,13 @@ class Evaluator:
     for metric in self._holders[1:]:
       metric.init(stack, use_cache=True)
     trunk, *self._metrics = self._holders
-    if loss_chunk_size:
-      head: list[tl.Layer] = []
-      trunk = replace_head(trunk, head.append)
-      self._metrics = [
-        blocks.in_chunks(head, metric, loss_chunk_size)
-        or tl.Serial(head, metric)
-        for metric in self._metrics
-      ]
+    head: list[tl.Layer] = []
+    trunk = replace_head(trunk, head.append)
+    self._metrics = [
+      (loss_chunk_size and blocks.in_chunks(head, metric, loss_chunk_size))
+      or blocks.fuse_loss(tl.Serial(head, metric))
+      for metric in self._metrics
+    ]
     self._trunk = repeating.rewrite(trunk, execution.scan)
     self._run = hardware.jit(
       self._measure,

@@ -6,14 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.arrays import assert_close, floats, ids, ready
+from support.arrays import assert_close, floats, ids, lm_batches, ready
 from support.training import KEY, LOSS, MIXED, three_steps
 from support.zoo import decoder, tiny_lm, tiny_translator
 
-from jaxlm import data, optimizers
+from jaxlm import data, optimizers, sharding
 from jaxlm import layers as tl
 from jaxlm.core import tree
 from jaxlm.optimizers.trainers import blocks
+from jaxlm.optimizers.trainers.execution import Execution
+from jaxlm.supervised import training
+from jaxlm.training.evaluator import Evaluator
 from jaxlm.transforms import fused_loss
 from jaxlm.transforms.fused_loss import FusedLoss
 
@@ -87,6 +90,27 @@ def test_training_is_unchanged(model, mesh, options, monkeypatch):
   expected = three_steps(model, 'data=1', **options)
   allow(monkeypatch, 100)
   assert_close(three_steps(model, mesh, **options), expected)
+
+
+def test_evaluation_is_unchanged(monkeypatch):
+  def evaluate():
+    metrics = [
+      LOSS(),
+      tl.WeightedCategoryAccuracy(),
+      tl.MaskedSequenceAccuracy(),
+    ]
+    task = training.EvalTask(lm_batches(), metrics)
+    model = ready(tiny_lm(mode='eval'), ids(1, 8))
+    evaluator = Evaluator(model, task, Execution(sharding.make_mesh('data=1')))
+    step = evaluator._run.trace(evaluator.values(), task.sample_batch, KEY)
+    values = [value for _, value in evaluator(evaluator.values(), KEY)]
+    return values, str(step.jaxpr).count('scan[')
+
+  expected, n_loops = evaluate()
+  allow(monkeypatch, 200)
+  actual, n_fused = evaluate()
+  assert_close(actual, expected)
+  assert n_fused > n_loops
 
 
 def test_a_step_holds_a_fraction_of_the_logits(monkeypatch):

@@ -45,8 +45,11 @@ def attend(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:
     )(starts)
     ends = jnp.where(offsets[:, 1:] < 0, length, offsets[:, 1:])
     lengths = jnp.where(offsets[:, :-1] < 0, -1, ends - offsets[:, :-1])
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     return front_end.dot_product_attention(
-      *(x.swapaxes(1, 2) for x in (q, k, v)),
+      q,
+      k,
+      v,
       q_seqlen=lengths,
       kv_seqlen=lengths,
       q_offsets=offsets,

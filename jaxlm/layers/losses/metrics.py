@@ -26,8 +26,8 @@ class Metric(Layer):
     weighted: Whether there is a third input.
     categorical: Whether targets are ids into the outputs' last axis. Those
       with any weight must be in range.
-    fused: A promise that `f` treats each position alone, so that training may
-      compute large logits a few positions at a time.
+    fused: A promise that `f` treats each position alone, so that large logits
+      may be computed a few positions at a time.
   """
 
   pointwise = True
@@ -149,7 +149,7 @@ def BitsPerByte(tokens_per_byte: float) -> Layer:
   """Cross-entropy in a unit that does not depend on the tokenizer."""
   nats, scale = _cross_entropy(), tokens_per_byte / math.log(2)
   return Metric(
-    'BitsPerByte', lambda x, t: scale * nats(x, t), categorical=True
+    'BitsPerByte', lambda x, t: scale * nats(x, t), categorical=True, fused=True
   )
 
 
@@ -185,13 +185,17 @@ def SmoothL1Loss() -> Layer:
 @configurable
 def CategoryAccuracy() -> Layer:
   """(logits [..., n], target ids) -> how often the top logit is the target."""
-  return Metric('CategoryAccuracy', _is_top, weighted=False, categorical=True)
+  return Metric(
+    'CategoryAccuracy', _is_top, weighted=False, categorical=True, fused=True
+  )
 
 
 @configurable
 def WeightedCategoryAccuracy() -> Layer:
   """(logits [..., n], target ids, weights) -> the weighted top-1 accuracy."""
-  return Metric('WeightedCategoryAccuracy', _is_top, categorical=True)
+  return Metric(
+    'WeightedCategoryAccuracy', _is_top, categorical=True, fused=True
+  )
 
 
 @configurable

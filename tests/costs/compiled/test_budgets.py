@@ -18,7 +18,7 @@ def gpt2(scan):
   bindings = 'prepared_inputs.batch_size = 32', 'train.n_microbatches = 1'
   config.parse(['gpt2_124m.gin'], [*bindings, f'train.scan = {scan}'])
   plan = planning.plan('h100', vocab_size=50257, compile=True)
-  print('G',scan,plan.total,costs.compiled_bytes(plan.compiled))
+  print('G', scan, plan.total, costs.compiled_bytes(plan.compiled))
   return plan.total, costs.compiled_bytes(plan.compiled)
 
 

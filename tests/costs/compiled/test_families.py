@@ -31,7 +31,7 @@ def test_training_on_8_cards_gathers_no_activation(name):
   assert memory.alias_size_in_bytes == costs.bytes_per_device(donated)
   # Products this small are split, and their partial sums are not planned for.
   planned = costs.scratch_bytes(step.jaxpr, inputs, len(donated))
-  print('\nT', name, memory.temp_size_in_bytes/ planned)
+  print('\nT', name, memory.temp_size_in_bytes / planned)
   assert memory.temp_size_in_bytes < 2 * planned
   # Q, K and V travel as one, and a loss gathers the 3 indices of each target.
   limit = 3 * max(*gpu.matrix_sizes(compiled), N_ROWS * gpu.LENGTH)
