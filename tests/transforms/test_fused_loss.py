@@ -16,6 +16,7 @@ from jaxlm.core import tree
 from jaxlm.optimizers.trainers import blocks
 from jaxlm.optimizers.trainers.execution import Execution
 from jaxlm.supervised import training
+from jaxlm.training import trainer_lib
 from jaxlm.training.evaluator import Evaluator
 from jaxlm.transforms import fused_loss
 from jaxlm.transforms.fused_loss import FusedLoss
@@ -35,6 +36,10 @@ class ZLoss(tl.Layer):
     return logits
 
 
+def after_the_first():
+  return trainer_lib.scored(decoder(start_token=False), LOSS)
+
+
 def objective(model, batch):
   """From the weights and the tokens' weights to the loss with what is added."""
 
@@ -50,6 +55,7 @@ def objective(model, batch):
   [
     (16, functools.partial(decoder, tie_embeddings=True), LOSS),
     (13, functools.partial(decoder, head_bias=True), lambda: LOSS(0.1)),
+    (9, functools.partial(decoder, start_token=False), after_the_first),
     (7, tiny_lm, tl.CrossEntropyLossWithLogSoftmax),
     (8, tiny_lm, lambda: tl.Serial(ZLoss(), LOSS())),
   ],

@@ -82,14 +82,19 @@ def in_chunks(head: Layers, loss: tl.Layer, n_tokens: int) -> tl.Layer | None:
 def fuse_loss(model_with_loss: tl.Layer) -> tl.Layer:
   """The same layers, with the output layer and the loss fused if they allow."""
 
-  def fused(end: tl.Layer) -> tl.Layer:
+  def fused(end: tl.Layer) -> Layers:
     can_fuse = has_weights(end) and end.n_out == 1 and means.is_mean(end)
-    return FusedLoss(end) if can_fuse else end
+    return first, FusedLoss(end) if can_fuse else end
 
   metrics = tree.find(model_with_loss, tl.Metric)
   if not (is_serial(model_with_loss) and all(x.fused for x in metrics)):
     return model_with_loss
-  result = replace_head(model_with_loss, fused)
+  first, loss = _preamble(model_with_loss.sublayers[-1])
+  rest = model_with_loss
+  if first:  # It is not pointwise, so it moves to before the output layer.
+    name = None if rest.transparent else rest.path_name
+    rest = tl.Serial(rest.sublayers[:-1], loss, name=name)
+  result = replace_head(rest, fused)
   return result if tree.find(result, FusedLoss) else model_with_loss
 
 

@@ -27,7 +27,6 @@ def test_the_estimate_for_gpt2_is_near_the_compilers():
 
 
 @pytest.mark.xdist_group('gpt2')
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason='It takes 20.')
 def test_gpt2_trains_in_17_gb():
   _, compiled = gpt2()
   assert compiled < 17e9
