@@ -169,7 +169,8 @@ def test_chunks_wrap_at_each_rows_own_length(kind, before, after):
   ('size', 'before', 'shares'), [(32, 1, False), (5, 2, True)]
 )
 def test_causal_chunks_of_a_long_row(size, before, shares, monkeypatch):
-  monkeypatch.setitem(banded_attention._SCORES, jax.default_backend(), 30_000)
+  sizes = banded_attention.BandSizes(block=32, scores=30_000)
+  monkeypatch.setitem(banded_attention.SIZES, jax.default_backend(), sizes)
   x, t = floats(2, 301, 8), np.arange(301)
   layer = tl.SelfAttention(
     **SIZES,
@@ -251,7 +252,7 @@ def test_the_default_buckets_are_traxs(max_len, factors):
 @pytest.mark.slow
 def test_banded_dropout_has_its_rate_and_its_gradient():
   q, ones = floats(4, 2, 200, 4), np.ones((1, 1, 200), bool)
-  union = [bands.predecessors(ones, ones, ones, 40)]
+  union = [bands.predecessors(ones, ones, ones, 40, 32)]
   dropout = Dropout.draw(0.3, jax.random.key(0), q, q)
 
   @jax.jit
@@ -459,3 +460,16 @@ def test_one_chunk_and_one_bucket_is_full_shared_qk_attention():
   expected = jax.jit(lambda w: dense(w, x, earlier))(layer.weights)
   for each in (layer, step):
     assert_within(tl.Accelerate(each)(x), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(('block', 'scores'), [(16, 2**28), (3, 500)])
+def test_lsh_follows_its_rule_at_any_band_sizes(block, scores, monkeypatch):
+  sizes = banded_attention.BandSizes(block, scores)
+  monkeypatch.setitem(banded_attention.SIZES, jax.default_backend(), sizes)
+  x = floats(1, 61, 8)
+  layer = tl.LSHSelfAttention(
+    **SIZES, causal=True, chunk_len=10, n_buckets=4, mode='eval'
+  )
+  visible = causal_rule(buckets_of(ready(layer, x), x), 10, 20)
+  assert_same_with_gradients(layer, lambda w, x: dense(w, x, visible), x)

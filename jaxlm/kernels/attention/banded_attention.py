@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,34 @@ from jaxlm.kernels.attention import dense_attention as dense
 from jaxlm.kernels.attention.masks import Dropout
 from jaxlm.kernels.attention.score_options import HIDDEN, Scoring
 
-# Scores at a time. A CPU wants them in its cache, and an accelerator wants few
-# and large launches.
-_SCORES = {'cpu': 2**20}
-_MANY_SCORES = 2**28
 _STATIC = {'static': True}
+
+
+class BandSizes(NamedTuple):
+  """How bands are cut up on one platform. Results do not depend on it.
+
+  Attributes:
+    block: The most tokens in a block. Larger blocks copy each key fewer times,
+      and compute more scores that are then masked.
+    scores: About how many are computed at a time, for a group of blocks.
+  """
+
+  block: int
+  scores: int
+
+
+# A CPU wants a group's scores in its cache. An accelerator wants few and large
+# launches, and blocks that fill the tiles of its matrix units.
+SIZES = {
+  'cpu': BandSizes(block=32, scores=2**20),
+  'gpu': BandSizes(block=64, scores=2**26),
+  'tpu': BandSizes(block=128, scores=2**26),
+}
+
+
+def sizes_for(x: Array) -> BandSizes:
+  """The entry of `SIZES` for the platform that computes `x`."""
+  return SIZES.get(hardware.platform(x), SIZES['gpu'])
 
 
 @jax.tree_util.register_dataclass
@@ -97,8 +120,7 @@ def _blocks(band: Band, q: Array) -> tuple[Array, Array]:
   length, width = q.shape[2], len(band.offsets)
   n = -(-length // band.block)
   n_scores = math.prod(q.shape[:2]) * n * width * band.block**2
-  limit = _SCORES.get(hardware.platform(q), _MANY_SCORES)
-  n_groups = min(-(-n_scores // limit), n)
+  n_groups = min(-(-n_scores // sizes_for(q).scores), n)
   size = -(-n // n_groups) * n_groups
 
   filler = [(0, 0), (0, 0), (0, size * band.block - length)]

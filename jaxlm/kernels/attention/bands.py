@@ -1,6 +1,7 @@
 """The bands of local, chunked and hashed attention.
 
 `real` is false at padding, and broadcasts to [batch, heads, length].
+`max_block` is the platform's `BandSizes.block`.
 """
 
 import functools
@@ -13,8 +14,6 @@ from jaxlm.kernels.attention.banded_attention import (
   inverse_permutation,
   take,
 )
-
-_BLOCK = 32
 
 
 def _offsets(reach: int, block: int) -> range:
@@ -34,14 +33,19 @@ def _between(query: tuple[Array, ...], key: tuple[Array, ...]) -> Array:
 
 
 def intervals(
-  first: Array, last: Array, numbers: Array, window: int, stride: int = 1
+  first: Array,
+  last: Array,
+  numbers: Array,
+  window: int,
+  stride: int,
+  max_block: int,
 ) -> Band:
   """Shows each query the keys numbered `first` to `last`, within its window.
 
   Real tokens are numbered from 0, and padding -1. Windows start at multiples of
   `stride`, which can save reading a block.
   """
-  block = min(_BLOCK, stride if stride >= 16 else window)
+  block = min(max_block, stride if stride >= 16 else window)
   reach = window - (block if stride % block == 0 else 1)
   tags = jnp.maximum(first, 0), last, numbers
   order = _real_first(numbers >= 0)
@@ -53,7 +57,7 @@ def _just_before(reach: int, query: Array, key: Array) -> Array:
 
 
 def predecessors(
-  real: Array, documents: Array, buckets: Array, reach: int
+  real: Array, documents: Array, buckets: Array, reach: int, max_block: int
 ) -> Band:
   """Shows a query the last `reach` earlier keys of its document and bucket."""
   order = _real_first(real, buckets)
@@ -63,7 +67,7 @@ def predecessors(
   # each group. All padding has one number, so it precedes nothing.
   numbers = jnp.cumsum(1 + reach * starts, axis=-1)
   tags = take(jnp.where(is_real, numbers, -reach), inverse_permutation(order))
-  block = min(_BLOCK, reach)
+  block = min(max_block, reach)
   holds = functools.partial(_just_before, reach)
   return Band(order, tags, holds, block, _offsets(reach, block))
 
@@ -82,7 +86,7 @@ def _near(
 
 
 def chunks(
-  real: Array, buckets: Array | int, size: int, offsets: range, skips_self: bool
+  real: Array, buckets: Array, size: int, offsets: range, skips_self: bool
 ) -> Band:
   """Sorts by bucket, and shows each chunk its neighbours on both sides.
 

@@ -9,7 +9,7 @@ from jax import Array
 from jaxlm.kernels import derivatives, hardware
 from jaxlm.kernels.attention import bands, masks
 from jaxlm.kernels.attention import dense_attention as dense
-from jaxlm.kernels.attention.banded_attention import attend_in_bands
+from jaxlm.kernels.attention.banded_attention import attend_in_bands, sizes_for
 from jaxlm.kernels.attention.score_options import Scoring
 
 _UNROLLED = 1024  # Up to this length a few large products beat a loop.
@@ -49,7 +49,7 @@ def attend(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:
   length, window, scoring = q.shape[2], mask.window, mask.scoring
   bounds = mask.as_bounds(length)
   if window and length > 4 * max(window, 64):
-    local = bands.intervals(*bounds, window, mask.stride)
+    local = bands.intervals(*bounds, window, mask.stride, sizes_for(q).block)
     return attend_in_bands(q, k, v, [local], mask.dropout, scoring)
   if length <= _UNROLLED and hardware.platform(q) == 'cpu':
     return _unrolled(q, k, v, mask)

@@ -6,6 +6,7 @@ output and its new cache. It has no weights.
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +18,12 @@ from jax import Array
 from jaxlm import sharding
 from jaxlm.core.context import Context
 from jaxlm.kernels.attention import bands, bucket_table, dispatch, masks
-from jaxlm.kernels.attention.banded_attention import attend_in_bands, take
+from jaxlm.kernels.attention.banded_attention import (
+  Band,
+  attend_in_bands,
+  sizes_for,
+  take,
+)
 from jaxlm.kernels.attention.dense_attention import attend
 from jaxlm.kernels.attention.score_options import Scoring
 from jaxlm.layers.attention.hashing import Hashing
@@ -85,6 +91,15 @@ def unit(x: Array) -> Array:
   """Scales the last axis to a root mean square of 1, as shared-QK keys are."""
   square = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
   return (x * jax.lax.rsqrt(square + 1e-6)).astype(x.dtype)
+
+
+def _each_round(band: Callable[[Array], Band], buckets: Array) -> list[Band]:
+  """The band of each round of [batch, heads, length, rounds], from one sort."""
+  stacked = jax.vmap(band, -1)(buckets)
+  return [
+    jax.tree.map(operator.itemgetter(i), stacked)
+    for i in range(buckets.shape[-1])
+  ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -235,14 +250,29 @@ class CausalHashed:
       everything = Causal(skips_self=True)
       return everything(q, k, v, inputs._replace(capacity=None))[0]
     buckets = inputs.buckets(self.hashing, q) if buckets is None else buckets
-    real = inputs.real
-    documents = jnp.cumsum(real & (inputs.positions[:, None] == 0), axis=-1)
-    groups = [(jnp.zeros_like(documents), self.n_local)]
-    groups += [
-      (each, self.hashing.chunk_len) for each in jnp.moveaxis(buckets, 2, 0)
-    ]
-    union = [bands.predecessors(real, documents, *group) for group in groups]
-    return attend_in_bands(q, k, v, union, inputs.dropout)
+    starts = inputs.positions[:, None] == 0
+    arrays = buckets.swapaxes(2, 3), inputs.real, starts, inputs.dropout
+    return sharding.by_heads(self._in_bands, q, k, v, *arrays)
+
+  def _in_bands(
+    self,
+    q: Array,
+    k: Array,
+    v: Array,
+    buckets: Array,
+    real: Array,
+    starts: Array,
+    dropout: masks.Dropout | None,
+  ) -> Array:
+    """Sorts and attends. `buckets` is [batch, heads, length, rounds]."""
+    documents, block = jnp.cumsum(real & starts, axis=-1), sizes_for(q).block
+
+    def band(buckets: Array, reach: int = self.hashing.chunk_len) -> Band:
+      return bands.predecessors(real, documents, buckets, reach, block)
+
+    union = [band(jnp.zeros_like(documents), self.n_local)]
+    union += _each_round(band, buckets)
+    return attend_in_bands(q, k, v, union, dropout)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -279,14 +309,29 @@ class BothWays:
         visible &= ~jnp.eye(length, dtype=bool)
       y = attend(q, k, v, visible, inputs.dropout)
       return jnp.where(visible.any(-1, keepdims=True), y, v), None
-    rounds: Any = [0]
+    buckets = jnp.zeros((1, 1, 1, length), int)
     if self.hashing:
-      rounds = jnp.moveaxis(inputs.buckets(self.hashing, q), 2, 0)
-    union = [
-      bands.chunks(inputs.real, buckets, size, self.offsets, self.skips_self)
-      for buckets in rounds
-    ]
-    return attend_in_bands(q, k, v, union, inputs.dropout), None
+      buckets = inputs.buckets(self.hashing, q)
+    arrays = buckets.swapaxes(2, 3), inputs.real, inputs.dropout
+    return sharding.by_heads(self._in_bands, q, k, v, *arrays), None
+
+  def _in_bands(
+    self,
+    q: Array,
+    k: Array,
+    v: Array,
+    buckets: Array,
+    real: Array,
+    dropout: masks.Dropout | None,
+  ) -> Array:
+    """Sorts and attends. `buckets` is [batch, heads, length, rounds]."""
+
+    def band(buckets: Array) -> Band:
+      assert self.chunk_len is not None
+      shape = self.chunk_len, self.offsets, self.skips_self
+      return bands.chunks(real, buckets, *shape)
+
+    return attend_in_bands(q, k, v, _each_round(band, buckets), dropout)
 
 
 @dataclasses.dataclass(frozen=True)
