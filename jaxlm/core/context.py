@@ -95,16 +95,18 @@ class Context:
       past = jnp.zeros((batch, n, *features), x.dtype)
     line = jnp.concatenate([past, x], axis=1)
     lags = range(n + 1)
-    if self.is_plain:
-      return [line[:, n - i : n - i + length] for i in lags], line[:, length:]
-
-    rows, places = jnp.arange(batch)[:, None], n + self.indices(length)
-    line = line.at[rows, self.mask(places, n + length)].set(x, mode='drop')
-    delayed = [line[rows, places - lag] for lag in lags]
+    if self.valid is None:  # Slices keep a length split over devices.
+      delayed = [line[:, n - i : n - i + length] for i in lags]
+      past = line[:, length:]
+    else:
+      rows, places = jnp.arange(batch)[:, None], n + self.indices(length)
+      line = line.at[rows, self.mask(places, n + length)].set(x, mode='drop')
+      delayed = [line[rows, places - lag] for lag in lags]
+      past = line[rows, self.count(length) + jnp.arange(n)]
     if self.segments is not None:
       positions = self.positions(length)
       delayed = [_where(positions >= i, delayed[i], 0) for i in lags]
-    return delayed, line[rows, self.count(length) + jnp.arange(n)]
+    return delayed, past
 
 
 def _where(condition: Any, x: Array, fill: float) -> Array:

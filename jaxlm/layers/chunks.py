@@ -42,12 +42,17 @@ class _InPieces(Wrapper):
       y, state, aux = run(x, own, captures=False)
       return state, (y, aux)
 
+    # A piece is a run of rows, or every nth position. So each device has a
+    # share of every piece when a mesh splits the length.
+    counter = 2 * axis  # The axis that counts pieces, once `axis` is two.
+
     def scan(start: int, end: int, size: int) -> Tree:
       def cut(x: Array) -> Array:
         x = jnp.broadcast_to(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
         x = jax.lax.slice_in_dim(x, start, end, axis=axis)
-        x = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
-        return jnp.moveaxis(x, axis, 0)
+        sizes = (size, -1) if axis else (-1, size)
+        x = x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+        return jnp.moveaxis(x, counter, 0)
 
       pieces = jax.tree.map(cut, (inputs, context, args.choices))
       keys = jax.random.split(self.new_rng(), (end - start) // size)
@@ -57,7 +62,7 @@ class _InPieces(Wrapper):
     def join(*parts: Array) -> Array:
       if parts[0].ndim == 1:  # A number for each piece.
         return jnp.concatenate(parts)
-      parts = tuple(jnp.moveaxis(x, 0, axis) for x in parts)
+      parts = tuple(jnp.moveaxis(x, 0, counter) for x in parts)
       merged = [jax.lax.collapse(x, axis, axis + 2) for x in parts]
       return jnp.concatenate(merged, axis)
 
@@ -100,7 +105,7 @@ class Chunk(_InPieces):
 class ChunkPositions(_InPieces):
   """Runs a layer that treats each position alone on `n_tokens` at a time.
 
-  A piece has some positions of every row, so any length works. A layer that
+  A piece has every nth position of each row, so any length works. A layer that
   ends in a Metric gives the mean over all the pieces. One that mixes positions,
   as a GRU or a convolution does, runs whole.
   """

@@ -25,5 +25,6 @@ from jaxlm.sharding.traced import (
   has_three_axes,
   head_shapes,
   head_sharding,
+  splits_length,
   traced_mesh,
 )

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -52,16 +53,23 @@ def constrain(x: Array, last: str | None = None) -> Array:
 
   Args:
     x: [batch, length, ..., features] or [batch, features]. Its rows are split
-      over `data` and `fsdp`, and its length over `sequence`, where they divide.
+      over `data` and `fsdp` if they divide, and its length over `sequence`.
     last: The logical axis of the features, such as 'embed' or 'mlp'.
   """
   if x.ndim < 2 or (mesh := traced_mesh(x)) is None:
     return x
   leading = 'batch', 'sequence', *[None] * x.ndim
-  axes = *leading[: x.ndim - 1], last
-  return jax.lax.with_sharding_constraint(
-    x, weight_sharding(mesh, x.shape, axes)
-  )
+  return _constrained(x, mesh, (*leading[: x.ndim - 1], last))
+
+
+def _constrained(x: Array, mesh: AbstractMesh, axes: Axes) -> Array:
+  """Splits an activation by its logical axes, and a long length unevenly."""
+  n_parts = mesh.shape.get('sequence', 1)
+  shape = [
+    n_parts if axis == 'sequence' and size > n_parts else size
+    for size, axis in zip(x.shape, axes, strict=False)
+  ]
+  return jax.lax.with_sharding_constraint(x, weight_sharding(mesh, shape, axes))
 
 
 def gathered(weight: Array, axes: Axes) -> Array:
@@ -96,12 +104,19 @@ def head_sharding(mesh: AnyMesh, shape: Sequence[int]) -> NamedSharding:
   return weight_sharding(mesh, shape, ('batch', 'heads'))
 
 
-def _split_by_heads(mesh: AnyMesh, x: Array, *rest: Tree) -> tuple[Tree, Tree]:
-  """Returns the arrays for `shard_map`, and their PartitionSpecs.
+def splits_length(x: Array) -> bool:
+  """Whether `x` is traced on a mesh that has a `sequence` axis."""
+  mesh = traced_mesh(x)
+  return mesh is not None and 'sequence' in mesh.shape
+
+
+def _on_shards(
+  f: Callable[..., Tree], place: NamedSharding, x: Array, *rest: Tree
+) -> Tree:
+  """`f(x, *rest)` on each device's shards, where `place` is x's sharding.
 
   Grouped key and value heads are repeated until the mesh divides them.
   """
-  place = head_sharding(mesh, x.shape)
   n_parts = x.shape[1] // place.shard_shape(x.shape)[1]
 
   def divisible(a: Array) -> Array:
@@ -114,22 +129,64 @@ def _split_by_heads(mesh: AnyMesh, x: Array, *rest: Tree) -> tuple[Tree, Tree]:
     return PartitionSpec(*(axes if n > 1 else None for axes, n in pairs))
 
   arrays = jax.tree.map(divisible, (x, *rest))
-  return arrays, jax.tree.map(spec, arrays)
+  specs = jax.tree.map(spec, arrays)
+  return jax.shard_map(
+    f, mesh=place.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+  )(*arrays)
 
 
-def by_heads(f: Callable[..., Tree], x: Array, *rest: Tree) -> Tree:
-  """`f(x, *rest)` on each device's own rows and heads, with no communication.
+def _on_whole_rows(
+  f: Callable[..., Tree], mesh: AbstractMesh, x: Array, *rest: Tree
+) -> Tree:
+  """`by_heads` where `sequence` splits heads in `f`, and the length outside.
 
-  Every array is [batch, heads, ...]. The results have the rows and heads of
-  `x`; the others may have one row, and one head or one for each group. `f`
-  sees whole rows: a length that `sequence` splits is gathered first.
+  The compiler moves from one split to the other with an all-to-all, as in
+  DeepSpeed-Ulysses (Jacobs et al., 2023).
+  """
+  n_heads = x.shape[1]
+  shape, axes = (len(x), mesh.size, mesh.size), ('batch', 'heads', 'sequence')
+  rows, *others = weight_sharding(mesh, shape, axes).spec
+  names = tuple(jax.tree.leaves(others))
+  n_parts = math.prod(mesh.shape[name] for name in names)
+  n_padded = n_heads + -n_heads % n_parts
+
+  def by_length(a: Array) -> Array:
+    return _constrained(a, mesh, axes)
+
+  def prepared(a: Array) -> Array:
+    if (n := a.shape[1]) == 1:
+      return a
+    n_copies = (n_heads if n_padded > n_heads else math.lcm(n, n_parts)) // n
+    widths = [(0, 0), (0, n_padded - n_heads)] + [(0, 0)] * (a.ndim - 2)
+    a = by_length(a).repeat(n_copies, 1)
+    return by_length(jnp.pad(a, widths))
+
+  place = NamedSharding(mesh, PartitionSpec(rows, names))
+  results = _on_shards(f, place, *jax.tree.map(prepared, (x, *rest)))
+  return jax.tree.map(lambda y: by_length(by_length(y)[:, :n_heads]), results)
+
+
+def by_heads(
+  f: Callable[..., Tree], x: Array, *rest: Tree, is_cache: bool = False
+) -> Tree:
+  """`f(x, *rest)` on each device's own rows and heads, at their whole length.
+
+  On a mesh with `sequence`, that axis splits the heads too while `f` runs. If
+  the devices do not divide the heads, some compute a spare one, which is then
+  dropped. On any other mesh nothing moves between devices.
+
+  Args:
+    f: Treats rows and heads independently. Its results have those of `x`.
+    x: [batch, heads, length, ...].
+    *rest: Pytrees of [batch, heads, ...] arrays. Each may have one row, and one
+      head or one for each group.
+    is_cache: Whether `x` is a cache, which `sequence` does not split.
   """
   if (mesh := traced_mesh((x, rest))) is None:
     return f(x, *rest)
-  arrays, specs = _split_by_heads(mesh, x, *rest)
-  return jax.shard_map(
-    f, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False
-  )(*arrays)
+  if 'sequence' in mesh.shape and min(x.shape[1:3]) > 1 and not is_cache:
+    return _on_whole_rows(f, mesh, x, *rest)
+  return _on_shards(f, head_sharding(mesh, x.shape), x, *rest)
 
 
 def head_shapes(*arrays: Tree) -> Tree:

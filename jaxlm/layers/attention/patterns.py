@@ -214,7 +214,7 @@ class CausalHashed:
       table, mates = bucket_table.push(table, buckets, position)
       keys = self._keys(mates, position[:, None, None])
       k, v = (
-        sharding.by_heads(take, x, keys)
+        sharding.by_heads(take, x, keys, is_cache=True)
         for x in (kv_cache.keys, kv_cache.values)
       )
       return table, attend(query[:, :, None], k, v, keys[:, :, None] >= 0)
