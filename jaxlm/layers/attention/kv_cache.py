@@ -95,7 +95,7 @@ class KVCache(LayerCache):
     kept = (positions >= 0) & (positions > last - capacity)
     entries = jnp.where(kept, positions % capacity, capacity)
     keys, values = (
-      sharding.by_heads(_store, old, new, entries[:, None])
+      sharding.by_heads(_store, old, new, entries[:, None], is_cache=True)
       for old, new in ((self.keys, k), (self.values, v))
     )
     return self.replace(keys=keys, values=values, last=last)
