@@ -18,6 +18,9 @@ _ALIGNED_ABOVE = 512  # Rows and columns, below which padding does not pay.
 
 def project(x: Array, kernel: Array | Int8, dtype: Any = None) -> Array:
   """x @ kernel on the last axis, with the operands rounded to `dtype`."""
+  if x.ndim > 2 and sharding.splits_length(x):
+    # Two axes that are both split cannot be joined without gathering one.
+    return jax.vmap(project, (0, None, None))(x, kernel, dtype)
   if isinstance(kernel, Int8):
     return int8.project(x, kernel, dtype)
   result_type = jnp.result_type(x, kernel)
@@ -82,6 +85,8 @@ def project_onto_rows(
   x: Array, table: Array | Int8, dtype: Any = None
 ) -> Array:
   """x @ table.T."""
+  if x.ndim > 2 and sharding.splits_length(x):  # As in `project`.
+    return jax.vmap(project_onto_rows, (0, None, None))(x, table, dtype)
   if isinstance(table, Int8):
     return project(x, table, dtype)
   rows = x.reshape(-1, x.shape[-1])
