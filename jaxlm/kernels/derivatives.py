@@ -55,6 +55,19 @@ def with_custom_gradient(
   return call
 
 
+def with_joint_gradient(tree: Tree) -> Tree:
+  """The identity, whose gradients are all finished before any of them is used.
+
+  The compiler may otherwise put off a weight's gradient to the end of a step,
+  and hold the activations that it needs until then.
+  """
+  return with_custom_gradient(
+    lambda tree: tree,
+    lambda tree: (tree, None),
+    lambda _, grads: [jax.lax.optimization_barrier(grads)],
+  )(tree)
+
+
 def _jvp(
   primal: Callable[..., Tree],
   forward: Callable[..., tuple[Tree, Tree]],

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
+from jaxlm.kernels import derivatives
 from jaxlm.kernels.norms import normalise
 from jaxlm.layers.initializers import ConstantInitializer
 from jaxlm.layers.weighted import Weight, Weighted
@@ -18,6 +19,9 @@ _SCALE = {'scale': Weight(ConstantInitializer(1.0), (None,))}
 
 
 class _Norm(Weighted):
+  # Whether its weights' gradient is finished before any earlier layer's begins.
+  has_early_gradient = False
+
   def __init__(
     self, name: str, weights: Mapping[str, Weight], center: bool, epsilon: float
   ) -> None:
@@ -28,6 +32,8 @@ class _Norm(Weighted):
 
   def forward(self, x: Array) -> Array:
     used = {k: w for k, w in self.params.items() if self._center or k != 'bias'}
+    if self.has_early_gradient:
+      x, used = derivatives.with_joint_gradient((x, used))
     return normalise(x, used, self._center, self._epsilon, self.context.dtype)
 
 

@@ -56,7 +56,7 @@ class Parts:
   def drop(self) -> tl.Layer:
     return tl.Dropout(self.dropout, self.dropout_shared_axes, self.mode)
 
-  def norm(self) -> tl.Layer:
+  def norm(self) -> tl.LayerNorm:
     return tl.LayerNorm(center=self.center_layernorm)
 
   def embedding(self, vocab_size: int) -> tl.Layer:

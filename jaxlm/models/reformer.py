@@ -77,6 +77,9 @@ def ReformerLM(
 ) -> tl.Layer:
   """[batch, length] ids -> logits, of which row t predicts id t."""
   parts = ConfigurableParts.of(locals())
+  # Its inputs would otherwise be held through the stack's whole backward pass.
+  last_norm = parts.norm()
+  last_norm.has_early_gradient = True
   model = tl.Serial(
     tl.ShiftRight(mode=mode),
     parts.embedding(vocab_size),
@@ -90,7 +93,7 @@ def ReformerLM(
       ]
     ),
     tl.Concatenate(),
-    parts.norm(),
+    last_norm,
     parts.drop(),
     parts.head(vocab_size, 2 * d_model),
   )

@@ -107,9 +107,7 @@ def attend_in_bands(
   band gives a key reads its own value.
   """
   k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-  q = scoring.scaled(q)
-  y, sees = sharding.by_heads(_attend, q, k, v, scoring, dropout, tuple(bands))
-  return jnp.where(sees, y, v)
+  return sharding.by_heads(_attend, q, k, v, scoring, dropout, tuple(bands))
 
 
 def _blocks(band: Band, q: Array) -> tuple[Array, Array]:
@@ -169,7 +167,7 @@ def _operands(
   dropout, scoring = dropout and dropout.part(*part), scoring.part(*part)
   if scoring.parameters is not None:
     scoring = scoring.with_bias(parameters=scoring.parameters[:, :, None])
-  qkv = take(q, queries), take(k, keys), take(v, keys)
+  qkv = scoring.scaled(take(q, queries)), take(k, keys), take(v, keys)
   return *qkv, visible, dropout, scoring
 
 
@@ -180,8 +178,7 @@ def _forward(
   scoring: Scoring,
   dropout: Dropout | None,
   bands: Sequence[Band],
-) -> tuple[tuple[Array, Array], _Residuals]:
-  """Gives the output, and whether each query sees any key."""
+) -> tuple[Array, _Residuals]:
   inputs = q, k, v, scoring, dropout
 
   def attend(bands: Sequence[Band]) -> tuple[Array, Array]:
@@ -196,8 +193,8 @@ def _forward(
 
   parts = (attend(bands[: i + 1]) for i in range(len(bands)))
   y, logsumexp = dense.merge(*parts)
-  sees, y = logsumexp > HIDDEN / 2, y.astype(v.dtype)
-  return (y, sees), (inputs, bands, jnp.where(sees, logsumexp, 0), y)
+  y = jnp.where(logsumexp > HIDDEN / 2, y.astype(v.dtype), v)
+  return y, (inputs, bands, logsumexp, y)
 
 
 def _add_at(x: Array, tokens: Array, values: Array) -> Array:
@@ -208,13 +205,16 @@ def _add_at(x: Array, tokens: Array, values: Array) -> Array:
 
 
 def _backward(
-  residuals: _Residuals, cotangents: tuple[Array, Array]
+  residuals: _Residuals, dy: Array
 ) -> tuple[Array | Scoring | None, ...]:
-  (inputs, bands, logsumexp, y), dy = jax.lax.optimization_barrier(
-    (residuals, cotangents[0])
+  # With a constant zero, all layers would copy their sums from one array, which
+  # would be held throughout.
+  (inputs, bands, logsumexp, y), dy, zero = jax.lax.optimization_barrier(
+    (residuals, dy, jnp.float32(0))
   )
   q, k, v, scoring, dropout = inputs
-  by_query = logsumexp, dense.mean_gradient(y, dy), dy
+  sees = logsumexp > HIDDEN / 2
+  by_query = jnp.where(sees, logsumexp, 0), dense.mean_gradient(y, dy), dy
 
   def add(
     bands: Sequence[Band], sums: dense.Gradients, group: tuple[Array, Array]
@@ -227,10 +227,14 @@ def _backward(
     dq, dk, dv = map(_add_at, sums[:3], (queries, keys, keys), part[:3])
     return dense.Gradients(dq, dk, dv, sums.add_bias(part.bias)), None
 
-  sums = dense.Gradients.zeros(q, k, v, scoring)
+  sums = jax.tree.map(
+    lambda x: x + zero, dense.Gradients.zeros(q, k, v, scoring)
+  )
+  sums = sums._replace(v=jnp.where(sees, sums.v, dy))
   for i, band in enumerate(bands):
     step = functools.partial(add, bands[: i + 1])
     sums, _ = jax.lax.scan(step, sums, _blocks(band, q))
+  sums = sums._replace(q=scoring.scaled(sums.q))
   return *sums.cotangents(q.dtype, scoring), None, None
 
 
