@@ -20,6 +20,7 @@ FILES = sorted(
 )
 # These have only LSH and local attention, which run in bands.
 WITHOUT_CUDNN = {
+  'reformer_1m.gin',
   'reformer_copy.gin',
   'reformer_enwik8.gin',
   'reformer_pod.gin',

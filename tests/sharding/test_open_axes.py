@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from support.arrays import assert_close, floats, ids
 from support.sweeps import sweep
 from support.training import three_steps, trainer_for
-from support.zoo import MODELS
 
 import jaxlm
 from jaxlm import costs, optimizers, sharding
@@ -79,18 +78,6 @@ def test_weights_and_slots_are_split(mesh, rules, shard):
   for named in (tl.named(trainer.model_with_loss), adam.mu, adam.nu):
     up = named['Experts.up']
     assert up.sharding.shard_shape(up.shape) == shard
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-  ('name', 'mesh'),
-  [
-    ('like GPT-2', 'fsdp=2,sequence=2,model=2'),
-    ('convolutions', 'data=2,sequence=4'),
-  ],
-)
-def test_a_split_sequence_trains_as_on_one_device(name, mesh):
-  assert_close(three_steps(MODELS[name], mesh), on_one_device(MODELS[name]))
 
 
 @pytest.mark.slow

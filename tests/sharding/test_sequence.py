@@ -10,6 +10,7 @@ from support.sweeps import sweep
 from support.training import KEY, LOSS, make_loop
 from support.zoo import TINY
 
+import jaxlm
 from jaxlm import data, models, optimizers, shapes, sharding
 from jaxlm import layers as tl
 
@@ -18,7 +19,13 @@ decoder = functools.partial(models.DecoderLM, **SIZE)
 MODELS = {
   'grouped heads': functools.partial(decoder, n_kv_heads=2),
   'a window on 3 heads': functools.partial(
-    decoder, n_heads=3, d_head=4, window=5, max_len=300, start_token=False
+    decoder,
+    n_heads=3,
+    d_head=4,
+    window=5,
+    max_len=300,
+    start_token=False,
+    tie_embeddings=True,
   ),
   'LSH': functools.partial(
     models.ReformerLM,
@@ -83,6 +90,20 @@ def test_a_run_resumes_on_another_mesh(tmp_path):
   unbroken.run(6)
   assert resumed.step == 6
   assert_close(resumed.model.weights, unbroken.model.weights)
+
+
+@pytest.mark.slow
+def test_a_prompt_is_split_and_then_decoded_from_a_whole_cache():
+  model_fn, tokens = MODELS['grouped heads'], ids(2, 9)
+  model = model_fn(mode='eval')
+  model.init(tokens)
+  ours, expected = (
+    jaxlm.LanguageModel(model_fn, model, mesh=mesh).generate(
+      tokens.tolist(), 4, temperature=0
+    )
+    for mesh in ('sequence=4,model=2', None)
+  )
+  assert_close(ours, expected, 0)
 
 
 @pytest.mark.parametrize(
