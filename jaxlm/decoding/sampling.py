@@ -114,7 +114,7 @@ def _keep_top(logits: Array, mass: Array, target: Array) -> Array:
     kept = jnp.where(is_above, mass[:, None], 0).sum(-1)
     return jnp.where(kept >= target, cuts, cut).max(1, keepdims=True), None
 
-  shifts = np.arange(0, 32, n_bits, dtype=np.uint32)[::-1]
+  shifts = jnp.arange(0, 32, n_bits, dtype=jnp.uint32)[::-1]
   start = jnp.zeros_like(ranks[:, :1])
   cut, _ = jax.lax.scan(try_digits, start, shifts, unroll=not is_cpu)
   return jnp.where(ranks >= cut, logits, -jnp.inf)

@@ -67,10 +67,6 @@ def _product(rows: Array, matrix: Array, axis: int, result_type: Any) -> Array:
     matrix = jax.lax.optimization_barrier(jnp.pad(matrix, padding))
     padded = _product(rows, matrix, axis, result_type)
     return jax.lax.optimization_barrier(padded)[:, :width]
-  if len(rows) == 1 and rows.shape[1] > width and not is_cpu:
-    # Or XLA may fuse an activation with the multiplications, and store them
-    # all.
-    rows = jax.lax.optimization_barrier(rows)
 
   def product(a: Array, b: Array) -> Array:
     return jax.lax.dot_general(a, b, axes, None, result_type)
