@@ -70,7 +70,8 @@ def load(
     weights_only: Whether the state starts fresh.
     input_signature: By default, the source's.
     mesh: Where the weights go.
-    dtype: Of the matrices, in place of their layers' own.
+    dtype: In place of their layers' own, for the operands of products and for
+      any matrix that has it already.
     same_function: Whether `source` is a layer that the same function built,
       which spares most models a trace of the whole.
   """
@@ -118,6 +119,17 @@ def unbind(layer: Node, source: Node) -> None:
     own.weights = shapes.abstract(tree.held(own, 'weights'))
 
 
+def _product_operands(model: Node) -> set[str]:
+  """The names of the weights that layers declare they multiply by."""
+  return {
+    name
+    for path, layer in tree.unique(model).values()
+    if layer.int8_inputs
+    for name in tree.own_names(layer, path)
+    if name.rpartition('.')[2] in layer.int8_inputs
+  }
+
+
 def values_of(layer: Node) -> checkpoints.Saved:
   """A layer's named arrays, with all else that a checkpoint says of them."""
   weights, state = tree.stored(layer), tree.named(layer, 'state')
@@ -155,7 +167,8 @@ def bind(
     origin: Names the source in errors.
     weights_only: Whether the layer keeps its own state.
     mesh: Where the weights go. By default they stay where they are.
-    dtype: Of the matrices, in place of their layers' own.
+    dtype: In place of their layers' own, for the operands of products and for
+      any matrix that has it already.
   """
   saved, wanted = _saved(source), tree.signatures(layer, split_int8=False)
   weights, state = saved.weights, saved.state
@@ -167,8 +180,12 @@ def bind(
   wanted = tree.signatures(layer) if is_split else wanted
   require_names(weights, wanted, origin)
   if dtype is not None and not is_split:
-    matrices = (name for name, w in wanted.items() if w.ndim > 1)
-    wanted |= {n: wanted[n].update(dtype=dtype) for n in matrices}
+    operands = _product_operands(layer)
+    wanted |= {
+      name: w.update(dtype=dtype)
+      for name, w in wanted.items()
+      if w.ndim > 1 and (name in operands or weights[name].dtype == dtype)
+    }
   weights = checked(weights, wanted, origin)
   require_same_settings(layer, saved.settings, origin)
   wanted = at_places(wanted, mesh and placement.shardings(layer, mesh))

@@ -99,7 +99,7 @@ class Pass:
       layer runs whole. If this is set it runs in chunks too, for its result.
     known_choices: Those that `tl.choose` has to repeat.
     sequences: The positions that have been counted, for other layers to share.
-    products: The input and its projection, for each layer whose
+    products: The operands and their product, for each layer whose
       `input_projection` has been computed together with others.
     inputs: Those of the outermost layer.
     has_shifted: Whether a ShiftRight or a Shifted has run.
@@ -118,7 +118,7 @@ class Pass:
   keeps_chunks: bool = False
   known_choices: Choices = dataclasses.field(default_factory=dict)
   sequences: list[Any] = dataclasses.field(default_factory=list)
-  products: dict[Variables, tuple[Array, Array]] = dataclasses.field(
+  products: dict[Variables, tuple[list[Any], Array]] = dataclasses.field(
     default_factory=dict
   )
   inputs: Tree = ()

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxlm import checkpoints, config, sharding, tokenizers, verification
 from jaxlm import layers as tl
-from jaxlm.checkpoints import Saved, Stored, location, runs
+from jaxlm.checkpoints import Saved, location, runs
 from jaxlm.core import binding, passes, placement, tree
 from jaxlm.data.corpora.preparing import token_id
 from jaxlm.decoding import (
@@ -136,15 +136,8 @@ class LanguageModel(Sealed):
       saved = weights
     else:
       saved, origin = checkpoints.read(weights), weights
-    arrays = jax.tree.leaves(saved.weights)
-    is_imported = saved is weights and any(
-      isinstance(w, Stored) for w in arrays
-    )
-    # The dtype of the matrices, if it is not their layers' own. Every step
-    # would otherwise round them again. Int8 is made from the most exact that
-    # there are.
-    is_rounded = self.dtype == jnp.bfloat16 and not self.quantize
-    self._held_as = self.dtype if is_imported or is_rounded else None
+    # Every step would otherwise round the matrices again.
+    self._held_as = self.dtype if self.dtype == jnp.bfloat16 else None
     source = weights if isinstance(weights, tl.Layer) else saved
     places = mesh if source is saved else None
     binding.load(self._eval, source, origin, mesh=places, dtype=self._held_as)

@@ -70,7 +70,9 @@ class Dense(Leaf):
 
   def forward(self, x: Array) -> Array:
     dtype, params = self.context.dtype, self.stored
-    if int8.is_int8(params['kernel']) or self._shared_product(x) is not None:
+    if (y := self._shared_product(x)) is not None:
+      y += params.get('bias', 0)
+    elif int8.is_int8(params['kernel']):
       y = self.project(x) + params.get('bias', 0)
     else:  # The bias is added at its own precision, and its gradient summed so.
       y = self.run_module(x, dot_general=_product(dtype))

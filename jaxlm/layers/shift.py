@@ -68,7 +68,7 @@ class Shifted(Wrapper):
       context = dataclasses.replace(context, valid=started)
       return context.mask(self.sublayer(x, context=context))
 
-    # Nothing depends on the last token, so it need not fit in max_len, and is
+    # No output depends on the last token, so it need not fit in max_len, and is
     # not captured. Otherwise an even row keeps it, which aligns the products.
     length = x.shape[1]
     fits = length <= (tree.max_len(self.sublayer) or length)

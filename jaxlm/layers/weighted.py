@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlm.core import passes
+from jaxlm.core import passes, tree
 from jaxlm.core.layer import Layer
 from jaxlm.kernels import hardware, int8, matmul
 from jaxlm.layers.initializers import Initializer, draw
@@ -107,19 +107,23 @@ class Weighted(Layer):
 
     A weight in 8 bits is multiplied as it is, which `params` cannot offer.
     """
-    if (
-      name == self.input_projection
-      and (y := self._shared_product(x)) is not None
-    ):
-      return y
-    return matmul.project(x, self.stored[name], self.context.dtype)
+    y = self._shared_product(x) if name == self.input_projection else None
+    if y is None:
+      return matmul.project(x, self.stored[name], self.context.dtype)
+    return y
 
   def _shared_product(self, x: Array) -> Array | None:
+    """What `project_jointly` left, unless `forward` has changed an operand."""
     run = passes.current_pass()
-    given, y = (
-      run.products.get(self.own_variables, (x, None)) if run else (x, None)
-    )
-    return y if given is x else None
+    if run is None or self.own_variables not in run.products:
+      return None
+    operands, y = run.products.pop(self.own_variables)
+    now = _operands(self, x, self.context.dtype)
+    return y if list(map(id, operands)) == list(map(id, now)) else None
+
+
+def _operands(layer: Layer, x: Array, dtype: Any) -> list[Any]:
+  return [x, dtype, *jax.tree.leaves(tree.gather(layer, 'weights'))]
 
 
 def project_jointly(pairs: Iterable[tuple[Layer, Array]]) -> None:
@@ -130,7 +134,7 @@ def project_jointly(pairs: Iterable[tuple[Layer, Array]]) -> None:
   """
   groups = collections.defaultdict(list)
   for layer, x in pairs:
-    if layer.input_projection and isinstance(x, jax.core.Tracer):
+    if layer.input_projection and isinstance(x, jax.core.Tracer) and x.size:
       groups[id(x)].append((layer, x))
   for group in groups.values():
     x, call = group[0][1], passes.running()
@@ -144,6 +148,7 @@ def project_jointly(pairs: Iterable[tuple[Layer, Array]]) -> None:
     kernels = [each.stored[each.input_projection] for each in layers]
     axes = {each.weight_axes[each.input_projection] for each in layers}
     if len(axes) == 1 and not any(map(int8.is_int8, kernels)):
-      ys = matmul.project_several(x, kernels, axes.pop(), call.context.dtype)
+      dtype = call.context.dtype
+      ys = matmul.project_several(x, kernels, axes.pop(), dtype)
       for layer, y in zip(layers, ys, strict=True):
-        call.run.products[layer.own_variables] = x, y
+        call.run.products[layer.own_variables] = _operands(layer, x, dtype), y

@@ -24,9 +24,9 @@ from jaxlm.transforms.scan_layer import Scanned
 class Evaluator:
   """Runs `model` once on each batch, and every metric on the result.
 
-  A large output layer, or any with a `loss_chunk_size`, runs in chunks for each
-  metric that allows it. A batch runs in `n_microbatches` if all metrics are
-  plain means.
+  A large output layer runs in chunks if all metrics are `fused`. With a
+  `loss_chunk_size`, it does for each metric that allows it. A batch runs in
+  `n_microbatches` if all metrics are plain means.
   """
 
   def __init__(
@@ -51,13 +51,16 @@ class Evaluator:
     for metric in self._holders[1:]:
       metric.init(stack, use_cache=True)
     trunk, *self._metrics = self._holders
-    head: list[tl.Layer] = []
-    trunk = replace_head(trunk, head.append)
-    self._metrics = [
-      (loss_chunk_size and blocks.in_chunks(head, metric, loss_chunk_size))
-      or blocks.fuse_loss(tl.Serial(head, metric))
-      for metric in self._metrics
-    ]
+    if loss_chunk_size or (
+      task.metrics and all(map(blocks.allows_fusing, task.metrics))
+    ):
+      head: list[tl.Layer] = []
+      trunk = replace_head(trunk, head.append)
+      self._metrics = [
+        (loss_chunk_size and blocks.in_chunks(head, metric, loss_chunk_size))
+        or blocks.fuse_loss(tl.Serial(head, metric))
+        for metric in self._metrics
+      ]
     self._trunk = repeating.rewrite(trunk, execution.scan)
     self._run = hardware.jit(
       self._measure,
@@ -87,8 +90,11 @@ class Evaluator:
         total = more.denominators[0] if len(more.denominators) == 1 else 1.0
         readings.append((jax.tree.leaves(outputs)[0].mean(), total))
         # An output layer that runs for each metric reports only once.
-        more.losses = {k: x for k, x in more.losses.items() if k not in seen}
-        seen |= more.losses.keys()
+        more.losses, more.metrics = (
+          {name: x for name, x in own.items() if name not in seen}
+          for own in (more.losses, more.metrics)
+        )
+        seen |= {*more.losses, *more.metrics}
         aux.merge(more)
     return jax.numpy.array(readings), aux
 

@@ -24,7 +24,8 @@ def replace_head(
   rest, head = list(model.sublayers), Serial(tail)
   while rest and rest[-1].pointwise:
     head = Serial(rest.pop(), head.sublayers)
-  if rest and is_serial(rest[-1]) and not has_weights(head):
+  opens = rest and is_serial(rest[-1]) and not rest[-1].has_backward
+  if opens and not has_weights(head):
     end = replace_head(rest.pop(), new, head.sublayers)
   else:
     end = Serial(new(head))

@@ -79,6 +79,26 @@ def test_layers_that_project_one_input_share_a_product():
   assert_close(y, apart)
 
 
+def test_a_layer_that_changes_its_weights_first_gets_its_own_product():
+  class Pruned(tl.Dense):
+    def forward(self, x):
+      self.weights = jax.tree.map(lambda w: w * (w > 0), self.weights)
+      return super().forward(x)
+
+  x = floats(2, 8)
+  model = ready(tl.Branch(Pruned(4), tl.Dense(4)), x)
+  assert_close(*both_ways(lambda: jax.jit(model.__call__)(x)))
+
+
+def test_bfloat16_holds_only_the_operands_of_products():
+  model_fn = functools.partial(decoder, positions='learned')
+  model = ready(model_fn(mode='eval'), ids(1, 2))
+  lm = jaxlm.LanguageModel(model_fn, model, dtype='bfloat16')
+  held = tl.named(lm.model('predict'))
+  narrow = {name for name, w in held.items() if w.dtype == jnp.bfloat16}
+  assert narrow == {x for x in held if x.endswith(('.kernel', '.embedding'))}
+
+
 def test_other_inputs_share_nothing():
   x = floats(2, 8), floats(2, 8, seed=1)
   model = ready(tl.Parallel(tl.Dense(4), tl.Dense(4)), x)

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 from support.arrays import assert_close, ids
 from support.sweeps import sweep
 from support.training import KEY, three_steps, trainer_for
 from support.zoo import MODELS, decoder
 
-from jaxlm import data
+from jaxlm import data, sharding
 from jaxlm import layers as tl
 from jaxlm.transforms import fused_loss
 
@@ -36,6 +37,18 @@ def assert_trains_as_one_device(model_fn, **options):
     for mesh in ('data=2', 'data=1')
   )
   assert_close(split, whole)
+
+
+def test_a_layer_may_constrain_its_own_sharding():
+  place = NamedSharding(sharding.make_mesh('data=2'), PartitionSpec('data'))
+
+  def constrained():
+    return tl.Fn('Own', lambda x: jax.lax.with_sharding_constraint(x, place))
+
+  assert_close(
+    three_steps(around(constrained), 'data=2', n_microbatches=2),
+    three_steps(around(list), 'data=1', n_microbatches=2),
+  )
 
 
 WAYS = {

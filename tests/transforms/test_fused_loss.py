@@ -98,12 +98,38 @@ def test_training_is_unchanged(model, mesh, options, monkeypatch):
   assert_close(three_steps(model, mesh, **options), expected)
 
 
+@pytest.mark.parametrize('n_zeros', [0, 1])
+def test_weights_that_add_up_to_zero_in_a_chunk(n_zeros, monkeypatch):
+  signs = np.float32([[1], [-1]]).repeat(8, 1)
+  signs[1, :n_zeros] = 0
+  batch = ids(2, 8), ids(2, 8), signs
+  whole = ready(tl.Serial(tiny_lm(mode='eval'), LOSS()), batch)
+  allow(monkeypatch, 100)
+  assert_close(
+    *(tl.Accelerate(x)(batch) for x in (blocks.fuse_loss(whole), whole))
+  )
+
+
+def test_a_serial_with_its_own_backward_keeps_it():
+  class Frozen(tl.Serial):
+    has_backward = True
+
+    def backward(self, x, y, dy, weights, *_):
+      return jax.tree.map(jnp.zeros_like, (x, weights))
+
+  batch = next(lm_batches())
+  frozen = Frozen(tl.Relu(), tl.Dense(11))
+  model = ready(tl.Serial(tl.Embedding(11, 4), frozen, LOSS()), batch)
+  before = model.weights
+  optimizers.Trainer(model, optimizers.SGD(0.1), 1).one_step(batch, KEY)
+  assert_close(model.weights, before, 0)
+
+
 def test_evaluation_is_unchanged(monkeypatch):
   def evaluate():
     metrics = [
       LOSS(),
       tl.WeightedCategoryAccuracy(),
-      tl.MaskedSequenceAccuracy(),
     ]
     task = training.EvalTask(lm_batches(), metrics)
     model = ready(tiny_lm(mode='eval'), ids(1, 8))

@@ -79,15 +79,27 @@ def in_chunks(head: Layers, loss: tl.Layer, n_tokens: int) -> tl.Layer | None:
   return None
 
 
+def allows_fusing(layer: tl.Layer) -> bool:
+  """Whether a tree has any Metric, and each of them is declared `fused`."""
+  metrics = tree.find(layer, tl.Metric)
+  return bool(metrics) and all(x.fused for x in metrics)
+
+
 def fuse_loss(model_with_loss: tl.Layer) -> tl.Layer:
   """The same layers, with the output layer and the loss fused if they allow."""
 
   def fused(end: tl.Layer) -> Layers:
-    can_fuse = has_weights(end) and end.n_out == 1 and means.is_mean(end)
+    *_, last = tree.layers(end)
+    can_fuse = (
+      has_weights(end)
+      and isinstance(last, tl.Metric)
+      and end.n_out == 1
+      and means.is_mean(end)
+    )
     return first, FusedLoss(end) if can_fuse else end
 
-  metrics = tree.find(model_with_loss, tl.Metric)
-  if not (is_serial(model_with_loss) and all(x.fused for x in metrics)):
+  is_plain = is_serial(model_with_loss) and not model_with_loss.has_backward
+  if not (is_plain and allows_fusing(model_with_loss)):
     return model_with_loss
   first, loss = _preamble(model_with_loss.sublayers[-1])
   rest = model_with_loss

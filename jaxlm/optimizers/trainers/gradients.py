@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.sharding import PartitionSpec
 
 from jaxlm.core.auxiliary import AuxOutputs, Mean, Result, total_loss
+from jaxlm.core.errors import LayerError
 from jaxlm.shapes import Tree
 
 Named = dict[str, Array]
@@ -157,10 +159,21 @@ def _sum_by_replica(
     check_vma=False,
   )
   run = jax.jit(mapped, inline=True)  # So that it is traced once.
-  traced = run.trace(*args)
+  try:
+    traced = run.trace(*args)
+  except LayerError:  # As from a layer's own `shard_map`.
+    return None
   jaxpr, aux = traced.jaxpr.jaxpr, traced.out_info[2]
   *_, reads_keys = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
-  return None if reads_keys or aux.losses or aux.metrics else run(*args)
+  is_exact = not (reads_keys or aux.losses or aux.metrics)
+  return run(*args) if is_exact and not _names_an_axis(jaxpr) else None
+
+
+def _names_an_axis(jaxpr: core.Jaxpr) -> bool:
+  """Whether it has a sharding constraint that `shard_map` would refuse."""
+  places = (x.params.get('sharding') for x in jaxpr.eqns)
+  is_named = any(any(getattr(place, 'spec', ())) for place in places)
+  return is_named or any(map(_names_an_axis, core.subjaxprs(jaxpr)))
 
 
 def _denominators(
