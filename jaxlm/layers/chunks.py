@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm import sharding
 from jaxlm.core import lifting, passes, tree
 from jaxlm.core.auxiliary import Mean
 from jaxlm.core.layer import Layer
@@ -74,7 +75,8 @@ class _InPieces(Wrapper):
     aux = jax.tree.map(lambda *x: jnp.concatenate(x), *reported)
     self.aux_channel.merge(dataclasses.replace(aux.pooled(), choices=choices))
     if all(y.ndim > 1 for y in jax.tree.leaves(placed[0][0])):
-      return outputs
+      # A loop over rows has lost their split over devices.
+      return outputs if axis else jax.tree.map(_by_rows, outputs)
     if layer.n_out != 1 or not means.is_mean(layer):
       raise ValueError(f'In chunks, {means.REQUIREMENT}')
     [weights] = aux.denominators
@@ -125,6 +127,10 @@ class ChunkPositions(_InPieces):
     if x.ndim < 3:  # Each row is one token.
       return self._in_pieces(inputs, 0, n_tokens)
     return self._in_pieces(inputs, 1, max(n_tokens // len(x), 1))
+
+
+def _by_rows(x: Array) -> Array:
+  return sharding.constrain(x, 'embed')
 
 
 def _n_shards() -> int:

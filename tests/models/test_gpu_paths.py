@@ -153,6 +153,7 @@ def loaded(model_fn):
   return jaxlm.LanguageModel(model_fn, model)
 
 
+@pytest.mark.slow
 def test_a_request_that_truncates_may_join_a_batch_that_did_not():
   def run():
     generator = loaded(modern).generator

@@ -50,6 +50,7 @@ def objective(model, batch):
   return loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ('length', 'model', 'loss'),
   [

@@ -22,7 +22,7 @@ def larger_than(limit, instructions):
 
 
 @pytest.mark.parametrize('name', FAMILIES)
-def test_training_on_8_cards_gathers_no_activation(name, request):
+def test_training_on_8_cards_gathers_no_activation(name):
   mesh = gpu.h100s('fsdp=8')
   trainer, batch = gpu.trainer_of_shapes(gpu.widened(name), mesh, N_ROWS)
   step, inputs = trainer.trace(batch), trainer.arguments(batch)
@@ -35,9 +35,6 @@ def test_training_on_8_cards_gathers_no_activation(name, request):
   # Q, K and V travel as one, and a loss gathers the 3 indices of each target.
   limit = 3 * max(*gpu.matrix_sizes(compiled), N_ROWS * gpu.LENGTH)
   assert 'all-gather' in costs.collective_bytes(compiled)
-  if name == 'shared block':
-    reason = 'Around tl.Chunk, the logits of all rows are gathered.'
-    request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
   assert larger_than(limit, costs.instructions(compiled)) == []
 
 
