@@ -54,7 +54,7 @@ LLAMA_TOKENS = 128
 # For a rehearsal of the accelerator's workloads.
 TINY = bool(os.environ.get('TINY'))
 if TINY:
-  GPT2 |= dict(d_model=96, d_ff=384, n_layers=1)
+  GPT2 |= dict(d_model=96, d_ff=384, n_layers=1, max_len=64)
   LLAMA |= dict(vocab_size=512, d_model=128, d_ff=256, n_layers=1)
   REFORMER |= dict(n_layers=1)
   GPT2_BATCH = LLAMA_BATCH = (2, 64)
