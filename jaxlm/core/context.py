@@ -55,6 +55,12 @@ class Context:
     """Replaces the padding of `x`, [batch, length, ...], with `fill`."""
     return x if self.valid is None else _where(self.valid, x, fill)
 
+  def real_tokens(self, shape: tuple[int, ...]) -> Array:
+    """bool[batch, length]: the tokens that added losses and metrics count."""
+    real = self.mask(jnp.ones(shape, bool))
+    is_own = self.counted is not None and self.counted.shape == shape
+    return real & self.counted if is_own else real
+
   def count(self, length: int) -> Any:
     """The number of real tokens in each row, [batch, 1]."""
     return length if self.valid is None else self.valid.sum(1, keepdims=True)

@@ -508,8 +508,5 @@ def _mean(name: str, value: Any) -> Mean:
     raise ValueError(
       f'{name} must be a scalar or [batch, length], not {list(value.shape)}.'
     )
-  real = call.context.mask(jnp.ones(value.shape, bool))
-  counted = call.context.counted
-  if counted is not None and counted.shape == value.shape:
-    real &= counted
+  real = call.context.real_tokens(value.shape)
   return Mean(value.sum(where=real), real.sum(dtype=jnp.float32))

@@ -37,6 +37,7 @@ from jaxlm.layers.attention.efficient import (
   LSHSelfAttention,
   SelfAttention,
 )
+from jaxlm.layers.attention.latent import LatentAttention
 from jaxlm.layers.attention.multi_head import (
   Attention,
   AttentionQKV,
@@ -77,7 +78,7 @@ from jaxlm.layers.basic import (
   one_hot,
   to_list,
 )
-from jaxlm.layers.choices import choose
+from jaxlm.layers.choices import choose, choose_top
 from jaxlm.layers.chunks import Chunk, ChunkPositions
 from jaxlm.layers.combinators import (
   Add,
@@ -104,6 +105,8 @@ from jaxlm.layers.convolution import (
   Conv,
   Conv1d,
 )
+from jaxlm.layers.experts.mixture import MixtureOfExperts
+from jaxlm.layers.experts.router import Router
 from jaxlm.layers.feed_forward import FeedForward
 from jaxlm.layers.flax import Flax
 from jaxlm.layers.initializers import (
@@ -164,6 +167,9 @@ from jaxlm.layers.recurrent.cells import (
   LSTMCell,
   Recurrent,
 )
+from jaxlm.layers.recurrent.gated_delta_net import GatedDeltaNet
+from jaxlm.layers.recurrent.linear_recurrence import LinearRecurrence
+from jaxlm.layers.recurrent.mamba import Mamba2
 from jaxlm.layers.recurrent.time_scan import Scan
 from jaxlm.layers.reversible.residuals import (
   ReversibleConcatenatePair,

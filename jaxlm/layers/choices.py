@@ -4,6 +4,8 @@ The backward pass of a reversible stack rebuilds a layer's inputs, up to
 rounding. That is enough to change an argmax, and with it the gradient.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -18,16 +20,41 @@ def choose(scores: Array, mirrored: bool = False, time_axis: int = 1) -> Array:
   Reversible stacks repeat it, and `jaxlm.testing` knows of its ties. If
   `mirrored`, the options go on with their negatives.
   """
+
+  def decide(scores: Array) -> Choice:
+    choice = _best(scores, mirrored)
+    return (
+      Choice(*(x.swapaxes(1, time_axis) for x in choice))
+      if time_axis != 1
+      else choice
+    )
+
+  winner = _recorded(decide, scores)
+  return winner if time_axis == 1 else winner.swapaxes(1, time_axis)
+
+
+def choose_top(scores: Array, k: int) -> Array:
+  """As `choose`, for the `k` best options: [batch, length, ..., k], sorted."""
+
+  def decide(scores: Array) -> Choice:
+    top, winners = jax.lax.top_k(scores, min(k + 1, scores.shape[-1]))
+    # Only the last place is contested; the order of the others does not matter.
+    lead = (top[..., k - 1] - top[..., -1]) / abs(scores).max(-1)
+    winners = jnp.sort(winners[..., :k])
+    return Choice(winners, jnp.broadcast_to(lead[..., None], winners.shape))
+
+  return _recorded(decide, scores)
+
+
+def _recorded(decide: Callable[[Array], Choice], scores: Array) -> Array:
+  """The winner of a choice that is new, or that this pass has to repeat."""
   call = passes.running()
   key = call.path, call.run.uses[call.path]
   call.run.uses[call.path] += 1
   if (choice := call.run.known_choices.get(key)) is None:
-    choice = _best(jax.lax.stop_gradient(scores).astype(jnp.float32), mirrored)
-    if time_axis != 1:
-      choice = Choice(*(x.swapaxes(1, time_axis) for x in choice))
+    choice = decide(jax.lax.stop_gradient(scores).astype(jnp.float32))
   call.run.aux.choices[key] = choice
-  winner = choice.winner
-  return winner if time_axis == 1 else winner.swapaxes(1, time_axis)
+  return choice.winner
 
 
 def _best(scores: Array, mirrored: bool) -> Choice:

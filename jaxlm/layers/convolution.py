@@ -116,9 +116,14 @@ class CausalDepthwiseConv(Weighted):
     kernel_initializer: init.Initializer = init.GlorotUniformInitializer(),
     use_bfloat16: bool = False,
     mode: str = 'train',
+    use_bias: bool = False,
   ) -> None:
-    kernel = Weight(kernel_initializer, (kernel_size, None), (None, None))
-    super().__init__({'kernel': kernel}, weight_dtype(use_bfloat16), mode=mode)
+    weights = {
+      'kernel': Weight(kernel_initializer, (kernel_size, None), (None, None))
+    }
+    if use_bias:
+      weights['bias'] = Weight(init.ConstantInitializer(), (None,))
+    super().__init__(weights, weight_dtype(use_bfloat16), mode=mode)
     self._size = kernel_size
 
   def _weight_key(self, index: int) -> Array:
@@ -126,4 +131,6 @@ class CausalDepthwiseConv(Weighted):
 
   def forward(self, x: Array) -> Array:
     delayed, self.cache = self.context.lookback(x, self._size - 1, self.cache)
-    return (jnp.stack(delayed, axis=2) * self.weights).sum(2)
+    params = self.params
+    terms = (x * tap for x, tap in zip(delayed, params['kernel'], strict=True))
+    return sum(terms, params.get('bias', 0))

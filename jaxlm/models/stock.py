@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 from jaxlm import layers as tl
 from jaxlm.core import tree
-from jaxlm.layers.recurrent import cells
+from jaxlm.layers.attention import latent
+from jaxlm.layers.experts import mixture
+from jaxlm.layers.recurrent import cells, linear_recurrence, mamba
 from jaxlm.layers.sparse import sparse_dense, sparse_feed_forward
 
 L = TypeVar('L', bound=tl.Layer)
@@ -21,10 +23,18 @@ _PARTS: Any = (
   *(tl.Elu, tl.FastGelu, tl.Gelu, tl.Glu, tl.HardSigmoid, tl.HardTanh),
   *(tl.LeakyRelu, tl.Relu, tl.Selu, tl.Sigmoid, tl.Softplus, tl.SquaredRelu),
   *(tl.Swish, tl.Tanh, tl.FeedForward),
+  *(
+    tl.GatedDeltaNet,
+    tl.Mamba2,
+    tl.LatentAttention,
+    tl.MixtureOfExperts,
+    tl.Router,
+  ),
 )
 _TESTED = {x for x in vars(tl).values() if isinstance(x, type)} | {
   *(sparse_dense.LocallyConnected, sparse_dense.LocalConv, sparse_dense.Either),
   *(sparse_feed_forward.OneInN, cells.Blend),
+  *(latent.FromLatent, mixture.Experts, linear_recurrence.Decay, mamba.Gain),
 }
 
 

@@ -104,6 +104,30 @@ MODELS = {
     head_bias=True,
     start_token=False,
   ),
+  'hybrid': functools.partial(
+    decoder,
+    attention=[
+      functools.partial(tl.GatedDeltaNet, n_key_heads=1, d_value=6),
+      functools.partial(tl.Mamba2, d_state=3, d_head=8, n_groups=2),
+    ],
+    feed_forward=None,
+    d_ff=None,
+    max_len=2048,
+  ),
+  'like DeepSeek': functools.partial(
+    decoder,
+    n_layers=1,
+    attention=functools.partial(
+      tl.LatentAttention, d_value=6, d_query_latent=10
+    ),
+    feed_forward=functools.partial(
+      tl.MixtureOfExperts,
+      d_shared=8,
+      router=functools.partial(
+        tl.Router, scores='sigmoid', n_groups=4, top_groups=2, balance_bias=True
+      ),
+    ),
+  ),
   'convolutions': between_embedding_and_head(
     functools.partial(tl.CausalConv, 16, 4),
     functools.partial(tl.CausalAttention, 16, 2, use_dconv=True),

@@ -23,16 +23,23 @@ _tally = contextvars.ContextVar[list[int] | None]('tally', default=None)
 
 @contextlib.contextmanager
 def tallying() -> Iterator[list[int]]:
-  """Counts attention's multiplications in a block, in place of doing them.
+  """Counts sparse layers' multiplications in a block, in place of doing them.
 
-  Each use of a pattern appends its count to the list, and returns zeros.
+  Attention and experts append their counts to the list, and return zeros.
   """
-  tally: list[int] = []
-  token = _tally.set(tally)
+  counts: list[int] = []
+  token = _tally.set(counts)
   try:
-    yield tally
+    yield counts
   finally:
     _tally.reset(token)
+
+
+def tally(n_multiplications: int) -> bool:
+  """Whether `tallying` is in force, and so has taken this count."""
+  if (counts := _tally.get()) is not None:
+    counts.append(n_multiplications)
+  return counts is not None
 
 
 class Heads(Layer):
@@ -87,9 +94,9 @@ class Heads(Layer):
 
     It gives [batch, heads, length, d_value]. Only `Causal` heeds `scoring`.
     """
-    if (tally := _tally.get()) is not None:
+    if _tally.get() is not None:
       n_pairs = int(pattern.n_seen(q.shape[2]).sum())
-      tally.append(math.prod(q.shape[:2]) * n_pairs * (q.shape[3] + v.shape[3]))
+      tally(math.prod(q.shape[:2]) * n_pairs * (q.shape[3] + v.shape[3]))
       return jnp.zeros((*q.shape[:3], v.shape[3]), v.dtype)
     capacity, promised = self._capacity, self.context.capacity
     inputs = AttentionInputs(

@@ -1,0 +1,131 @@
+"""A linear recurrence on a matrix, computed in parallel within chunks.
+
+Each head has a state S of [d_key, d_value]. A token decays it, writes a value
+at its key, and reads it with its query:
+
+  S = decay * S
+  S = S + rate * outer(k, v - k @ S)  under the delta rule, and otherwise
+  S = S + rate * outer(k, v)
+  y = q @ S
+
+The chunked forms are those of Mamba-2 (Dao and Gu, 2024) and of Gated DeltaNet
+(Yang et al., 2024). A decode step is a chunk of one token.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlm.kernels import hardware
+from jaxlm.kernels.attention.masks import pad
+from jaxlm.shapes import power_of_two
+
+# Tokens in a chunk, a power of two. Results do not depend on it.
+CHUNKS = {'cpu': 32, 'gpu': 64, 'tpu': 128}
+FORGET = (
+  -1e4
+)  # The log of a decay that leaves nothing. It is finite, for 0 * it.
+
+
+@functools.partial(jax.jit, static_argnames='delta_rule')
+def recur(
+  q: Array,
+  k: Array,
+  v: Array,
+  log_decay: Array,
+  rate: Array,
+  state: Array,
+  delta_rule: bool,
+) -> tuple[Array, Array]:
+  """The outputs, [batch, heads, length, d_value], and the last state.
+
+  All arrays are float32. A token whose log_decay and rate are 0 leaves the
+  state as it is.
+
+  Args:
+    q: [batch, heads, length, d_key].
+    k: Likewise.
+    v: [batch, heads, length, d_value].
+    log_decay: [batch, heads, length], from `FORGET` to 0.
+    rate: [batch, heads, length].
+    state: [batch, heads, d_key, d_value].
+    delta_rule: Whether a token first takes out what its key would read.
+  """
+  length = q.shape[2]
+  size = min(CHUNKS[hardware.platform(q)], power_of_two(length))
+
+  def in_chunks(x: Array) -> Array:
+    x = pad(x, size)
+    return jnp.moveaxis(x.reshape(*x.shape[:2], -1, size, *x.shape[3:]), 2, 0)
+
+  q, k, v, log_decay, rate = map(
+    in_chunks, (q, k, v, log_decay, rate[..., None])
+  )
+  between = _decays_between(log_decay)
+  from_start = jnp.exp(jnp.cumsum(log_decay, -1))[..., None]
+  to_end = between[..., -1, :, None]
+
+  # Token i writes values[i] - erased[i] @ S, where S opened its chunk.
+  values, erased = rate * v, None
+  if delta_rule:
+    overlaps = jnp.tril(_dot(rate * k, k.mT) * between, -1)
+    inverse = _inverse_of_one_plus(overlaps)
+    values, erased = _dot(inverse, values), _dot(inverse, rate * from_start * k)
+
+  def step(
+    state: Array, chunk: tuple[Array, ...]
+  ) -> tuple[Array, tuple[Array, Array]]:
+    keys, values, erased, decay = chunk
+    written = values if erased is None else values - _dot(erased, state)
+    return decay * state + _dot(keys.mT, written), (state, written)
+
+  chunks = k * to_end, values, erased, from_start[..., -1:, :]
+  state, (states, written) = jax.lax.scan(step, state, chunks)
+  y = _dot(q * from_start, states) + _dot(_dot(q, k.mT) * between, written)
+  return jax.lax.collapse(jnp.moveaxis(y, 0, 2), 2, 4)[:, :, :length], state
+
+
+def _dot(a: Array, b: Array) -> Array:
+  """a @ b. XLA is slow at a batch of products with a single row or column."""
+  if 1 in a.shape[-2:]:
+    return (a[..., None] * b[..., None, :, :]).sum(-2)
+  return a @ b
+
+
+def _decays_between(log_decay: Array) -> Array:
+  """[..., n] -> [..., n, n]: what token i keeps of token j, or 0 if j is later.
+
+  Each is summed afresh, since a difference of running sums would lose digits.
+  """
+  lower = np.tri(log_decay.shape[-1], dtype=np.float32)
+  with jax.default_matmul_precision('highest'):
+    sums = _dot(log_decay[..., None, :] * lower, jnp.tril(lower, -1))
+  return jnp.exp(sums) * lower
+
+
+@jax.custom_jvp
+def _inverse_of_one_plus(a: Array) -> Array:
+  """The inverse of I + a, for strictly lower triangular a of [..., n, n].
+
+  It inverts the blocks on the diagonal, doubling their size at each turn.
+  """
+  n = a.shape[-1]
+  rows, columns = np.indices((n, n))
+  inverse = np.eye(n, dtype=np.float32) - a * (rows ^ columns == 1)
+  with jax.default_matmul_precision('highest'):
+    for level in range(1, n.bit_length() - 1):
+      corners = a * ((rows ^ columns) >> level == 1)
+      inverse -= inverse @ corners @ inverse
+  return inverse
+
+
+@_inverse_of_one_plus.defjvp
+def _inverse_jvp(
+  primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+  inverse = _inverse_of_one_plus(*primals)
+  with jax.default_matmul_precision('highest'):
+    return inverse, -inverse @ tangents[0] @ inverse
