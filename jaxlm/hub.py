@@ -38,6 +38,9 @@ def download(
       # What is in the cache already needs no bar.
       super().__init__(*args, **options | {'delay': 1})
 
+  # Mirrors advise a timeout of decades, which overflows in the HTTP client.
+  constants = huggingface_hub.constants
+  constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 10**6)
   try:
     return pathlib.Path(
       huggingface_hub.snapshot_download(

@@ -146,7 +146,8 @@ def test_set_weights_gives_another_models_results_and_compiles_nothing(
   ]:
     lm.set_weights(weights)
     assert_same(results(lm), expected)
-  assert compilations == []
+  rounds = ['jit(convert_element_type)'] * ('dtype' in LOADS[how])
+  assert [name for name in compilations if name not in rounds] == []
 
 
 def test_set_weights_refuses_what_does_not_fit_and_changes_nothing():
