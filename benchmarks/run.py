@@ -147,6 +147,18 @@ def huge(args):
   race('ReversibleSerialTrainer, seconds a step', contestants, 1)
 
 
+def modern(args):
+  targets = {'experts': (1.3, 3), 'hybrid': (1.5, 4)}
+  for kind, dtype in itertools.product(targets, ('float32', 'bfloat16')):
+    for job, target in zip(('train', 'decode'), targets[kind], strict=True):
+      command = f'modern_{job} {kind} {dtype}'
+      contestants = [
+        Contestant('transformers', args.torch, f'pytorch.py {command}'),
+        ours('jaxlm', f'large.py {command}', transformers=target),
+      ]
+      race(f'{kind}: {job} in {dtype}, tokens/s', contestants, args.rounds)
+
+
 def commands(args):
   print('\nCommands on quickstart.gin, seconds with an empty and a warm cache')
   with tempfile.TemporaryDirectory() as folder:
@@ -221,7 +233,7 @@ def describe_machine():
 def main():
   others = (
     *(interfaces, many, speculation, first_token, growth, commands, corpus),
-    *(lengths, output_layers, depth, huge),
+    *(lengths, output_layers, depth, huge, modern),
   )
   workloads = {f.__name__: f for f in main_races.ALL + others}
   parser = argparse.ArgumentParser(description=__doc__)

@@ -95,7 +95,45 @@ def llama_decode():
   return measure.rates(lambda: lm.generate([[1]], n, temperature=0), n, 3)
 
 
+def _modern(kind):
+  """Shaped as Qwen3-MoE for 'experts', and as Qwen3.5 for 'hybrid'."""
+  if kind == 'experts':
+    d_ff, *counts = measure.EXPERTS.items()
+    mixture = functools.partial(tl.MixtureOfExperts, **dict(counts))
+    own = dict([d_ff], feed_forward=mixture)
+  else:
+    gated = functools.partial(tl.CausalAttention, output_gate=True)
+    own = dict(
+      d_ff=measure.HYBRID_D_FF,
+      attention=[tl.GatedDeltaNet] * 3 + [gated],
+      positions=functools.partial(tl.Rotary, fraction=0.25),
+    )
+  return functools.partial(
+    models.DecoderLM, **measure.MODERN, **own, qk_norm=True, zero_init=False
+  )
+
+
+def modern_train(kind, dtype):
+  model, shape = _modern(kind)(), measure.MODERN_BATCHES[kind]
+  return trax_api.training_rates(jaxlm, model, shape, 1, 3, compute_dtype=dtype)
+
+
+def modern_decode(kind, dtype):
+  build, n = _modern(kind), measure.MODERN_TOKENS
+  model = build(mode='eval')
+  model.init(shapes.ShapeDtype((1, 1), np.int32))
+  lm = jaxlm.LanguageModel(build, model, dtype=dtype)
+  return measure.rates(lambda: lm.generate([[1]], n, temperature=0), n, 3)
+
+
 if __name__ == '__main__':
   measure.serve(
-    lsh_step, huge_step, compile_step, gpt2, llama_train, llama_decode
+    lsh_step,
+    huge_step,
+    compile_step,
+    gpt2,
+    llama_train,
+    llama_decode,
+    modern_train,
+    modern_decode,
   )

@@ -51,6 +51,11 @@ LLAMA = dict(
 )
 LLAMA_BATCH = (4, 4096)
 LLAMA_TOKENS = 128
+MODERN = dict(vocab_size=256, d_model=384, n_layers=4, n_heads=6, max_len=2048)
+EXPERTS = dict(d_ff=256, n_experts=32, top_k=4)
+HYBRID_D_FF = 1024
+MODERN_BATCHES = {'experts': (8, 256), 'hybrid': (1, 2048)}
+MODERN_TOKENS = 128
 # For a rehearsal of the accelerator's workloads.
 TINY = bool(os.environ.get('TINY'))
 if TINY:

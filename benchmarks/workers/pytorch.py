@@ -146,6 +146,51 @@ def llama_decode():
   return measure.rates(lambda: model.generate(prompt, **options).cpu(), n, 3)
 
 
+def _modern(kind):
+  import transformers
+
+  size, experts = measure.MODERN, measure.EXPERTS
+  common = dict(
+    vocab_size=size['vocab_size'],
+    hidden_size=size['d_model'],
+    num_hidden_layers=size['n_layers'],
+    num_attention_heads=size['n_heads'],
+    num_key_value_heads=size['n_heads'],
+    head_dim=64,
+  )
+  if kind == 'experts':
+    config = transformers.Qwen3MoeConfig(
+      **common,
+      moe_intermediate_size=experts['d_ff'],
+      num_experts=experts['n_experts'],
+      num_experts_per_tok=experts['top_k'],
+    )
+  else:
+    config = transformers.Qwen3_5TextConfig(
+      **common,
+      intermediate_size=measure.HYBRID_D_FF,
+      linear_num_key_heads=size['n_heads'],
+      linear_num_value_heads=size['n_heads'],
+      linear_key_head_dim=64,
+      linear_value_head_dim=64,
+    )
+  return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def modern_train(kind, dtype):
+  model, shape = _modern(kind).train(), measure.MODERN_BATCHES[kind]
+  return _training_rates(
+    model, lambda x: model(x, labels=x).loss, dtype, shape, 1, 3
+  )
+
+
+def modern_decode(kind, dtype):
+  model, n = _modern(kind).to(getattr(torch, dtype)), measure.MODERN_TOKENS
+  prompt = torch.ones((1, 1), dtype=torch.long)
+  options = dict(min_new_tokens=n, max_new_tokens=n, do_sample=False)
+  return measure.rates(lambda: model.eval().generate(prompt, **options), n, 3)
+
+
 def _load(name, dtype='float32'):
   import transformers
 
@@ -237,4 +282,6 @@ if __name__ == '__main__':
     many,
     sample,
     shakespeare,
+    modern_train,
+    modern_decode,
   )

@@ -47,6 +47,8 @@ def DecoderLM(
   mode: str = 'train',
   ff_bias: bool | None = None,
   feed_forward: Factory | Sequence[Factory | None] | None = tl.FeedForward,
+  output_norm: Callable[[], tl.Layer] | None = None,
+  residual: str = 'sequential',
 ) -> Decoder:
   """A decoder-only language model, with pre-norm residual blocks.
 
@@ -94,6 +96,9 @@ def DecoderLM(
       `tl.FeedForward`, it is given `d_model` and `d_ff` by position, and by
       keyword `activation`, `gated`, `use_bias`, `output_initializer` and
       `mode`.
+    output_norm: Makes a norm after each sublayer too, as in Gemma's sandwich.
+    residual: 'sequential', or 'parallel' to give both of a block's sublayers
+      its input, as in GPT-NeoX.
 
   Returns:
     A Serial, whose `description` is the `DecoderSpec` that it was built from.
@@ -185,6 +190,7 @@ def describe(**arguments: Any) -> DecoderSpec:
   mixers = _factories('attention', args.attention)
   feed_forwards = _factories('feed_forward', args.feed_forward, optional=True)
   norm = LayerSpec.of(args.norm)
+  output_norm = args.output_norm and LayerSpec.of(args.output_norm)
   zeros = tl.ConstantInitializer() if args.zero_init else None
   initializer = _Offer(zeros, 'zero_init')
 
@@ -214,7 +220,12 @@ def describe(**arguments: Any) -> DecoderSpec:
       output_initializer=initializer,
     )
     return BlockSpec(
-      mixer=mixer, feed_forward=feed_forward, norm=norm, dropout=args.dropout
+      mixer=mixer,
+      feed_forward=feed_forward,
+      norm=norm,
+      output_norm=output_norm,
+      residual=args.residual,
+      dropout=args.dropout,
     )
 
   blocks = tuple(map(block, depth(args.n_layers)))

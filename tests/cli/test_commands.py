@@ -338,6 +338,7 @@ def test_every_shipped_config_builds(file):
   size = {
     'decoder_1b.gin': 128256,
     'decoder_7b.gin': 2**15,
+    'experts_pod.gin': 50304,
     'reformer_1m.gin': 2**15,
     'reformer_pod.gin': 2**15,
   }

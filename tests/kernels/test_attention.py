@@ -289,6 +289,25 @@ def test_grouped_normalised_rotary_windowed_layer():
   assert_close(layer(x), mixed.swapaxes(1, 2).reshape(2, 10, 24) @ wo)
 
 
+def test_an_output_gate_and_partial_rotary_positions():
+  x, rotary = floats(2, 10, 12), functools.partial(tl.Rotary, fraction=0.4)
+  layer = tl.CausalAttention(
+    12, 2, d_head=10, rotary=rotary, use_bias=False, output_gate=True
+  )
+  wq, wk, wv, gate, wo = jax.tree.leaves(ready(layer, x).weights)
+
+  def rotate(y):
+    angles = np.arange(10)[:, None] * [1, 0.01]
+    turned = (y[..., :2] + 1j * y[..., 2:4]) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag, y[..., 4:]], -1)
+
+  q, k = rotate(heads(x, wq, 2)), rotate(heads(x, wk, 2))
+  mixed = slow(q, k, heads(x, wv, 2), causal(10)).swapaxes(1, 2)
+  assert_close(
+    layer(x), mixed.reshape(2, 10, 20) * jax.nn.sigmoid(x @ gate) @ wo
+  )
+
+
 def test_masked_layer_with_a_window_on_both_sides():
   x, mask = floats(2, 7, 8), np.arange(7) < np.reshape([7, 5], (2, 1, 1, 1))
   layer = tl.Attention(8, 4, n_kv_heads=1, window=3, use_bias=False)

@@ -1,4 +1,4 @@
-"""Latent attention, against attention on keys and values that are written out."""
+"""Latent attention, against keys and values that are written out."""
 
 import jax
 import numpy as np

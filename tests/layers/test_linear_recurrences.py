@@ -1,5 +1,7 @@
 """Gated DeltaNet and Mamba-2, against their equations a token at a time."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,7 +55,7 @@ def test_chunks_and_steps_agree_over_2000_tokens(delta_rule):
   ends = [0, 1, 50, *range(51, 2001)]
   steps = [
     layer(tuple(each[:, start:end] for each in x))
-    for start, end in zip(ends, ends[1:], strict=False)
+    for start, end in itertools.pairwise(ends)
   ]
   assert_close(np.concatenate(steps, 1), expected)
 

@@ -107,12 +107,18 @@ MODELS = {
   'hybrid': functools.partial(
     decoder,
     attention=[
-      functools.partial(tl.GatedDeltaNet, n_key_heads=1, d_value=6),
+      # Under a tiny epsilon, the norm of a head near 0 magnifies its rounding.
+      functools.partial(
+        tl.GatedDeltaNet, n_key_heads=1, d_value=6, epsilon=0.01
+      ),
       functools.partial(tl.Mamba2, d_state=3, d_head=8, n_groups=2),
+      functools.partial(tl.CausalAttention, output_gate=True),
     ],
-    feed_forward=None,
-    d_ff=None,
-    max_len=2048,
+    n_layers=3,
+    feed_forward=[None, None, tl.FeedForward],
+    positions=functools.partial(tl.Rotary, fraction=0.5),
+    output_norm=tl.RMSNorm,
+    residual='parallel',
   ),
   'like DeepSeek': functools.partial(
     decoder,
@@ -227,7 +233,7 @@ MODELS = {
 CACHE_KINDS = (
   *('like GPT-2', 'windowed', 'Transformer', 'convolutions', 'shared block'),
   *('own layer', 'ReformerLM', 'LSH', 'mixed LSH', 'sparse Terraformer'),
-  'RNNLM',
+  *('RNNLM', 'hybrid', 'like DeepSeek'),
 )
 # One model of each family, for the sweeps that compile the most.
 FAMILIES = (*CACHE_KINDS, 'modern')

@@ -15,10 +15,19 @@ from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
 from jaxlm.kernels.attention.score_options import Bias, ScoreBias, Scoring
 from jaxlm.layers import initializers as init
+from jaxlm.layers.activations import Sigmoid
 from jaxlm.layers.attention import patterns
 from jaxlm.layers.attention.heads import Heads, head_size, merge
 from jaxlm.layers.basic import Dense
-from jaxlm.layers.combinators import Branch, Fn, Parallel, Select, Serial
+from jaxlm.layers.combinators import (
+  Branch,
+  Fn,
+  Layers,
+  Multiply,
+  Parallel,
+  Select,
+  Serial,
+)
 from jaxlm.layers.convolution import CausalDepthwiseConv
 from jaxlm.layers.normalization import RMSNorm
 from jaxlm.layers.sparse.sparse_dense import FactoredDense, LocallyConvDense
@@ -199,6 +208,7 @@ def CausalAttention(
   scale: float | None = None,
   soft_cap: float | None = None,
   bias: ScoreBias | None = None,
+  output_gate: bool = False,
 ) -> Layer:
   """Causal self-attention on [batch, length, d_feature].
 
@@ -227,6 +237,8 @@ def CausalAttention(
       result is added to one head's scores after the cap. It gets the positions
       within a document as int[queries, 1] and int[1, keys], and the head's
       index as a traced scalar. It must not close over weights.
+    output_gate: Whether the sigmoid of a fifth projection of the input
+      multiplies what the heads read, as in Qwen3.5.
   """
   q, k, v, output = _projections(
     d_feature,
@@ -238,6 +250,7 @@ def CausalAttention(
     output_initializer,
     lambda: CausalDepthwiseConv(mode=mode) if use_dconv else None,
   )
+  size = d_head or d_feature // n_heads
   if rotary and rotate_inputs:
     project = [
       Select([0, 0, 0]),
@@ -245,23 +258,15 @@ def CausalAttention(
       Parallel(q, k, v),
     ]
   else:
-    size = d_head or d_feature // n_heads
     project = [Branch(q, k, v), *([rotary(size, mode=mode)] if rotary else [])]
-  return Serial(
-    project,
-    DotProductCausalAttention(
-      dropout,
-      max_inference_length,
-      mode,
-      n_heads,
-      window,
-      scale,
-      soft_cap,
-      bias,
-    ),
-    output,
-    name='CausalAttention',
+  attend = DotProductCausalAttention(
+    dropout, max_inference_length, mode, n_heads, window, scale, soft_cap, bias
   )
+  mix: list[Layers] = [project, attend]
+  if output_gate:
+    gate = Dense(n_heads * size, use_bias=use_bias, axes=('embed', 'heads'))
+    mix = [Branch(mix, [gate.named('gate'), Sigmoid()]), Multiply()]
+  return Serial(mix, output, name='CausalAttention')
 
 
 @configurable

@@ -1,6 +1,7 @@
 """Rotary positions, and the scalings that stretch them to a longer context."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -88,7 +89,9 @@ class DynamicScaling(LinearScaling):
 class Rotary(Layer):
   """Rotates queries and keys, [batch, length, heads * d_head], by position.
 
-  Feature i of a head pairs with feature i + d_head / 2, as in Llama.
+  Feature i of a head pairs with feature i + d_head / 2, as in Llama. With a
+  `fraction` below 1, only that share of each head's features turns: the first
+  ones, which pair among themselves, as in GPT-NeoX.
   """
 
   def __init__(
@@ -98,7 +101,13 @@ class Rotary(Layer):
     max_len: int | None = None,
     mode: str = 'train',
     scaling: LinearScaling | None = None,
+    fraction: float = 1.0,
   ) -> None:
+    if not 0 < fraction <= 1 or d_head * fraction < 1:
+      raise ValueError(
+        f'fraction must leave from 2 to all features, not {fraction}.'
+      )
+    self._width, d_head = d_head, int(d_head * fraction)
     if d_head % 2:
       raise ValueError(f'Rotary positions need an even d_head, not {d_head}.')
     if isinstance(scaling, DynamicScaling):
@@ -116,12 +125,18 @@ class Rotary(Layer):
       self._gain = scaling.gain
 
   def forward(self, inputs: tuple[Array, Array]) -> tuple[Array, ...]:
-    return _rotate(inputs, self.positions(inputs[0]), self._rates, self._gain)
+    return _rotate(
+      inputs, self.positions(inputs[0]), self._rates, self._gain, self._width
+    )
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=4)
 def _rotate(
-  inputs: tuple[Array, ...], positions: Array, rates: Array, gain: float
+  inputs: tuple[Array, ...],
+  positions: Array,
+  rates: Array,
+  gain: float,
+  d_head: int,
 ) -> tuple[Array, ...]:
   angles = positions[:, :, None, None] * rates
   # Or XLA would compute them anew for every row and head.
@@ -130,8 +145,9 @@ def _rotate(
   )
 
   def rotate(x: Array) -> Array:
-    a, b = jnp.split(x.reshape(*x.shape[:2], -1, 2 * len(rates)), 2, axis=-1)
-    rotated = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+    heads, n = x.reshape(*x.shape[:2], -1, d_head), len(rates)
+    a, b, rest = jnp.split(heads, [n, 2 * n], axis=-1)
+    rotated = jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1)
     return rotated.reshape(x.shape).astype(x.dtype)
 
   return tuple(map(rotate, inputs))
