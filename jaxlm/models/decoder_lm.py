@@ -88,6 +88,7 @@ def DecoderLM(
     start_token: Whether id 0 stands before each document. Without it, the
       logits for a document's first token mean nothing.
     zero_init: Whether the projections into the residual stream start at zero.
+      With an `output_norm` they never do.
     dropout: The rate after the embedding and after each sublayer.
     attention_dropout: The rate on attention weights.
     mode: 'train', 'eval' or 'predict'.
@@ -191,7 +192,9 @@ def describe(**arguments: Any) -> DecoderSpec:
   feed_forwards = _factories('feed_forward', args.feed_forward, optional=True)
   norm = LayerSpec.of(args.norm)
   output_norm = args.output_norm and LayerSpec.of(args.output_norm)
-  zeros = tl.ConstantInitializer() if args.zero_init else None
+  # A norm of zeros would multiply their gradient by epsilon ** -0.5.
+  starts_at_zero = args.zero_init and not output_norm
+  zeros = tl.ConstantInitializer() if starts_at_zero else None
   initializer = _Offer(zeros, 'zero_init')
 
   def block(i: int) -> BlockSpec:

@@ -111,11 +111,17 @@ MODELS = {
       functools.partial(
         tl.GatedDeltaNet, n_key_heads=1, d_value=6, epsilon=0.01
       ),
-      functools.partial(tl.Mamba2, d_state=3, d_head=8, n_groups=2),
-      functools.partial(tl.CausalAttention, output_gate=True),
+      functools.partial(
+        tl.Mamba2, d_state=3, d_head=8, n_groups=2, epsilon=0.01
+      ),
+      tl.CausalAttention,
     ],
     n_layers=3,
     feed_forward=[None, None, tl.FeedForward],
+  ),
+  'sandwich': functools.partial(
+    decoder,
+    attention=functools.partial(tl.CausalAttention, output_gate=True),
     positions=functools.partial(tl.Rotary, fraction=0.5),
     output_norm=tl.RMSNorm,
     residual='parallel',
