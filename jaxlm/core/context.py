@@ -58,8 +58,9 @@ class Context:
   def real_tokens(self, shape: tuple[int, ...]) -> Array:
     """bool[batch, length]: the tokens that added losses and metrics count."""
     real = self.mask(jnp.ones(shape, bool))
-    is_own = self.counted is not None and self.counted.shape == shape
-    return real & self.counted if is_own else real
+    if self.counted is None or self.counted.shape != shape:
+      return real
+    return real & self.counted
 
   def count(self, length: int) -> Any:
     """The number of real tokens in each row, [batch, 1]."""

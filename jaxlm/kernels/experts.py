@@ -101,8 +101,8 @@ def _times(x: Array, kernels: Kernels, expert: Array) -> Array:
   """[slots, inputs] times one expert's kernel."""
   kernel: Any
   if isinstance(kernels, int8.Int8):
-    own = {'values': kernels.values[expert], 'scales': kernels.scales[expert]}
-    kernel = dataclasses.replace(kernels, **own)
+    values, scales = kernels.values[expert], kernels.scales[expert]
+    kernel = dataclasses.replace(kernels, values=values, scales=scales)
   else:
     kernel = kernels[expert]
   return matmul.project(x, kernel, x.dtype).astype(x.dtype)

@@ -13,6 +13,7 @@ The chunked forms are those of Mamba-2 (Dao and Gu, 2024) and of Gated DeltaNet
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -75,14 +76,12 @@ def recur(
     inverse = _inverse_of_one_plus(overlaps)
     values, erased = _dot(inverse, values), _dot(inverse, rate * from_start * k)
 
-  def step(
-    state: Array, chunk: tuple[Array, ...]
-  ) -> tuple[Array, tuple[Array, Array]]:
+  def step(state: Array, chunk: Any) -> tuple[Array, Any]:
     keys, values, erased, decay = chunk
     written = values if erased is None else values - _dot(erased, state)
     return decay * state + _dot(keys.mT, written), (state, written)
 
-  chunks = k * to_end, values, erased, from_start[..., -1:, :]
+  chunks: Any = k * to_end, values, erased, from_start[..., -1:, :]
   state, (states, written) = jax.lax.scan(step, state, chunks)
   y = _dot(q * from_start, states) + _dot(_dot(q, k.mT) * between, written)
   return jax.lax.collapse(jnp.moveaxis(y, 0, 2), 2, 4)[:, :, :length], state

@@ -1,5 +1,6 @@
 """Convolutions, on inputs whose last axis is the channels."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -133,4 +134,4 @@ class CausalDepthwiseConv(Weighted):
     delayed, self.cache = self.context.lookback(x, self._size - 1, self.cache)
     params = self.params
     terms = (x * tap for x, tap in zip(delayed, params['kernel'], strict=True))
-    return sum(terms, params.get('bias', 0))
+    return functools.reduce(jnp.add, terms) + params.get('bias', 0)

@@ -175,6 +175,21 @@ def test_a_request_that_truncates_may_join_a_batch_that_did_not():
   assert list(map(len, on_gpu)) == [27, 11]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize('quantize', [None, 'int8'])
+def test_experts_decode_alike(quantize):
+  model_fn = MODELS['like DeepSeek']
+  model = ready(model_fn(mode='eval'), ids(1, 2))
+
+  def run():
+    lm = jaxlm.LanguageModel(model_fn, model, quantize=quantize)
+    [result] = lm.generate([[1, 2]], 3, temperature=0, logprobs=0)
+    return np.array([token[:2] for token in result.tokens])
+
+  # In int8 a CPU rounds the inputs of a product too.
+  assert_close(*both_ways(run), 2e-3 if quantize else 1e-5)
+
+
 def test_traxs_sampler_ends_at_the_last_rows_end_token():
   def run():
     np.random.seed(0)

@@ -108,9 +108,7 @@ MODELS = {
     decoder,
     attention=[
       # Under a tiny epsilon, the norm of a head near 0 magnifies its rounding.
-      functools.partial(
-        tl.GatedDeltaNet, n_key_heads=1, d_value=6, epsilon=0.01
-      ),
+      functools.partial(tl.GatedDeltaNet, n_key_heads=1, epsilon=0.01),
       functools.partial(
         tl.Mamba2, d_state=3, d_head=8, n_groups=2, epsilon=0.01
       ),

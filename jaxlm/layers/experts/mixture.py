@@ -83,13 +83,15 @@ class Experts(Weighted):
         activate(product(x, kernels['gate'])) * up, kernels['down']
       )
 
-    rows = (each.reshape(-1, each.shape[-1]) for each in (x, chosen, gates))
+    shape = x.shape
+    x, chosen, gates = (a.reshape(-1, a.shape[-1]) for a in (x, chosen, gates))
     n_own, mean_load = kernels['up'].shape[0], chosen.size // self._n_experts
-    return experts.mix(feed_forward, *rows, n_own, mean_load).reshape(x.shape)
+    y = experts.mix(feed_forward, x, chosen, gates, n_own, mean_load)
+    return y.reshape(shape)
 
-  def _on_mesh(self, mesh: Any, *inputs: Array) -> Array:
+  def _on_mesh(self, mesh: Any, chosen: Array, gates: Array, x: Array) -> Array:
     """Each device runs its experts on its tokens, and the results add up."""
-    kernels, size = self.params, inputs[-1].shape[:2]
+    kernels, size = self.params, x.shape[:2]
     # The tokens claim their axes of the mesh, and leave the experts the rest.
     n_experts, _, d_ff = kernels['up'].shape
     axes = 'batch', 'sequence', 'expert', 'mlp'
@@ -105,14 +107,14 @@ class Experts(Weighted):
       y = self._mix(chosen - first, gates, x, kernels)
       return jax.lax.psum(y, tuple(jax.tree.leaves([expert, mlp])))
 
-    narrow = {name: w.astype(inputs[-1].dtype) for name, w in kernels.items()}
+    narrow = {name: w.astype(x.dtype) for name, w in kernels.items()}
     return jax.shard_map(
       own,
       mesh=mesh,
       in_specs=(tokens, tokens, tokens, specs),
       out_specs=tokens,
       check_vma=False,
-    )(*inputs, narrow)
+    )(chosen, gates, x, narrow)
 
 
 @configurable
