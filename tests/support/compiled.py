@@ -128,10 +128,13 @@ def weight_conversions(compiled):
   """
   # A smaller matrix may have the size of an activation.
   sizes = {n for n in matrix_sizes(compiled) if n >= 4096}
+  caches = {x.shape for x in jax.tree.leaves(compiled.args_info[0][1])}
   found, wasted = [], []
   for each in in_decode_loop(compiled):
     if not each.is_fused:  # A fusion's instructions follow it.
-      weights = (x for x in each.operands if size(x) in sizes)
+      weights = (
+        x for x in each.operands if size(x) in sizes and x.shape not in caches
+      )
       is_copy = len({*map(size, each.operands + each.results)}) == 1
       wasted = [x for x in weights if x.dtype == 'f32' or is_copy]
     if each.opcode == 'convert':
