@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.arrays import assert_close, floats, ids, lm_batches, ready
 from support.training import KEY, LOSS, MIXED, three_steps
-from support.zoo import decoder, tiny_lm, tiny_translator
+from support.zoo import MODELS, decoder, tiny_lm
 
 from jaxlm import data, optimizers, sharding
 from jaxlm import layers as tl
@@ -86,7 +86,7 @@ def test_value_and_every_derivative(length, model, loss, monkeypatch):
   ('model', 'mesh', 'options'),
   [
     (decoder, 'data=1', dict(scan=True, n_microbatches=2)),
-    pytest.param(tiny_translator, 'data=1', {}, marks=pytest.mark.slow),
+    pytest.param(MODELS['Transformer'], 'data=1', {}, marks=pytest.mark.slow),
     pytest.param(decoder, MIXED, {}, marks=pytest.mark.slow),
     pytest.param(decoder, 'data=2,sequence=2', {}, marks=pytest.mark.slow),
   ],
