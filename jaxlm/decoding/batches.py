@@ -43,7 +43,9 @@ def _longest(state: Tree, remaining: Array) -> Array:
 
 def _max_steps(last: steps.Sampled) -> int:
   n_listed = len(last.tokens) * (last.n_top or 1)
-  return min(power_of_two(max(_MAX_TOP // n_listed, 1)), _MAX_STEPS)
+  # Rounded down to a power of two, so that a stride divides it.
+  most = power_of_two(max(_MAX_TOP // n_listed, 1) + 1) // 2
+  return min(most, _MAX_STEPS)
 
 
 def _steps(

@@ -1,4 +1,4 @@
-"""From logits to a token. Settings are data, so none recompiles."""
+"""From logits to a token. Settings are arrays, or None if left out."""
 
 import functools
 import math
