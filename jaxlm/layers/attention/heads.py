@@ -14,8 +14,9 @@ from jaxlm.core.layer import Layer
 from jaxlm.kernels.attention import dispatch
 from jaxlm.kernels.attention.masks import Dropout
 from jaxlm.kernels.attention.score_options import Scoring
+from jaxlm.layers import initializers as init
 from jaxlm.layers.attention.patterns import AttentionInputs, Pattern
-from jaxlm.layers.basic import divide, dropout_rate
+from jaxlm.layers.basic import Dense, divide, dropout_rate
 
 BARE_MAX_LEN = 2048  # Of a layer that no model has told otherwise.
 _tally = contextvars.ContextVar[list[int] | None]('tally', default=None)
@@ -136,6 +137,15 @@ class Heads(Layer):
 def merge(x: Array) -> Array:
   """[batch, heads, length, d_head] -> [batch, length, heads * d_head]."""
   return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
+
+
+def output_projection(
+  width: int, initializer: init.Initializer | None, use_bias: bool = False
+) -> Layer:
+  """The Dense layer `output`, from all the heads to [..., width]."""
+  initializer = initializer or init.GlorotUniformInitializer()
+  dense = Dense(width, initializer, use_bias=use_bias, axes=('heads', 'embed'))
+  return dense.named('output')
 
 
 def head_size(d_feature: int, n_heads: int) -> int:

@@ -13,7 +13,12 @@ from jaxlm.core.layer import Layer
 from jaxlm.kernels.attention.score_options import Scoring
 from jaxlm.layers import initializers as init
 from jaxlm.layers.attention import patterns
-from jaxlm.layers.attention.heads import Heads, head_size, merge
+from jaxlm.layers.attention.heads import (
+  Heads,
+  head_size,
+  merge,
+  output_projection,
+)
 from jaxlm.layers.attention.kv_cache import KVCache
 from jaxlm.layers.basic import Dense
 from jaxlm.layers.combinators import Branch, Parallel, Serial
@@ -167,12 +172,6 @@ def LatentAttention(
       dense('q_rotary', n_heads * d_rotary, source, 'heads'),
     ),
   ]
-  output = Dense(
-    d_model,
-    output_initializer or init.GlorotUniformInitializer(),
-    use_bias=False,
-    axes=('heads', 'embed'),
-  )
   return Serial(
     Branch(
       queries,
@@ -189,6 +188,6 @@ def LatentAttention(
       mode=mode,
       capacity=max_inference_length,
     ).named('kv'),
-    output.named('output'),
+    output_projection(d_model, output_initializer),
     name='LatentAttention',
   )

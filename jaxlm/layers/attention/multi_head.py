@@ -17,7 +17,12 @@ from jaxlm.kernels.attention.score_options import Bias, ScoreBias, Scoring
 from jaxlm.layers import initializers as init
 from jaxlm.layers.activations import Sigmoid
 from jaxlm.layers.attention import patterns
-from jaxlm.layers.attention.heads import Heads, head_size, merge
+from jaxlm.layers.attention.heads import (
+  Heads,
+  head_size,
+  merge,
+  output_projection,
+)
 from jaxlm.layers.basic import Dense
 from jaxlm.layers.combinators import (
   Branch,
@@ -175,17 +180,11 @@ def _projections(
     layers = Serial(dense.named(name), after(), norm if normalise else None)
     return layers if len(layers.sublayers) > 1 else dense
 
-  output = Dense(
-    d_feature,
-    output_initializer or init.GlorotUniformInitializer(),
-    use_bias=use_bias,
-    axes=('heads', 'embed'),
-  )
   return [
     project('q', n_heads, qk_norm),
     project('k', n_kv_heads, qk_norm),
     project('v', n_kv_heads, False),
-    output.named('output'),
+    output_projection(d_feature, output_initializer, use_bias),
   ]
 
 

@@ -7,8 +7,8 @@ from jax import Array
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
 from jaxlm.layers import initializers as init
-from jaxlm.layers.attention.heads import head_size
-from jaxlm.layers.basic import Dense, divide
+from jaxlm.layers.attention.heads import head_size, output_projection
+from jaxlm.layers.basic import divide
 from jaxlm.layers.combinators import Branch
 from jaxlm.layers.normalization import RMSNorm
 from jaxlm.layers.recurrent.linear_recurrence import (
@@ -66,16 +66,10 @@ class GatedDeltaNet(Layer):
       projection('rate', n_heads),
       [projection('step', n_heads), Decay()],
     )
-    output = Dense(
-      d_model,
-      output_initializer or init.GlorotUniformInitializer(),
-      use_bias=False,
-      axes=('heads', 'embed'),
-    )
     parts = (
       LinearRecurrence(True, mode),
       RMSNorm(epsilon),
-      output.named('output'),
+      output_projection(d_model, output_initializer),
     )
     super().__init__(sublayers=[inputs, *parts], mode=mode)
     self.weight_settings = {'n_key_heads': self._n_key_heads}

@@ -6,7 +6,8 @@ from jax import Array
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
 from jaxlm.layers import initializers as init
-from jaxlm.layers.basic import Dense, divide
+from jaxlm.layers.attention.heads import output_projection
+from jaxlm.layers.basic import divide
 from jaxlm.layers.combinators import Branch
 from jaxlm.layers.normalization import RMSNorm
 from jaxlm.layers.recurrent.linear_recurrence import (
@@ -87,18 +88,12 @@ class Mamba2(Layer):
       ),
       [projection('step', self._n_heads, use_bias), Decay()],
     )
-    output = Dense(
-      d_model,
-      output_initializer or init.GlorotUniformInitializer(),
-      use_bias=use_bias,
-      axes=('heads', 'embed'),
-    )
     parts = [
       LinearRecurrence(False, mode),
       Gain().named('skip'),
       RMSNorm(epsilon, affine=False),
       Gain().named('norm'),
-      output.named('output'),
+      output_projection(d_model, output_initializer, use_bias),
     ]
     super().__init__(sublayers=[inputs, *parts], mode=mode)
     self.weight_settings = {'n_groups': n_groups}
