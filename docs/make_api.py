@@ -26,7 +26,9 @@ MODULES = {
   'jaxlm.rl': None,
   'jaxlm.rl.space_serializer': 'create SpaceSerializer BoxSpaceSerializer',
   'jaxlm.export': 'save to_tensorflow',
-  'jaxlm.importers': 'convert',
+  'jaxlm.importers': (
+    'convert register_family Family ConfigReader NameTable Layout'
+  ),
   'jaxlm.testing': (
     'assert_causal assert_eval_equals_predict assert_isolates_documents'
   ),

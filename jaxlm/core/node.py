@@ -40,6 +40,9 @@ class Node:
   # Settings that no shape shows, but without which weights mean something else,
   # such as {'n_heads': 8}. They are JSON, and the same in every mode.
   weight_settings: Mapping[str, Any] = {}
+  # The sizes that it took for arguments that may be None, such as
+  # {'d_head': 8}. An export writes them in its config.
+  sizes: Mapping[str, int] = {}
   # Whether `init_weights_and_state` sets nothing but `self.weights`, so that
   # loading a checkpoint can skip the drawing.
   pure_init = False

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxlm import layers as tl
 from jaxlm.decoding import checks
 from jaxlm.export.transformers_family import Fit
 from jaxlm.inference.language_model import LanguageModel
@@ -30,9 +31,10 @@ def files(lm: LanguageModel, fit: Fit) -> dict[str, dict[str, Any]]:
   config |= {'architectures': [family.architecture], 'dtype': 'float32'}
   for key in family.required_keys:
     config.setdefault(key, fit.config[key])
+  attention = fit.ours.settings(tl.CausalAttention, tl.LatentAttention)
   rates = {
     'dropout': fit.ours.dropout,
-    'attention_dropout': fit.ours.blocks[0].mixer.keywords.get('dropout', 0.0),
+    'attention_dropout': attention.get('dropout', 0.0),
   }
   # An import has no dropout until a binding asks for some.
   config |= {

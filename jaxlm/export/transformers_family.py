@@ -7,32 +7,36 @@ config, read back as an import would read it, describes the same model.
 import dataclasses
 import inspect
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm import config
 from jaxlm import layers as tl
 from jaxlm.core import binding, tree
-from jaxlm.importers import pretrained
-from jaxlm.importers.hf import FAMILIES
+from jaxlm.importers import hf, pretrained
 from jaxlm.importers.hf.family import Family
 from jaxlm.models import BlockSpec, DecoderSpec, LayerSpec
 from jaxlm.models.decoder_spec import Decoder
 from jaxlm.models.layer_spec import Factory
 
 # Settings in which the two may differ. An export puts the start token in the
-# tokenizer and shortens the context, and the others matter only in training.
+# tokenizer and shortens the context; the weights show which have a bias; and
+# the others matter only in training.
 _FREE = (
-  *('start_token', 'max_len', 'max_inference_length'),
-  *('dropout', 'output_initializer'),
+  *('start_token', 'max_len', 'max_inference_length', 'output_bias'),
+  *('dropout', 'dropout_shared_axes', 'output_initializer', 'use_bfloat16'),
+  *('balance_loss', 'z_loss'),
 )
+_BIASES = ('use_bias', 'conv_bias', 'balance_bias')
+_N_NEAREST = 3
 
 
 class Fit(NamedTuple):
   """A model as a member of a family.
 
   Attributes:
-    model_type: The family's key in `FAMILIES`.
+    model_type: The family's `model_type`.
     config: What the family's `write_config` gives for the model.
     ours: The model's description.
     theirs: The description that an import of `config` has. It may have biases
@@ -47,24 +51,24 @@ class Fit(NamedTuple):
   @property
   def family(self) -> Family:
     """The family of `model_type`."""
-    return FAMILIES[self.model_type]
+    return hf.FAMILIES[self.model_type]
 
 
 def refusal(reason: str) -> ValueError:
   """The error for a model that cannot be written in this format."""
-  titles = [x.title for x in FAMILIES.values() if x.write_config]
   return ValueError(
-    f'This model fits neither {" nor ".join(titles)}: {reason}. The savedmodel '
-    'and stablehlo formats take any model.'
+    f'This model fits no family of transformers: {reason}. The savedmodel and '
+    'stablehlo formats take any model.'
   )
 
 
-def fit(model: tl.Layer, max_len: int | None) -> Fit:
+def fit(model: tl.Layer, max_len: int | None, origin: str | None) -> Fit:
   """Finds the first family that can express a model, or raises `refusal`.
 
   Args:
-    model: In eval mode.
+    model: In eval mode, built under the gin bindings that are in force.
     max_len: The context to write, if it is not the description's.
+    origin: The `model_type` that it was imported as, which is tried first.
   """
   if not isinstance(model, Decoder):
     raise refusal(
@@ -77,32 +81,35 @@ def fit(model: tl.Layer, max_len: int | None) -> Fit:
     raise refusal('it has no blocks')
   explicit = _explicit(model)
   ours = dataclasses.replace(explicit, max_len=max_len or explicit.max_len)
-  reasons = []
-  for model_type, family in FAMILIES.items():
+  misses: list[tuple[float, str]] = []
+  families = sorted(hf.families().items(), key=lambda item: item[0] != origin)
+  for model_type, family in families:
     if family.write_config is None:
       continue
-    written = family.write_config(ours)
     try:
+      written = family.write_config(ours)
       theirs = pretrained.describe(family.read(written))
     except ValueError as error:
-      reasons.append(f'for {family.title}, {str(error).rstrip(".")}')
+      reason = f'for {family.title}, {str(error).rstrip(".")}'
+      misses.append((0 if model_type == origin else math.inf, reason))
       continue
-    differences = list(dict.fromkeys(_differences('', ours, theirs)))
-    if ours.d_model % (ours.blocks[0].mixer.keywords.get('n_heads') or 1):
-      differences.append('a width that n_heads does not divide')
+    with config.isolated():
+      differences = list(dict.fromkeys(_differences('', ours, theirs)))
     if not differences:
       _require_built_from(explicit, model)
       return Fit(model_type, written, ours, theirs)
-    reasons.append(f'{family.title} cannot have {", ".join(differences)}')
-  raise refusal('; '.join(reasons))
+    reason = f'{family.title} cannot have {", ".join(differences)}'
+    misses.append((0 if model_type == origin else len(differences), reason))
+  nearest = sorted(misses, key=lambda miss: miss[0])[:_N_NEAREST]
+  raise refusal('of the nearest, ' + '; '.join(text for _, text in nearest))
 
 
 def _explicit(model: Decoder) -> DecoderSpec:
   """The model's description, with the settings that it leaves to its layers.
 
-  A default or a gin binding may give a norm its epsilon, and rotary positions
-  their base and scaling. This takes them from the first such layer of each
-  block, and `_require_built_from` then checks that they hold for all.
+  A default or a gin binding may give a layer any setting. This takes those of
+  norms and rotary positions from the first such layer of each block, and
+  `_require_built_from` then checks that they hold for all.
   """
   description, layers = model.description, dict(tree.walk(model))
 
@@ -113,25 +120,25 @@ def _explicit(model: Decoder) -> DecoderSpec:
     return LayerSpec.of(given)
 
   def block(spec: BlockSpec, layer: tl.Layer) -> BlockSpec:
-    mixer, filled = spec.mixer.keywords, dict[str, Any]()
-    if n_heads := mixer.get('n_heads'):
-      usual = {'n_kv_heads': n_heads, 'd_head': description.d_model // n_heads}
-      filled = {k: mixer[k] or x for k, x in usual.items() if k in mixer}
-    if mixer.get('rotary') and (found := tree.find(layer, tl.Rotary)):
-      scaling = {'scaling': found[0].scaling} if found[0].scaling else {}
-      filled['rotary'] = LayerSpec(tl.Rotary, base=found[0].base, **scaling)
-    inner = tree.layers(layer)
+    inner, mixer = tree.layers(layer), spec.mixer.in_full()
+    filled: dict[str, Any] = {
+      key: size
+      for each in inner[::-1]
+      for key, size in each.sizes.items()
+      if mixer.keywords.get(key, size) is None
+    }
+    if mixer.keywords.get('rotary') and (found := tree.find(layer, tl.Rotary)):
+      names = 'base', 'scaling', 'fraction', 'interleaved'
+      settings = {name: getattr(found[0], name) for name in names}
+      filled['rotary'] = LayerSpec(tl.Rotary, **settings)
+    if qk_norm := mixer.keywords.get('qk_norm'):
+      named = [each for each in inner if each.path_name == 'q_norm']
+      filled['qk_norm'] = norm(qk_norm, named) if named else qk_norm
     last = norm(spec.output_norm, inner[::-1]) if spec.output_norm else None
-    feed_forward = spec.feed_forward
-    if feed_forward and (activation := feed_forward.keywords.get('activation')):
-      # In a gin scope it is a wrapper, which no family would know by name.
-      own = getattr(tl, LayerSpec.of(activation).name, None)
-      if _are_same(activation, own):
-        feed_forward = LayerSpec.of(feed_forward, activation=own)
     return dataclasses.replace(
       spec,
-      feed_forward=feed_forward,
-      mixer=LayerSpec.of(spec.mixer, **filled),
+      feed_forward=spec.feed_forward and _feed_forward(spec.feed_forward),
+      mixer=LayerSpec.of(mixer, **filled),
       norm=norm(spec.norm, inner),
       output_norm=last,
     )
@@ -146,11 +153,25 @@ def _explicit(model: Decoder) -> DecoderSpec:
   )
 
 
+def _feed_forward(given: LayerSpec) -> LayerSpec:
+  """With every setting of its own and of its router, if it has one."""
+  spec = given.in_full()
+  if router := spec.keywords.get('router'):
+    spec = LayerSpec.of(spec, router=LayerSpec.of(router).in_full())
+  if activation := spec.keywords.get('activation'):
+    # In a gin scope it is a wrapper, which no family would know by name.
+    own = getattr(tl, LayerSpec.of(activation).name, None)
+    if _are_same(activation, own):
+      spec = LayerSpec.of(spec, activation=own)
+  return spec
+
+
 def _differences(path: str, ours: Any, theirs: Any) -> Iterator[str]:
   """Each setting of `ours` that `theirs` lacks, as in 'mixer.window=8'."""
   if isinstance(ours, LayerSpec) and isinstance(theirs, LayerSpec):
     if _are_same(ours.func, theirs.func) and ours.args == theirs.args:
-      yield from _differences_by_key(f'{path}.', ours.keywords, theirs.keywords)
+      both = (spec.in_full().keywords for spec in (ours, theirs))
+      yield from _differences_by_key(f'{path}.', *both)
     else:
       yield f'{path}={ours.name}'
   elif isinstance(ours, DecoderSpec | BlockSpec):
@@ -158,8 +179,10 @@ def _differences(path: str, ours: Any, theirs: Any) -> Iterator[str]:
   elif path == 'blocks' and len(ours) == len(theirs):
     for pair in zip(ours, theirs, strict=True):
       yield from _differences('', *pair)
-  elif path.endswith('.use_bias') and not ours:
+  elif path.endswith(_BIASES) and not ours:
     return  # A zero bias does for none.
+  elif path == 'mixer.scale' and ours is None:
+    return  # The family has written out the usual one.
   elif not _are_same(ours, theirs):
     yield f'{path}={LayerSpec.of(ours).name if callable(ours) else repr(ours)}'
 

@@ -9,6 +9,7 @@ from jaxlm import importers
 from jaxlm import layers as tl
 from jaxlm.checkpoints.formats import safetensors_file
 from jaxlm.core import tree
+from jaxlm.decoding import checks
 from jaxlm.export import tokenizer, transformers_config, transformers_family
 from jaxlm.export.transformers_family import Fit, refusal
 from jaxlm.inference.language_model import LanguageModel
@@ -26,7 +27,9 @@ def write(lm: LanguageModel, folder: pathlib.Path) -> None:
     )
   model = lm.model('eval')
   # transformers is not to read positions that were never trained.
-  fit = transformers_family.fit(model, lm.max_len)
+  origin = lm.hf_config.get('config.json', {}).get('model_type')
+  with lm.bindings():
+    fit = transformers_family.fit(model, lm.max_len, origin)
   safetensors_file.write_arrays(
     folder / 'model.safetensors', _tensors(model, fit), {'format': 'pt'}
   )
@@ -53,7 +56,7 @@ def _tensors(model: tl.Layer, fit: Fit) -> dict[str, np.ndarray]:
       raise refusal(f'{name} has shape {own.shape}, not {shapes[name]}')
     return own
 
-  return fit.family.names.write(shapes, array)
+  return fit.family.table(fit.family.read(fit.config)).write(shapes, array)
 
 
 def _require_same(
@@ -65,7 +68,7 @@ def _require_same(
     lm.model('eval'), exported.model('eval')
   )
   n_start = int(lm.has_start_token)
-  length = min(_COMPARED_LENGTH, (lm.max_len or 0) - n_start)
+  length = min(_COMPARED_LENGTH, (lm.max_len or checks.NO_LIMIT) - n_start)
   tokens = np.random.default_rng(0).integers(vocab_size, size=(1, length))
   own = np.asarray(lm.logits(tokens))
   opened = np.pad(tokens, [(0, 0), (n_start, 0)])

@@ -12,6 +12,11 @@ from jaxlm.importers import (
   tensorflow_ctrl,
   trax,
 )
+from jaxlm.importers.hf import register_family
+from jaxlm.importers.hf.config_reader import ConfigReader
+from jaxlm.importers.hf.family import Family
+from jaxlm.importers.layouts import Layout
+from jaxlm.importers.name_table import NameTable
 from jaxlm.importers.source import Source
 
 Path = str | os.PathLike[str]

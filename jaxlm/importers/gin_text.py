@@ -11,6 +11,7 @@ takes the place of the scoped one.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,8 +40,8 @@ def of_decoder(arguments: Mapping[str, Any]) -> str:
     if isinstance(value, LayerSpec):
       fields = {'layer': value.func, **value.keywords}
       return call(label, f'jaxlm.models.{_WITH_SETTINGS}', fields)
-    if isinstance(value, list | tuple):
-      return tuple(convert(f'{label}_{i}', x) for i, x in enumerate(value))
+    if isinstance(value, list | tuple):  # Equal items share one scope.
+      return tuple(convert(f'{label}_{value.index(x)}', x) for x in value)
     if callable(value):
       return config.Reference('@', _selector(value))
     if dataclasses.is_dataclass(
@@ -50,8 +51,16 @@ def of_decoder(arguments: Mapping[str, Any]) -> str:
     return value
 
   for key, value in arguments.items():
-    values[f'DecoderLM.{key}'] = convert(key, value)
+    values[f'DecoderLM.{key}'] = convert(key, _shortest_cycle(value))
   return config.as_text(values)
+
+
+def _shortest_cycle(value: Any) -> Any:
+  """A list with an item for each block, as the least that cycles to give it."""
+  if not isinstance(value, list) or not value:
+    return value
+  n = next(n for n in itertools.count(1) if value[n:] == value[:-n])
+  return value[0] if n == 1 else value[:n]
 
 
 def _selector(configurable: Any) -> str:

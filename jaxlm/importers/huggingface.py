@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,8 @@ from jaxlm import hub, tokenizers
 from jaxlm.checkpoints import Stored
 from jaxlm.checkpoints.formats import safetensors_file, torch_file
 from jaxlm.checkpoints.saved import read_json
-from jaxlm.importers import pretrained
-from jaxlm.importers.hf import FAMILIES
-from jaxlm.importers.hf.family import Family
+from jaxlm.importers import hf, layouts, pretrained
+from jaxlm.importers.hf.family import Family, text_config
 from jaxlm.importers.pretrained import Arguments
 from jaxlm.importers.source import Source
 from jaxlm.tokenizers import Tokenizer, transformers_files
@@ -46,28 +46,31 @@ def find(
   )
   if not (folder / 'config.json').is_file():
     return None
-  family, arguments = _read_config(folder, folder / 'config.json')
-  tensors = _tensors(folder)
+  family, config, arguments = _read_config(folder, folder / 'config.json')
+  names = family.table(arguments)
+  tensors = names.standard(layouts.unstacked(_tensors(folder)), folder)
+  head_name = names.tensor('head.kernel')
   if not any(name.startswith(family.prefix) for name in tensors):
+    of_head = head_name.removesuffix('weight')
     tensors = {
-      ('' if name.startswith('lm_head.') else family.prefix) + name: tensor
+      ('' if name.startswith(of_head) else family.prefix) + name: tensor
       for name, tensor in tensors.items()
     }
   is_tied = arguments.get('tie_embeddings')
-  if is_tied and (head := tensors.pop('lm_head.weight', None)):
-    name = family.names.tensor('Embedding.embedding')
+  if is_tied and (head := tensors.pop(head_name, None)):
+    name = names.tensor('Embedding.embedding')
     table = tensors.setdefault(name, head)
     if not _are_equal(table, head):
       raise ValueError(
-        f'lm_head.weight differs from {name} in {folder}, though the config '
+        f'{head_name} differs from {name} in {folder}, though the config '
         'ties them. To use both, set tie_word_embeddings to false there.'
       )
   tokenizer = tokenizer or tokenizers.find(folder)
-  files = transformers_files.model_files(folder)
+  files = transformers_files.model_files(folder) | {'config.json': config}
   return pretrained.source(
     arguments,
     tensors,
-    family.names,
+    names,
     folder,
     tokenizer=tokenizer and tokenizers.for_model(tokenizer, folder),
     end_tokens=transformers_files.token_ids(
@@ -86,14 +89,20 @@ def _are_equal(a: Stored, b: Stored) -> bool:
 
 def _read_config(
   folder: pathlib.Path, origin: object
-) -> tuple[Family, Arguments]:
-  config = read_json(folder / 'config.json')
-  if (kind := str(config.get('model_type'))) not in FAMILIES:
+) -> tuple[Family, dict[str, Any], Arguments]:
+  """A folder's family, its language model's config, and what that reads as."""
+  config, known = read_json(folder / 'config.json'), hf.families()
+  kind = str(config.get('model_type'))
+  within = {x.multimodal_type: name for name, x in known.items()}
+  if kind not in known and kind not in within:
     raise ValueError(
-      f'{origin} has model_type {kind!r}; jaxlm reads {", ".join(FAMILIES)}.'
+      f'{origin} has model_type {kind!r}; jaxlm reads {", ".join(known)}. '
+      'docs/families.md shows how to add another.'
     )
   try:
-    return FAMILIES[kind], FAMILIES[kind].read(config)
+    if kind not in known:
+      config = text_config(config, kind := within[kind])
+    return known[kind], config, known[kind].read(config)
   except ValueError as error:
     raise ValueError(f'{origin}: {error}') from None
 

@@ -8,7 +8,8 @@ from jaxlm import config
 from jaxlm.checkpoints import Saved
 from jaxlm.core import binding
 from jaxlm.importers import gin_text
-from jaxlm.importers.name_table import NameTable, Shape, Tensors
+from jaxlm.importers.layouts import Shape
+from jaxlm.importers.name_table import NameTable, Tensors
 from jaxlm.importers.source import Source
 from jaxlm.models import DecoderSpec, decoder_lm
 from jaxlm.shapes import ShapeDtype

@@ -158,6 +158,10 @@ class LanguageModel(Sealed):
       binding.load(model, self._eval, input_signature=signature, dtype=dtype)
     return model
 
+  def bindings(self) -> contextlib.AbstractContextManager[None]:
+    """Puts the gin bindings that it was made under in force, in a `with`."""
+    return config.using(self._config)
+
   def set_weights(self, weights: tl.Layer | Mapping[str, Any]) -> None:
     """Replaces the weights. No program of the model compiles again.
 

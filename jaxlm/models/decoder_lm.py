@@ -31,7 +31,7 @@ def DecoderLM(
   max_len: int = 2048,
   positions: Positions | Sequence[Positions] = 'rotary',
   window: int | Sequence[int | None] | None = None,
-  qk_norm: bool = False,
+  qk_norm: bool | Callable[[], tl.Layer] = False,
   attention: Factory | Sequence[Factory] = tl.CausalAttention,
   norm: Callable[[], tl.Layer] = tl.RMSNorm,
   ff_activation: Callable[[], tl.Layer] = tl.Swish,
@@ -73,7 +73,8 @@ def DecoderLM(
     positions: 'rotary', 'learned', 'sinusoidal' or None. For other rotary
       settings, a factory that is called as `tl.Rotary` is.
     window: How many positions attention sees; None for all.
-    qk_norm: Whether queries and keys are RMS-normalised.
+    qk_norm: Whether queries and keys are RMS-normalised, or what makes their
+      norm.
     attention: Makes the layer that mixes positions. As `tl.CausalAttention`,
       it is given `d_model` by position, and by keyword `n_heads`, `n_kv_heads`,
       `d_head`, `window`, `qk_norm`, `rotary`, `use_bias`, `output_initializer`,

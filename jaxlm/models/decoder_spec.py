@@ -12,7 +12,7 @@ from jaxlm import config
 from jaxlm import layers as tl
 from jaxlm.core import passes, tree
 from jaxlm.core.initialization import InitPass
-from jaxlm.models.layer_spec import LayerSpec
+from jaxlm.models.layer_spec import Factory, LayerSpec
 from jaxlm.models.stock import stock, tested
 from jaxlm.shapes import ShapeDtype
 
@@ -50,10 +50,10 @@ class BlockSpec:
         f'residual is one of {_RESIDUALS}, not {self.residual!r}.'
       )
 
-  def settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keyword arguments of the mixer, and those of the feed-forward."""
-    feed_forward = self.feed_forward.keywords if self.feed_forward else {}
-    return dict(self.mixer.keywords), dict(feed_forward)
+  def has(self, factory: Factory) -> LayerSpec | None:
+    """The mixer or the feed-forward, if `factory` makes it."""
+    both = filter(None, (self.mixer, self.feed_forward))
+    return next((layer for layer in both if layer.is_made_by(factory)), None)
 
   def build(self, index: int, d_model: int, mode: str) -> tl.Layer:
     """The layers, whose weights' names begin with `block_{index}.`."""
@@ -130,6 +130,14 @@ class DecoderSpec:
     )
     model = Decoder(self, shifted, self._head(embedding))
     return stock(model, *self._factories())
+
+  def settings(self, *factories: Factory) -> dict[str, Any]:
+    """The keyword arguments of the first mixer or feed-forward of a kind.
+
+    The kind is the first of `factories` that a block has; with none, it is {}.
+    """
+    found = (block.has(x) for x in factories for block in self.blocks)
+    return next((dict(layer.keywords) for layer in found if layer), {})
 
   def weight_shapes(self) -> dict[str, tuple[int, ...]]:
     """The shape of each weight by its name, as `tl.named` would give them.

@@ -1,9 +1,12 @@
 """A layer as data: the function that makes it, and the settings to give it."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection
 from typing import Any
+
+import gin
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
@@ -43,6 +46,20 @@ class LayerSpec(functools.partial[Any]):
   def name(self) -> str:
     """The name of the factory, such as 'CausalAttention'."""
     return getattr(self.func, '__name__', repr(self.func))
+
+  def is_made_by(self, factory: Factory) -> bool:
+    """Whether `func` is this factory, in any gin scope."""
+    return inspect.unwrap(self.func) is inspect.unwrap(factory)
+
+  def in_full(self) -> 'LayerSpec':
+    """A copy with the factory's defaults and gin bindings as settings too."""
+    defaults = {
+      p.name: p.default for p in self._parameters if p.default is not p.empty
+    }
+    bound = {}
+    with contextlib.suppress(ValueError):  # Gin may not know the factory.
+      bound = gin.get_bindings(self.func)
+    return LayerSpec.of(self, **defaults | bound | self.keywords)
 
   def takes(self, keyword: str) -> bool:
     """Whether the factory names this keyword argument, or takes any."""

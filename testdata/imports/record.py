@@ -145,3 +145,4 @@ if __name__ == '__main__':
   pretrained('openai-community/gpt2')
   pretrained('distilbert/distilgpt2')
   pretrained('HuggingFaceTB/SmolLM2-135M-Instruct')
+  pretrained('EleutherAI/pythia-70m')

@@ -202,10 +202,10 @@ def own_attention(d_model, **options):
 @pytest.mark.parametrize(
   ('options', 'reason'),
   [
-    ({'qk_norm': True}, 'qk_norm'),
-    ({'n_heads': 3, 'd_head': 6}, 'n_heads does not divide'),
+    ({'qk_norm': OwnNorm}, 'qk_norm=OwnNorm'),
+    ({'n_heads': 3, 'd_head': 6, 'ff_bias': True}, 'Mistral cannot .*use_bias'),
     ({'norm': lambda: tl.Serial(tl.RMSNorm(), tl.Tanh())}, 'block_0.Tanh'),
-    ({'window': 8}, 'window=8'),
+    ({'window': 8, 'ff_bias': True}, 'Llama cannot have mixer.window=8'),
     ({'head_bias': True}, 'Llama cannot have head_bias=True'),
     ({'positions': 'learned'}, 'GPT-2 cannot have .*gated=True, norm=RMSNorm'),
     ({'ff_activation': tl.Tanh}, 'activation=Tanh'),
@@ -235,7 +235,7 @@ def test_other_models_are_refused_with_the_reason(options, reason, tmp_path):
     if options in [*MODELS]
     else own_model(None, **options)
   )
-  with pytest.raises(ValueError, match=f'neither GPT-2 nor Llama.*{reason}'):
+  with pytest.raises(ValueError, match=f'fits no family.*{reason}'):
     export.save(lm, tmp_path / 'out', 'hf')
   assert not list(tmp_path.iterdir())
 

@@ -151,7 +151,7 @@ def test_a_setting_that_the_format_lacks_is_refused(binding, reason, tmp_path):
   with jaxlm.config.isolated():
     jaxlm.config.parse((), [binding])
     lm = own_model(None)
-    with pytest.raises(ValueError, match=f'neither GPT-2 nor Llama.*{reason}'):
+    with pytest.raises(ValueError, match=f'fits no family.*{reason}'):
       export.save(lm, tmp_path / 'out', 'hf')
   assert not list(tmp_path.iterdir())
 

@@ -17,7 +17,10 @@ SMALLEST = 'distilbert/distilgpt2'
 @pytest.mark.accelerator
 @pytest.mark.parametrize(
   'name',
-  ['openai-community/gpt2', SMALLEST, 'HuggingFaceTB/SmolLM2-135M-Instruct'],
+  [
+    *('openai-community/gpt2', SMALLEST),
+    *('HuggingFaceTB/SmolLM2-135M-Instruct', 'EleutherAI/pythia-70m'),
+  ],
 )
 def test_ids_logits_and_greedy_text(name):
   lm, io = jaxlm.load(name), np.load(IMPORTS / f'{name.split("/")[1]}.npz')

@@ -83,10 +83,29 @@ def own_model(tokenizer, **options):
   )
 
 
-def in_transformers(folder, text):
-  """The ids, logits and decoded text that transformers gets from a folder."""
+def with_transformers(script, *arguments):
+  """The JSON that a script prints, in the environment that has transformers."""
   if not TORCH.exists():
     pytest.skip('It needs transformers in .peers/torch: see CONTRIBUTING.md.')
+  return json.loads(subprocess.check_output([TORCH, '-c', script, *arguments]))
+
+
+def logits_in_transformers(folders, tokens):
+  script = """
+import json, sys, torch, transformers
+def logits(folder):
+  model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    folder, output_loading_info=True, experts_implementation='eager'
+  )
+  assert not any(report.values()), report
+  return model(torch.tensor(json.loads(sys.argv[1]))).logits.tolist()
+print(json.dumps(list(map(logits, sys.argv[2:]))))
+"""
+  return with_transformers(script, json.dumps(tokens.tolist()), *folders)
+
+
+def in_transformers(folder, text):
+  """The ids, logits and decoded text that transformers gets from a folder."""
   script = """
 import json, sys, transformers
 folder, text = sys.argv[1:]
@@ -98,6 +117,4 @@ ids = tokenizer(text, return_tensors='pt').input_ids
 logits = model(ids).logits[0].tolist()
 print(json.dumps([ids[0].tolist(), logits, tokenizer.decode(ids[0])]))
 """
-  return json.loads(
-    subprocess.check_output([TORCH, '-c', script, folder, text])
-  )
+  return with_transformers(script, folder, text)

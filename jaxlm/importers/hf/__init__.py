@@ -1,6 +1,54 @@
-"""The model families of Hugging Face's transformers, one in each file."""
+"""The model families of Hugging Face's transformers, and how to add one."""
 
-from jaxlm.importers.hf import ctrl, gpt2, llama
+import importlib.metadata
+
+from jaxlm.importers.hf import (
+  ctrl,
+  deepseek_v3,
+  gemma3,
+  gpt2,
+  gpt_neox,
+  llama,
+  mamba2,
+  mistral,
+  qwen,
+  qwen3_5,
+)
+from jaxlm.importers.hf.family import Family
 
 # By the `model_type` of a config.json. An export tries them in this order.
-FAMILIES = {'gpt2': gpt2.FAMILY, 'llama': llama.FAMILY, 'ctrl': ctrl.FAMILY}
+FAMILIES = {
+  'gpt2': gpt2.FAMILY,
+  'llama': llama.FAMILY,
+  'mistral': mistral.MISTRAL,
+  'qwen2': qwen.QWEN2,
+  'qwen3': qwen.QWEN3,
+  'gemma3_text': gemma3.FAMILY,
+  'gpt_neox': gpt_neox.FAMILY,
+  'mixtral': mistral.MIXTRAL,
+  'qwen3_moe': qwen.QWEN3_MOE,
+  'deepseek_v3': deepseek_v3.FAMILY,
+  'mamba2': mamba2.FAMILY,
+  'qwen3_5_text': qwen3_5.FAMILY,
+  'ctrl': ctrl.FAMILY,
+}
+
+
+def register_family(model_type: str, family: Family) -> None:
+  """Has this process read and write the folders of one more `model_type`.
+
+  Args:
+    model_type: As a config.json has it. One that jaxlm knows is replaced.
+    family: Its config functions and its name table.
+  """
+  if not isinstance(family, Family):
+    raise TypeError(f'Expected a Family for {model_type!r}, not {family!r}.')
+  FAMILIES[model_type] = family
+
+
+def families() -> dict[str, Family]:
+  """`FAMILIES`, with the `jaxlm.families` entry points of other packages."""
+  for entry in importlib.metadata.entry_points(group='jaxlm.families'):
+    if entry.name not in FAMILIES:
+      register_family(entry.name, entry.load())
+  return FAMILIES

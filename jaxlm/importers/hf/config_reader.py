@@ -1,12 +1,13 @@
 """Checked access to the entries of a config.json."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxlm import layers as tl
 from jaxlm.models.layer_spec import Factory
 
+FULL, SLIDING = 'full_attention', 'sliding_attention'  # Of `layer_types`.
 # Of several names for one activation, an export writes the first.
 _ACTIVATIONS = {
   'gelu_new': tl.FastGelu,
@@ -39,17 +40,39 @@ class ConfigReader:
     value = self._values.get(key)
     return default if value is None else value
 
-  def count(self, key: str, default: int) -> int:
+  def replace(self, **values: Any) -> 'ConfigReader':
+    """A reader in which these keys have these values."""
+    return ConfigReader({**self._values, **values})
+
+  def count(self, key: str, default: int, may_be_zero: bool = False) -> int:
     """A positive integer."""
     value = self.get(key, default)
-    is_valid = type(value) is int and 0 < value < 2**31
+    is_valid = type(value) is int and (not may_be_zero) <= value < 2**31
     return _checked(key, value, is_valid, 'a count')
 
-  def number(self, key: str, default: float | None = None) -> float:
+  def optional_count(self, key: str) -> int | None:
+    """A positive integer, or None."""
+    return None if self.get(key) is None else self.count(key, 0)
+
+  def number(
+    self, key: str, default: float | None = None, may_be_zero: bool = False
+  ) -> float:
     """A positive number. Without a default, the config must have it."""
     value = self.get(key, default)
-    is_valid = type(value) in (int, float) and 0 < value < math.inf
+    is_valid = type(value) in (int, float) and 0 <= value < math.inf
+    is_valid &= may_be_zero or value != 0
     return _checked(key, value, is_valid, 'a positive number')
+
+  def listed(self, key: str) -> list[Any]:
+    """A list, by default an empty one."""
+    value = self.get(key, [])
+    return _checked(key, value, isinstance(value, list), 'a list')
+
+  def section(self, key: str) -> dict[str, Any]:
+    """A copy of an object, without its nulls; by default an empty one."""
+    value = self.get(key, {})
+    _checked(key, value, isinstance(value, dict), 'an object')
+    return {k: v for k, v in value.items() if v is not None}
 
   def flag(self, key: str, default: bool) -> bool:
     """True or false."""
@@ -69,11 +92,17 @@ class ConfigReader:
       if (given := self.get(key, value)) != value:
         raise ValueError(f'jaxlm does not implement {key}={given!r}.')
 
+  def layer_types(self, usual: list[str], known: Collection[str]) -> list[str]:
+    """The kind of each block's mixer: one of `known`, by default as `usual`."""
+    kinds = self.listed('layer_types') or usual
+    if odd := [kind for kind in kinds if kind not in known]:
+      raise ValueError(f'jaxlm does not implement {odd[0]!r} in layer_types.')
+    rule = f'a list of {len(usual)}'
+    return _checked('layer_types', kinds, len(kinds) == len(usual), rule)
+
   def require_full_attention(self) -> None:
     """Refuses `layer_types` in which some block has another kind of mixer."""
-    kinds = self.get('layer_types') or []
-    if not isinstance(kinds, list) or any(x != 'full_attention' for x in kinds):
-      raise ValueError(f'jaxlm does not implement layer_types={kinds!r}.')
+    self.layer_types(self.listed('layer_types'), [FULL])
 
 
 def _checked(key: str, value: Any, is_valid: bool, rule: str) -> Any:

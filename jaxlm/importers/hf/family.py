@@ -21,6 +21,8 @@ _OPTIONS: dict[str, Any] = {
   'quantization_config': None,
   'transformers_weights': None,
 }
+# What a multimodal config says for its text model too.
+_OF_THE_WHOLE = (*_OPTIONS, 'tie_word_embeddings', 'eos_token_id')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,12 +33,17 @@ class Family:
     title: What messages call it.
     architecture: Its class in transformers.
     prefix: Begins tensors' names, unless the model was saved without its head.
-    names: The tensor that holds each weight.
+    names: The tensor that holds each weight: a table, or a function from what
+      `read_config` gives to one.
     read_config: Gives DecoderLM's arguments for a config.json. It raises a
       ValueError that names any option that jaxlm does not implement.
     write_config: Gives the config.json nearest to a description, or is None if
       the family is not exported. It checks nothing: an export reads the result
       back, and refuses a model that differs from what it gets.
+    defaults: The values of keys that a config lacks, where they differ from
+      those that `read_config` assumes. A null is not replaced.
+    multimodal_type: The `model_type` of a folder that has this model as its
+      `text_config`. The table leaves out the tensors of the other parts.
     aliases: Other names that the config may have for a key, and which come
       before that key: {other name: key}.
     alternative_keys: Keys that say in another way what `write_config` does. An
@@ -50,9 +57,11 @@ class Family:
   title: str
   architecture: str
   prefix: str
-  names: NameTable
+  names: NameTable | Callable[[Arguments], NameTable]
   read_config: Callable[[ConfigReader], Arguments]
   write_config: Callable[[DecoderSpec], dict[str, Any]] | None = None
+  defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  multimodal_type: str | None = None
   aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
   alternative_keys: Collection[str] = ()
   required_keys: Collection[str] = ()
@@ -61,7 +70,18 @@ class Family:
   def read(self, config: Mapping[str, Any]) -> Arguments:
     """DecoderLM's arguments for the contents of a config.json."""
     aliased = {key: config[x] for x, key in self.aliases.items() if x in config}
-    reader = ConfigReader({**config, **aliased})
+    reader = ConfigReader({**self.defaults, **config, **aliased})
     reader.require(**_OPTIONS)
     with gin_config.isolated():  # The caller's bindings are not the model's.
       return self.read_config(reader)
+
+  def table(self, arguments: Arguments) -> NameTable:
+    """The name table for the model that has these arguments."""
+    return self.names(arguments) if callable(self.names) else self.names
+
+
+def text_config(config: Mapping[str, Any], model_type: str) -> dict[str, Any]:
+  """The config.json that a multimodal model's text model would have alone."""
+  outer = {key: config[key] for key in _OF_THE_WHOLE if key in config}
+  own = ConfigReader(config).section('text_config')
+  return own | outer | {'model_type': model_type}

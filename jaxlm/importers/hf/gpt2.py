@@ -60,7 +60,8 @@ def _read_config(config: ConfigReader) -> Arguments:
 
 
 def _write_config(decoder: DecoderSpec) -> dict[str, Any]:
-  attention, mlp = decoder.blocks[0].settings()
+  attention = decoder.settings(tl.CausalAttention)
+  mlp = decoder.settings(tl.FeedForward)
   return {
     'vocab_size': decoder.vocab_size,
     'n_embd': decoder.d_model,

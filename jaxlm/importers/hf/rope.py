@@ -1,6 +1,7 @@
 """Rotary positions (RoPE) in a config.json, in its older and newer forms."""
 
 import dataclasses
+import math
 from typing import Any
 
 from jaxlm import layers as tl
@@ -13,30 +14,34 @@ _SCALINGS = {
   'dynamic': tl.DynamicScaling,
   'yarn': tl.YarnScaling,
 }
-_ORIGINAL = 'original_max_position_embeddings'
+_ORIGINAL, _FRACTION = (
+  'original_max_position_embeddings',
+  'partial_rotary_factor',
+)
 # Every key that `read` heeds.
-KEYS = ('rope_parameters', 'rope_scaling', 'rope_theta', _ORIGINAL)
+KEYS = ('rope_parameters', 'rope_scaling', 'rope_theta', _ORIGINAL, _FRACTION)
 
 
-def read(config: ConfigReader, max_len: int) -> LayerSpec:
+def read(
+  config: ConfigReader, max_len: int, may_be_partial: bool = False
+) -> LayerSpec:
   """`tl.Rotary` with the config's base and scaling: DecoderLM's `positions`."""
-  given = config.get('rope_scaling') or config.get('rope_parameters') or {}
-  if not isinstance(given, dict):
-    raise ValueError(f'rope_scaling must be an object, not {given!r}.')
-  given = {key: value for key, value in given.items() if value is not None}
-  if nested := [k for k, value in given.items() if isinstance(value, dict)]:
-    raise ValueError(
-      f'jaxlm does not implement rope_parameters for {nested[0]!r} alone.'
-    )
+  given = _parameters(config)
   name = str(given.get('rope_type', given.get('type', 'default')))
   given[_ORIGINAL] = config.get(_ORIGINAL) or given.get(_ORIGINAL, max_len)
   if name == 'dynamic':  # transformers heeds no other length for it.
     given[_ORIGINAL] = max_len
-  rope = ConfigReader(given)
-  base = rope.number('rope_theta', config.get('rope_theta', 10000.0))
-  rope.require(partial_rotary_factor=1, truncate=True, mscale_all_dim=0)
+  rope = ConfigReader({_FRACTION: config.get(_FRACTION)} | given)
+  settings: dict[str, Any] = {
+    'base': rope.number('rope_theta', config.get('rope_theta', 10000.0))
+  }
+  rope.require(truncate=True)
+  if may_be_partial:
+    settings['fraction'] = rope.number(_FRACTION, 1.0)
+  else:
+    rope.require(partial_rotary_factor=1)
   if name == 'default':
-    return LayerSpec(tl.Rotary, base=base)
+    return LayerSpec(tl.Rotary, **settings)
   if name not in _SCALINGS:
     raise ValueError(f'jaxlm does not implement rope_type={name!r}.')
   fields = {
@@ -44,16 +49,55 @@ def read(config: ConfigReader, max_len: int) -> LayerSpec:
     for field in dataclasses.fields(_SCALINGS[name])
     if field.name in given or field.name == 'factor'
   }
-  return LayerSpec(tl.Rotary, base=base, scaling=_SCALINGS[name](**fields))
+  if name == 'yarn' and given.get('mscale') and given.get('mscale_all_dim'):
+    gain = _gain(rope, 'mscale') / _gain(rope, 'mscale_all_dim')
+    fields.setdefault('attention_factor', gain)
+  return LayerSpec(tl.Rotary, **settings, scaling=_SCALINGS[name](**fields))
 
 
-def write(rotary: object) -> dict[str, Any]:
-  """The inverse of `read`: the entries for a mixer's setting `rotary`."""
+def gain_of_all_features(config: ConfigReader) -> float:
+  """What DeepSeek's `mscale_all_dim` multiplies whole queries and keys by."""
+  rope = ConfigReader(_parameters(config))
+  is_scaled = rope.get('rope_type', rope.get('type', 'default')) != 'default'
+  is_given = is_scaled and rope.get('mscale_all_dim')
+  return _gain(rope, 'mscale_all_dim') if is_given else 1.0
+
+
+def _gain(rope: ConfigReader, key: str) -> float:
+  """YaRN's temperature, with the weight that `key` has."""
+  return 1 + 0.1 * rope.number(key) * math.log(max(rope.number('factor'), 1))
+
+
+def _parameters(config: ConfigReader) -> dict[str, Any]:
+  given = config.section('rope_scaling') or config.section('rope_parameters')
+  if nested := [k for k, value in given.items() if isinstance(value, dict)]:
+    raise ValueError(
+      f'jaxlm does not implement rope_parameters for {nested[0]!r} alone.'
+    )
+  return given
+
+
+def write(rotary: object, gain: float = 1.0) -> dict[str, Any]:
+  """The inverse of `read`: the entries for a mixer's setting `rotary`.
+
+  Args:
+    rotary: A LayerSpec of `tl.Rotary`; anything else gives no entries.
+    gain: As `gain_of_all_features` is to read it.
+  """
   if not isinstance(rotary, LayerSpec):
     return {}
   config = {'rope_theta': rotary.keywords.get('base')}
   for name, kind in _SCALINGS.items():
     if type(scaling := rotary.keywords.get('scaling')) is kind:
       given = {k: v for k, v in vars(scaling).items() if v is not None}
+      if gain > 1 and scaling.factor > 1:
+        weight = 10 * (gain - 1) / math.log(scaling.factor)
+        given['mscale_all_dim'] = round(weight, 12)
       config['rope_scaling'] = {'rope_type': name, **given}
   return config
+
+
+def fraction(rotary: object) -> float:
+  """The share of each head that a mixer's setting `rotary` turns."""
+  is_spec = isinstance(rotary, LayerSpec)
+  return rotary.keywords.get('fraction', 1.0) if is_spec else 1.0

@@ -154,6 +154,7 @@ def LatentAttention(
   """
   d_head = d_head or head_size(d_model, n_heads)
   d_rotary = d_rotary or max(d_head // 4, 1) * 2
+  d_value, d_latent = d_value or d_head, d_latent or 4 * d_head
 
   def dense(name: str, width: int, *axes: str | None) -> Layer:
     return Dense(width, use_bias=False, axes=axes).named(name)
@@ -172,17 +173,17 @@ def LatentAttention(
       dense('q_rotary', n_heads * d_rotary, source, 'heads'),
     ),
   ]
-  return Serial(
+  layer = Serial(
     Branch(
       queries,
       dense('k_rotary', d_rotary, 'embed', None),
-      compress('latent', d_latent or 4 * d_head),
+      compress('latent', d_latent),
     ),
     Parallel([], rotary(d_rotary, mode=mode)) if rotary else None,
     FromLatent(
       n_heads,
       d_head,
-      d_value or d_head,
+      d_value,
       scale or (d_head + d_rotary) ** -0.5,
       dropout=dropout,
       mode=mode,
@@ -191,3 +192,6 @@ def LatentAttention(
     output_projection(d_model, output_initializer),
     name='LatentAttention',
   )
+  layer.sizes = {'d_head': d_head, 'd_value': d_value}
+  layer.sizes |= {'d_rotary': d_rotary, 'd_latent': d_latent}
+  return layer

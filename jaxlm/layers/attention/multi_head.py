@@ -158,9 +158,10 @@ def _projections(
   n_kv_heads: int | None,
   d_head: int | None,
   use_bias: bool,
-  qk_norm: bool,
+  qk_norm: bool | Callable[[], Layer],
   output_initializer: init.Initializer | None = None,
   after: Callable[[], Layer | None] = lambda: None,
+  output_bias: bool = True,
 ) -> list[Layer]:
   """The layers that make queries, keys, values and the output."""
   size = d_head or head_size(d_feature, n_heads)
@@ -170,11 +171,11 @@ def _projections(
       f'n_kv_heads={n_kv_heads} does not divide {n_heads} heads.'
     )
 
-  def project(name: str, n: int, normalise: bool) -> Layer:
+  def project(name: str, n: int, normalise: object) -> Layer:
     dense = Dense(n * size, use_bias=use_bias, axes=('embed', 'heads'))
     norm = [
       Fn('SplitHeads', lambda x: x.reshape(*x.shape[:-1], n, size)),
-      RMSNorm().named(f'{name}_norm'),
+      (qk_norm if callable(qk_norm) else RMSNorm)().named(f'{name}_norm'),
       Fn('MergeHeads', lambda x: x.reshape(*x.shape[:-2], n * size)),
     ]
     layers = Serial(dense.named(name), after(), norm if normalise else None)
@@ -184,7 +185,7 @@ def _projections(
     project('q', n_heads, qk_norm),
     project('k', n_kv_heads, qk_norm),
     project('v', n_kv_heads, False),
-    output_projection(d_feature, output_initializer, use_bias),
+    output_projection(d_feature, output_initializer, use_bias and output_bias),
   ]
 
 
@@ -199,7 +200,7 @@ def CausalAttention(
   n_kv_heads: int | None = None,
   d_head: int | None = None,
   window: int | None = None,
-  qk_norm: bool = False,
+  qk_norm: bool | Callable[[], Layer] = False,
   rotary: Callable[..., Layer] | None = None,
   use_bias: bool = True,
   output_initializer: init.Initializer | None = None,
@@ -208,6 +209,7 @@ def CausalAttention(
   soft_cap: float | None = None,
   bias: ScoreBias | None = None,
   output_gate: bool = False,
+  output_bias: bool = True,
 ) -> Layer:
   """Causal self-attention on [batch, length, d_feature].
 
@@ -221,7 +223,8 @@ def CausalAttention(
     n_kv_heads: The number of key and value heads, by default `n_heads`.
     d_head: A head's width, by default d_feature / n_heads.
     window: How many positions each one sees, itself included; None for all.
-    qk_norm: Whether each head's queries and keys are RMS-normalised.
+    qk_norm: Whether each head's queries and keys are RMS-normalised, or what
+      makes their norm.
     rotary: `Rotary`, or another function of (d_head, mode=) that gives a layer
       on queries and keys.
     use_bias: Whether the four projections have biases.
@@ -238,6 +241,8 @@ def CausalAttention(
       index as a traced scalar. It must not close over weights.
     output_gate: Whether the sigmoid of a fifth projection of the input
       multiplies what the heads read, as in Qwen3.5.
+    output_bias: If false, the output projection has no bias even with
+      `use_bias`, as in Qwen2.
   """
   q, k, v, output = _projections(
     d_feature,
@@ -248,6 +253,7 @@ def CausalAttention(
     qk_norm,
     output_initializer,
     lambda: CausalDepthwiseConv(mode=mode) if use_dconv else None,
+    output_bias,
   )
   size = d_head or d_feature // n_heads
   if rotary and rotate_inputs:
@@ -265,7 +271,9 @@ def CausalAttention(
   if output_gate:
     gate = Dense(n_heads * size, use_bias=use_bias, axes=('embed', 'heads'))
     mix = [Branch(mix, [gate.named('gate'), Sigmoid()]), Multiply()]
-  return Serial(mix, output, name='CausalAttention')
+  layer = Serial(mix, output, name='CausalAttention')
+  layer.sizes = {'n_kv_heads': n_kv_heads or n_heads, 'd_head': size}
+  return layer
 
 
 @configurable

@@ -91,7 +91,8 @@ class Rotary(Layer):
 
   Feature i of a head pairs with feature i + d_head / 2, as in Llama. With a
   `fraction` below 1, only that share of each head's features turns: the first
-  ones, which pair among themselves, as in GPT-NeoX.
+  ones, which pair among themselves, as in GPT-NeoX. If `interleaved`, feature
+  2 i pairs with feature 2 i + 1, as in DeepSeek-V3.
   """
 
   def __init__(
@@ -102,6 +103,7 @@ class Rotary(Layer):
     mode: str = 'train',
     scaling: LinearScaling | None = None,
     fraction: float = 1.0,
+    interleaved: bool = False,
   ) -> None:
     if not 0 < fraction <= 1 or d_head * fraction < 1:
       raise ValueError(
@@ -118,6 +120,8 @@ class Rotary(Layer):
     self.base, self.scaling, self.max_len = base, scaling, max_len
     # A scaling is meant to be added to trained weights, so it is not listed.
     self.weight_settings = {'rotary_base': base, 'rotary_width': d_head}
+    self.weight_settings |= {'rotary_interleaved': True} if interleaved else {}
+    self.fraction, self.interleaved = fraction, interleaved
     self._rates, self._gain = rates(d_head, base), 1.0
     if scaling is not None:
       spared = scaling.spared(self._rates, base)
@@ -125,18 +129,19 @@ class Rotary(Layer):
       self._gain = scaling.gain
 
   def forward(self, inputs: tuple[Array, Array]) -> tuple[Array, ...]:
-    return _rotate(
-      inputs, self.positions(inputs[0]), self._rates, self._gain, self._width
-    )
+    layout = self._width, self.interleaved
+    positions = self.positions(inputs[0])
+    return _rotate(inputs, positions, self._rates, self._gain, *layout)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnums=(4, 5))
 def _rotate(
   inputs: tuple[Array, ...],
   positions: Array,
   rates: Array,
   gain: float,
   d_head: int,
+  interleaved: bool,
 ) -> tuple[Array, ...]:
   angles = positions[:, :, None, None] * rates
   # Or XLA would compute them anew for every row and head.
@@ -147,7 +152,11 @@ def _rotate(
   def rotate(x: Array) -> Array:
     heads, n = x.reshape(*x.shape[:2], -1, d_head), len(rates)
     a, b, rest = jnp.split(heads, [n, 2 * n], axis=-1)
-    rotated = jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1)
-    return rotated.reshape(x.shape).astype(x.dtype)
+    if interleaved:
+      a, b = heads[..., : 2 * n : 2], heads[..., 1 : 2 * n : 2]
+    turned = [a * cos - b * sin, b * cos + a * sin]
+    if interleaved:
+      turned = [jnp.stack(turned, -1).reshape(*a.shape[:-1], 2 * n)]
+    return jnp.concatenate([*turned, rest], -1).reshape(x.shape).astype(x.dtype)
 
   return tuple(map(rotate, inputs))

@@ -56,7 +56,8 @@ class GatedDeltaNet(Layer):
     d_head = d_head or head_size(d_model, n_heads)
     self._n_heads, self._n_key_heads = n_heads, n_key_heads or n_heads
     divide(n_heads, self._n_key_heads, 'n_key_heads')
-    keys, values = self._n_key_heads * d_head, n_heads * (d_value or d_head)
+    d_value = d_value or d_head
+    keys, values = self._n_key_heads * d_head, n_heads * d_value
     inputs = Branch(
       *(
         convolved(projection(name, width), kernel_size, False, mode)
@@ -73,6 +74,7 @@ class GatedDeltaNet(Layer):
     )
     super().__init__(sublayers=[inputs, *parts], mode=mode)
     self.weight_settings = {'n_key_heads': self._n_key_heads}
+    self.sizes = {'d_head': d_head, 'd_value': d_value, **self.weight_settings}
 
   def forward(self, x: Array) -> Array:
     inputs, recurrence, norm, output = self.sublayers

@@ -73,10 +73,8 @@ class Mamba2(Layer):
     mode: str = 'train',
   ) -> None:
     width, states = expand * d_model, n_groups * d_state
-    self._n_heads, self._n_groups = (
-      divide(width, d_head or 64, 'd_head'),
-      n_groups,
-    )
+    d_head = d_head or 64
+    self._n_heads, self._n_groups = divide(width, d_head, 'd_head'), n_groups
     divide(self._n_heads, n_groups, 'n_groups')
     inputs = Branch(
       projection('gate', width, use_bias),
@@ -97,6 +95,7 @@ class Mamba2(Layer):
     ]
     super().__init__(sublayers=[inputs, *parts], mode=mode)
     self.weight_settings = {'n_groups': n_groups}
+    self.sizes = {'d_head': d_head}
 
   def forward(self, x: Array) -> Array:
     inputs, recurrence, skip, normalise, scale, output = self.sublayers
