@@ -81,7 +81,8 @@ def fit(model: tl.Layer, max_len: int | None, origin: str | None) -> Fit:
     raise refusal('it has no blocks')
   explicit = _explicit(model)
   ours = dataclasses.replace(explicit, max_len=max_len or explicit.max_len)
-  misses: list[tuple[float, str]] = []
+  # By what is in the way: how much that is, and the first family to say so.
+  misses: dict[str, tuple[float, str]] = {}
   families = sorted(hf.families().items(), key=lambda item: item[0] != origin)
   for model_type, family in families:
     if family.write_config is None:
@@ -90,17 +91,20 @@ def fit(model: tl.Layer, max_len: int | None, origin: str | None) -> Fit:
       written = family.write_config(ours)
       theirs = pretrained.describe(family.read(written))
     except ValueError as error:
-      reason = f'for {family.title}, {str(error).rstrip(".")}'
-      misses.append((0 if model_type == origin else math.inf, reason))
-      continue
-    with config.isolated():
-      differences = list(dict.fromkeys(_differences('', ours, theirs)))
-    if not differences:
-      _require_built_from(explicit, model)
-      return Fit(model_type, written, ours, theirs)
-    reason = f'{family.title} cannot have {", ".join(differences)}'
-    misses.append((0 if model_type == origin else len(differences), reason))
-  nearest = sorted(misses, key=lambda miss: miss[0])[:_N_NEAREST]
+      distance, reason = math.inf, f'does not fit: {str(error).rstrip(".")}'
+    else:
+      with config.isolated():
+        differences = list(dict.fromkeys(_differences('', ours, theirs)))
+      if not differences:
+        _require_built_from(explicit, model)
+        return Fit(model_type, written, ours, theirs)
+      distance, reason = (
+        len(differences),
+        f'cannot have {", ".join(differences)}',
+      )
+    miss = 0 if model_type == origin else distance, f'{family.title} {reason}'
+    misses.setdefault(reason, miss)
+  nearest = sorted(misses.values(), key=lambda miss: miss[0])[:_N_NEAREST]
   raise refusal('of the nearest, ' + '; '.join(text for _, text in nearest))
 
 

@@ -69,14 +69,14 @@ class NameTable:
     return self._look_up(weight)[1]
 
   def standard(self, tensors: Tensors, path: pathlib.Path) -> dict[str, Stored]:
-    """A checkpoint's tensors under this table's names, less the unused ones."""
+    """A checkpoint's tensors by this table's names, less unused and empty."""
     found: dict[str, Stored] = {}
     for name, tensor in tensors.items():
       for pattern, replacement in self.renamed.items():
         name = re.sub(pattern, replacement, name)
       if name in found:
         raise ValueError(f'{path} has {name} under two names.')
-      if not any(re.fullmatch(pattern, name) for pattern in self.unused):
+      if tensor.size and not any(re.fullmatch(x, name) for x in self.unused):
         found[name] = tensor
     return found
 
@@ -124,7 +124,7 @@ class NameTable:
     self, names: Collection[str], array: Callable[[str], np.ndarray]
   ) -> dict[str, np.ndarray]:
     """The inverse of `read`: the tensors that hold `array(name)` for each."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, group in self._groups(names).items():
       first, arrays = group[0], list(map(array, group))
       whole = arrays[0]

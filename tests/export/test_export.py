@@ -207,7 +207,7 @@ def own_attention(d_model, **options):
     ({'norm': lambda: tl.Serial(tl.RMSNorm(), tl.Tanh())}, 'block_0.Tanh'),
     ({'window': 8, 'ff_bias': True}, 'Llama cannot have mixer.window=8'),
     ({'head_bias': True}, 'Llama cannot have head_bias=True'),
-    ({'positions': 'learned'}, 'GPT-2 cannot have .*gated=True, norm=RMSNorm'),
+    ({'positions': 'learned'}, "Llama cannot .*positions='learned'"),
     ({'ff_activation': tl.Tanh}, 'activation=Tanh'),
     (
       {

@@ -142,9 +142,9 @@ def test_convert_refuses_another_head_count(tmp_path):
 @pytest.mark.parametrize(
   ('binding', 'reason'),
   [
-    ('CausalAttention.rotate_inputs=True', 'rotary_width'),
+    ('CausalAttention.rotate_inputs=True', 'rotate_inputs=True'),
     ('ShiftRight.n_positions=2', 'ShiftRight'),
-    ('CausalAttention.use_dconv=True', 'block_0.CausalAttention'),
+    ('CausalAttention.use_dconv=True', 'use_dconv=True'),
   ],
 )
 def test_a_setting_that_the_format_lacks_is_refused(binding, reason, tmp_path):

@@ -115,7 +115,7 @@ OWN = {
   ),
   'deepseek_v3': dict(
     attention=tl.LatentAttention,
-    feed_forward=[tl.FeedForward, mixture(SIGMOID, n_experts=6)],
+    feed_forward=[tl.FeedForward, mixture(SIGMOID, n_experts=6, d_shared=24)],
   ),
   'mamba2': dict(
     attention=functools.partial(tl.Mamba2, d_state=4, epsilon=1e-6),
@@ -191,7 +191,7 @@ def test_fine_tuning_learns_and_keeps_the_family(case, tmp_path):
 
 
 OLDER_FORMS = {
-  'gpt_neox': dict(rotary_pct=0.7, rotary_emb_base=50.0),
+  'gpt_neox': dict(rotary_pct=0.7, rotary_emb_base=50),
   'gemma3_text': dict(
     rope_theta=90.0,
     rope_local_base_freq=20.0,

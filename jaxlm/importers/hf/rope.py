@@ -99,5 +99,5 @@ def write(rotary: object, gain: float = 1.0) -> dict[str, Any]:
 
 def fraction(rotary: object) -> float:
   """The share of each head that a mixer's setting `rotary` turns."""
-  is_spec = isinstance(rotary, LayerSpec)
-  return rotary.keywords.get('fraction', 1.0) if is_spec else 1.0
+  settings = rotary.keywords if isinstance(rotary, LayerSpec) else {}
+  return settings.get('fraction', 1.0)
