@@ -13,6 +13,8 @@ import pytest
 from support.pages import BLOCK, PAGES
 from support.paths import ROOT
 
+from jaxlm.importers import hf
+
 # test_install.py runs the README's blocks, from a wheel.
 EXAMPLES = [
   p for p in PAGES if p.stem != 'README' and BLOCK.search(p.read_text())
@@ -23,6 +25,7 @@ EXAMPLES = [
 @pytest.mark.parametrize('page', EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
+  monkeypatch.setattr(hf, 'FAMILIES', dict(hf.FAMILIES))  # A page adds one.
   env, names = os.environ | {'XDG_CACHE_HOME': str(tmp_path)}, {}
   for language, code in BLOCK.findall(page.read_text()):
     if re.match(r'# \w+\.(gin|py)\n', code):

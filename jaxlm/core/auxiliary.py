@@ -18,6 +18,14 @@ from jaxlm.core.errors import LayerError
 from jaxlm.shapes import Tree
 
 
+def divisor(weight: Array) -> Array:
+  """What a mean of this total weight divides its sum by: that, or 1 for 0.
+
+  Weights of both signs, such as advantages, may cancel though the sum does not.
+  """
+  return jnp.where(weight != 0, weight, 1)
+
+
 class Mean(NamedTuple):
   """A weighted mean, in a form in which parts of a batch can be added up.
 
@@ -29,7 +37,7 @@ class Mean(NamedTuple):
 
   @property
   def value(self) -> Array:
-    return self.total / jnp.where(self.weight, self.weight, 1)
+    return self.total / divisor(self.weight)
 
 
 # By name, with an entry for each call of `add_loss` or `add_metric`.

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxlm import sharding
 from jaxlm.core import lifting, passes, tree
-from jaxlm.core.auxiliary import Mean
+from jaxlm.core.auxiliary import Mean, divisor
 from jaxlm.core.layer import Layer
 from jaxlm.layers.combinators import Layers
 from jaxlm.layers.losses import means
@@ -80,7 +80,7 @@ class _InPieces(Wrapper):
     if layer.n_out != 1 or not means.is_mean(layer):
       raise ValueError(f'In chunks, {means.REQUIREMENT}')
     [weights] = aux.denominators
-    return Mean((outputs * weights).sum(), weights.sum()).value
+    return Mean((outputs * divisor(weights)).sum(), weights.sum()).value
 
 
 class Chunk(_InPieces):

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxlm import sharding
 from jaxlm.core import lifting, passes, tree
-from jaxlm.core.auxiliary import AuxOutputs
+from jaxlm.core.auxiliary import divisor
 from jaxlm.kernels import derivatives, hardware
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree, power_of_two
@@ -49,7 +49,7 @@ class FusedLoss(Wrapper):
       x = tuple(b if a is None else a for a, b in zip(floats, ids, strict=True))
       own = lifting.Arguments(weights, state, key, context)
       mean, _, aux = run(x, own, captures=False)
-      return mean * _divisor(aux)
+      return mean * divisor(*aux.denominators)
 
     # A chunk is every nth position, so that each device keeps its own tokens.
     length = inputs[0].shape[1]
@@ -68,7 +68,8 @@ class FusedLoss(Wrapper):
     # Only the reports of this call are used. The compiler drops its logits,
     # unless a layer reports something about them.
     whole = run(inputs, args)
-    return run.finish(whole._replace(outputs=result / _divisor(whole.aux)))
+    mean = result / divisor(*whole.aux.denominators)
+    return run.finish(whole._replace(outputs=mean))
 
   def _n_chunks(self, inputs: tuple[Array, ...]) -> int:
     x, context = inputs[0], self.context
@@ -80,12 +81,6 @@ class FusedLoss(Wrapper):
     mesh = sharding.traced_mesh(x)
     most = MAX_LOGITS[hardware.platform(x)] * (mesh.size if mesh else 1)
     return min(power_of_two(math.ceil(n_logits / most)), x.shape[1])
-
-
-def _divisor(aux: AuxOutputs) -> Array:
-  """What a Metric divided its sum by. Weights of both signs may add up to 0."""
-  [total] = aux.denominators
-  return jnp.where(total != 0, total, 1)
 
 
 def _sum(term: Callable[..., Array], *args: Tree) -> Array:

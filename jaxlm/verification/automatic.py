@@ -17,6 +17,7 @@ import numpy as np
 from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
 from jaxlm.core import binding, printing, tree
+from jaxlm.core.auxiliary import divisor
 from jaxlm.data import Packed
 from jaxlm.shapes import Tree
 from jaxlm.verification import comparing, shortening
@@ -182,7 +183,7 @@ def require_additive(model: tl.Layer, loss: tl.Layer, batch: Tree) -> None:
   @_jit
   def summed(rows: Tree, weights: Tree, state: Tree) -> jax.Array:
     outputs, _, aux = whole.apply(rows, weights, state)
-    return jax.tree.leaves(outputs)[0] * aux.denominators[0]
+    return jax.tree.leaves(outputs)[0] * divisor(aux.denominators[0])
 
   try:
     a, b, c, d = hosts.fetch(

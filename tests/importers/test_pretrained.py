@@ -31,7 +31,9 @@ def test_ids_logits_and_greedy_text(name):
     tokens = lm.tokenizer.encode(prompt).tolist()
     assert tokens == io[f'ids_{i}'].tolist()
     logits = lm.logits([tokens])[0, :, ::101]
-    np.testing.assert_allclose(logits, io[f'logits_{i}'], 0, 1e-3)
+    # Pythia's are near 1,000, and its recording is itself 0.006 from float64.
+    atol = 0.02 if 'pythia' in name else 1e-3
+    np.testing.assert_allclose(logits, io[f'logits_{i}'], 0, atol)
     assert together[i].output == str(io[f'text_{i}'])
     assert [t.id for t in together[i].tokens] == io[f'greedy_{i}'].tolist()
 

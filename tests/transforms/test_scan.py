@@ -8,7 +8,14 @@ import jax
 import numpy as np
 import optax
 import pytest
-from support.arrays import assert_close, assert_same, floats, lm_batches, ready
+from support.arrays import (
+  assert_close,
+  assert_same,
+  floats,
+  ids,
+  lm_batches,
+  ready,
+)
 from support.sweeps import covering, sweep
 from support.training import KEY, LOSS, MIXED, three_steps, trainer_for
 from support.zoo import MODELS, decoder, lsh
@@ -68,6 +75,23 @@ CASES = {
     functools.partial(MODELS['ConfigurableTransformerLM'], n_layers=4),
     '4 blocks run in a loop of 2',
   ),
+  'hybrid': (
+    functools.partial(
+      decoder,
+      n_layers=4,
+      attention=[
+        functools.partial(tl.GatedDeltaNet, epsilon=0.01),
+        functools.partial(tl.Mamba2, d_state=4, d_head=8, epsilon=0.01),
+      ],
+      max_len=2048,
+      zero_init=False,
+    ),
+    '4 blocks run in a loop of 2',
+  ),
+  'like DeepSeek': (
+    functools.partial(MODELS['like DeepSeek'], n_layers=2),
+    '2 blocks run in a loop of 2',
+  ),
   'RNN': (MODELS['RNNLM'], 'No blocks'),
 }
 PAIRS = covering(
@@ -101,6 +125,23 @@ def test_remat(name, remat, scan):
   assert_close(
     three_steps(CASES[name][0], 'data=1', remat=remat, scan=scan), plain(name)
   )
+
+
+def test_a_part_whose_weights_cancel_still_counts():
+  signs = np.float32([[1], [2], [-1], [-2]]).repeat(2, 0).repeat(16, 1)
+  signs[0, 0] = 3
+  batch = ids(8, 16), ids(8, 16, seed=1), signs
+
+  def step(join=tl.Serial, **options):
+    layers = [tl.Serial(tl.Embedding(12, 8), tl.Dense(12)), LOSS()]
+    ready(tl.Serial(layers), batch)
+    trainer = optimizers.Trainer(
+      join(layers), optimizers.SGD(0.1), 1, **options
+    )
+    return trainer.one_step(batch, KEY)[0], layers[0].weights
+
+  assert_close(step(n_microbatches=2), step())
+  assert_close(step(lambda layers: blocks.chunk_loss(layers, 16)), step())
 
 
 def frozen_block():

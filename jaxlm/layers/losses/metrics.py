@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from jaxlm.config import configurable
+from jaxlm.core.auxiliary import divisor
 from jaxlm.core.layer import Layer
 from jaxlm.layers.basic import ArgMax, LogSoftmax
 from jaxlm.layers.combinators import Fn, Serial
@@ -68,7 +69,7 @@ class Metric(Layer):
     total = jnp.broadcast_to(weights, values.shape).sum()
     self.aux_channel.denominators.append(total)
     weighted = jnp.where(weights != 0, values * weights, 0)
-    return weighted.sum() / jnp.where(total != 0, total, 1)
+    return weighted.sum() / divisor(total)
 
 
 class _SequenceMetric(Metric):

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.sharding import PartitionSpec
 
-from jaxlm.core.auxiliary import AuxOutputs, Mean, Result, total_loss
+from jaxlm.core.auxiliary import AuxOutputs, Mean, Result, divisor, total_loss
 from jaxlm.core.errors import LayerError
 from jaxlm.shapes import Tree
 
@@ -63,7 +63,7 @@ def of_loss(
   ) or _sum_parts(forward, shardings[0], *args)
   aux = AuxOutputs()
   aux.merge(stacked.pooled())
-  loss, grads = optax.tree.scale(1 / _nonzero(aux.denominators[0]), sums)
+  loss, grads = optax.tree.scale(1 / divisor(aux.denominators[0]), sums)
   return Result(loss, state, aux), grads
 
 
@@ -105,15 +105,15 @@ def _sum_parts(
     """A part's share of the loss, times the whole batch's denominator."""
     loss, _, aux = result
     if whole is None:
-      return loss * aux.denominators[0]
+      return loss * divisor(aux.denominators[0])
     shares = jax.tree.map(
       lambda own, of_batch: Mean(own.total, of_batch.weight),
       aux.losses,
       whole.losses,
       is_leaf=lambda x: isinstance(x, Mean),
     )
-    added = total_loss(shares) * _nonzero(whole.denominators[0])
-    return loss * aux.denominators[0] + added
+    added = total_loss(shares) * divisor(whole.denominators[0])
+    return loss * divisor(aux.denominators[0]) + added
 
   def add(carry: Tree, part: Tree) -> Tree:
     state, sums = carry
@@ -189,7 +189,3 @@ def _denominators(
     return None
   stacked = jax.lax.map(lambda part: forward(weights, state, *part).aux, parts)
   return stacked.pooled()
-
-
-def _nonzero(x: Array) -> Array:
-  return jnp.where(x, x, 1)
