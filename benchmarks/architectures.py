@@ -4,9 +4,7 @@ docs/performance.md describes each task.
 """
 
 import argparse
-import contextlib
 import functools
-import io
 import itertools
 import tempfile
 import time
@@ -38,11 +36,6 @@ MIXERS = {
 N_KEYS = 128
 
 
-def train(*args, **options):
-  with contextlib.redirect_stdout(io.StringIO()):
-    return trainer_lib.train(*args, eval_frequency=0, **options)
-
-
 def text(args):
   """Held-out loss after the FLOPs of the dense model's steps."""
   budget = None
@@ -55,9 +48,10 @@ def text(args):
     cost = flops.training_flops(model, batch)
     budget = budget or args.steps * cost
     steps = round(budget / cost)
-    gin.bind_parameter('cosine.n_steps', steps)
+    for key in ('train.steps', 'cosine.n_steps'):
+      gin.bind_parameter(key, steps)
     with tempfile.TemporaryDirectory() as run:
-      loop = train(run, steps=steps, eval_steps=None)
+      loop = trainer_lib.train(run, eval_steps=None, eval_frequency=0)
       _, loss = loop.history.get('eval', 'metrics/loss')[-1]
       n_weights = sum(w.size for w in tl.named(model).values())
       print(
@@ -124,7 +118,7 @@ def recall(args):
     model = functools.partial(
       models.DecoderLM, 1 + 2 * N_KEYS, 64, 64, n_layers=2, **mixer
     )
-    loop = train(
+    loop = trainer_lib.train(
       None,
       model,
       inputs=data.Inputs(lambda _: recall_batches(args.pairs, 0)),
@@ -132,6 +126,7 @@ def recall(args):
       lr_schedule_fn=lambda: lr_schedules.cosine(0.01, args.steps, 50),
       steps=args.steps,
       eval_steps=1,
+      eval_frequency=args.steps // 5,
     )
     scorer = tl.Accelerate([model(mode='eval'), tl.WeightedCategoryAccuracy()])
     scorer.weights = loop.model.weights, ()
