@@ -6,22 +6,22 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 from support.arrays import assert_close, assert_same, floats, ids, ready
 from support.commands import logged, succeed
 from support.exports import logits_in_transformers
-from support.paths import ROOT
+from support.paths import HF_FAMILIES as DATA
 from support.sweeps import sweep
 
 import jaxlm
-from jaxlm import export, importers, models
+from jaxlm import export, importers, models, testing
 from jaxlm import layers as tl
 from jaxlm.checkpoints import stored
 from jaxlm.importers import hf, huggingface
 
-DATA = ROOT / 'testdata' / 'families'
 CASES = sorted(path.parent.name for path in DATA.glob('*/io.npz'))
 TYPES = [case for case in CASES if case in hf.FAMILIES]
 
@@ -70,6 +70,29 @@ def test_logits_match_whole_and_after_a_prefill(case):
   parts = [np.pad(tokens[:, :40], [(0, 0), (1, 0)]), *tokens.T[40:, :, None]]
   logits = np.concatenate([step(part) for part in parts], axis=1)[:, 1:]
   np.testing.assert_allclose(logits, io['logits'], 0, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('case', TYPES)
+def test_it_is_causal_and_packs(case):
+  lm, tokens = jaxlm.load(checkpoint(case)), ids(2, 20)
+  for check in (testing.assert_causal, testing.assert_isolates_documents):
+    check(lm.model, tokens, weights=lm.model(), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('case', TYPES)
+def test_beams_and_speculation_on_a_mesh_follow_the_logits(case):
+  lm = jaxlm.load(checkpoint(case), mesh='model=2,expert=3')
+  io, greedy = np.load(DATA / case / 'io.npz'), dict(temperature=0, stop=())
+  np.testing.assert_allclose(lm.logits(io['tokens']), io['logits'], 0, 1e-4)
+  prompt = [*io['tokens'][0, :5].tolist() * 2]
+  [new] = lm.generate([prompt], 12, **greedy, draft='lookup')
+  [[(best, score), _]] = lm.beam_search([prompt], 2, 12, stop=())
+  rows = np.pad([prompt + new, prompt + best], [(0, 0), (0, 48)])
+  log_probs = jax.nn.log_softmax(lm.logits(rows)[:, 9:21])
+  assert log_probs[0].argmax(-1).tolist() == new
+  assert_close(log_probs[1, np.arange(12), np.array(best)].sum(), score, 1e-4)
 
 
 @pytest.mark.parametrize('case', sweep(TYPES, 'mamba2'))

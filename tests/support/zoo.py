@@ -130,6 +130,7 @@ MODELS = {
     attention=functools.partial(
       tl.LatentAttention, d_value=6, d_query_latent=10
     ),
+    positions=functools.partial(tl.Rotary, interleaved=True),
     feed_forward=functools.partial(
       tl.MixtureOfExperts,
       d_shared=8,

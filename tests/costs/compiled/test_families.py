@@ -1,15 +1,19 @@
 """Each family's steps, compiled for H100s and lowered for a TPU pod."""
 
+import os
+
 import jax
 import pytest
 from support import compiled as gpu
 from support import cudnn
+from support.paths import HF_FAMILIES
 from support.zoo import FAMILIES
 
-from jaxlm import costs, sharding
+from jaxlm import costs, importers, sharding
 
 pytestmark = gpu.MARKS
 N_ROWS = 64
+HF_TYPES = importers.hf.FAMILIES.keys() & set(os.listdir(HF_FAMILIES))
 
 
 def weights_of(compiled):
@@ -70,6 +74,14 @@ def test_both_steps_lower_for_a_tpu_pod(name):
     with jax.default_matmul_precision(None):
       text = step.lower(lowering_platforms=('tpu',)).as_text()
     assert 'mhlo.num_partitions = 256' in text
+
+
+@pytest.mark.parametrize('name', sorted(HF_TYPES))
+def test_an_imported_model_decodes_on_one_card(name):
+  model_fn = importers.find(HF_FAMILIES / name / 'checkpoint').model_fn()
+  compiled = gpu.compile_quickly(gpu.trace_decoding(model_fn, gpu.h100s()))
+  assert gpu.in_decode_loop(compiled)
+  assert gpu.weight_conversions(compiled) == []
 
 
 @pytest.mark.parametrize('mesh', ['data=1', 'fsdp=4,model=2'])
