@@ -152,6 +152,7 @@ from jaxlm.layers.positions.encodings import (
   SinCosPositionalEncoding,
   SinusoidalPositions,
 )
+from jaxlm.layers.positions.relative_bias import RelativeBias
 from jaxlm.layers.positions.rotary import (
   DynamicScaling,
   LinearScaling,

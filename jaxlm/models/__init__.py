@@ -12,6 +12,7 @@ from jaxlm.models.llaminate import Llaminate
 from jaxlm.models.mlp import MLP, FrameStackMLP
 from jaxlm.models.reformer import Reformer, ReformerLM
 from jaxlm.models.rnn import GRULM, RNNLM
+from jaxlm.models.t5 import T5
 from jaxlm.models.terraformer import ConfigurableTerraformer, Reformer2
 from jaxlm.models.transformer import (
   Transformer,

@@ -56,7 +56,7 @@ class Parts:
   def drop(self) -> tl.Layer:
     return tl.Dropout(self.dropout, self.dropout_shared_axes, self.mode)
 
-  def norm(self) -> tl.LayerNorm:
+  def norm(self) -> tl.Layer:
     return tl.LayerNorm(center=self.center_layernorm)
 
   def embedding(self, vocab_size: int) -> tl.Layer:
@@ -96,6 +96,10 @@ class Parts:
 
   def head(self, n_outputs: int) -> tl.Layer:
     return tl.Dense(n_outputs, axes=('embed', 'vocab')).named('head')
+
+  def output_layer(self, embedding: tl.Layer, n_outputs: int) -> Any:
+    """A translator's head, which may be tied to the target's `embedding`."""
+    return self.head(n_outputs)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ _PARTS: Any = (
   *(tl.GRUCell, tl.LSTMCell, tl.LayerNorm, tl.RMSNorm),
   *(tl.Elu, tl.FastGelu, tl.Gelu, tl.Glu, tl.HardSigmoid, tl.HardTanh),
   *(tl.LeakyRelu, tl.Relu, tl.Selu, tl.Sigmoid, tl.Softplus, tl.SquaredRelu),
-  *(tl.Swish, tl.Tanh, tl.FeedForward),
+  *(tl.Swish, tl.Tanh, tl.FeedForward, tl.RelativeBias),
   *(
     tl.GatedDeltaNet,
     tl.Mamba2,

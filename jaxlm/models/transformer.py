@@ -69,9 +69,10 @@ def translator(
     encoder_stack(encoder),
     name=names[0],
   )
+  embedding = decoder.embedding(n_outputs) if n_outputs else embedding
   decode = tl.Serial(
     tl.ShiftRight(mode=decoder.mode),
-    decoder.embedding(n_outputs) if n_outputs else embedding,
+    embedding,
     decoder_stack(decoder),
     name=names[1],
   )
@@ -80,7 +81,7 @@ def translator(
     tl.Select([2, 1, 0, 2]),  # target, mask, encoded, target
     decode,  # decoded, mask, encoded, target
     tl.Select([0], n_in=3),  # decoded, target
-    decoder.head(n_outputs or n_inputs),
+    decoder.output_layer(embedding, n_outputs or n_inputs),
   )
   model.masks_source_padding = True
   return stock(model, *vars(encoder).values(), *vars(decoder).values())

@@ -86,7 +86,8 @@ def test_a_large_cache_is_scored_a_block_at_a_time():
   q, k, v = (floats(2, 4, n, 128, seed=i) for i, n in enumerate((1, 256, 256)))
   t, last = np.arange(256), np.array([[150], [3]])
   cache = KVCache.empty(k, v, 256).write(k, v, np.where(t <= last, t, -1))
-  scoring = Scoring(0.1, 1.5, Bias.of_heads(alibi, 4, 2, last[:, None]))
+  bias = Bias.of_heads(alibi, 4, last[:, None], last[:, None])
+  scoring = Scoring(0.1, 1.5, bias)
   distance = (last - t)[:, None, None]
   slopes = 0.25 ** np.arange(1, 5)[:, None, None]
   scores = 1.5 * np.tanh(0.1 * q @ k.mT / 1.5) - slopes * distance

@@ -222,6 +222,15 @@ MODELS = {
       lsh(chunk_len=8, n_buckets=None),
     ],
   ),
+  'T5': functools.partial(
+    models.T5,
+    12,
+    n_encoder_layers=1,
+    n_decoder_layers=2,
+    n_buckets=6,
+    max_distance=7,
+    **TINY,
+  ),
   'widening Terraformer': functools.partial(
     terraformer,
     encoder_decoder_attention_type=[tl.SelfAttention, chunked, lsh()],
@@ -240,4 +249,4 @@ CACHE_KINDS = (
   *('RNNLM', 'hybrid', 'like DeepSeek'),
 )
 # One model of each family, for the sweeps that compile the most.
-FAMILIES = (*CACHE_KINDS, 'modern')
+FAMILIES = (*CACHE_KINDS, 'modern', 'T5')

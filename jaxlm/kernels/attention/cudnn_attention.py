@@ -70,13 +70,15 @@ def _with_dropout(
   return call(q, k, v, scoring, mask=visible) / (1 - dropout.rate)
 
 
-def attend_where(q: Array, k: Array, v: Array, visible: Array) -> Array:
+def attend_where(
+  q: Array, k: Array, v: Array, visible: Array, scoring: Scoring = Scoring()
+) -> Array:
   """Attention under a mask that broadcasts to [batch, heads, queries, keys]."""
   length = q.shape[2]
   visible = jnp.broadcast_to(visible, (*visible.shape[:2], length, k.shape[2]))
   visible = masks.pad(masks.pad(visible, 2).mT, 2).mT
   q, k, v = (masks.pad(x, 2) for x in (q, k, v))
-  return call(q, k, v, mask=visible)[:, :, :length]
+  return call(q, k, v, scoring, mask=visible)[:, :, :length]
 
 
 def call(

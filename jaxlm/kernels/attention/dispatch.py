@@ -17,6 +17,7 @@ from jaxlm.kernels.attention import (
   splash_attention,
   varlen_attention,
 )
+from jaxlm.kernels.attention.score_options import Scoring
 
 KERNELS: dict[str, Any] = {
   'blockwise': blockwise_attention,
@@ -63,6 +64,7 @@ def attend_where(
   visible: Array,
   dropout: masks.Dropout | None = None,
   kernel: str | None = None,
+  scoring: Scoring = Scoring(),
 ) -> Array:
   """As `dense_attention.attend`, by cuDNN if `kernel` asks and it can run.
 
@@ -73,12 +75,13 @@ def attend_where(
     kernel not in ('cudnn', 'cudnn_varlen')
     or dropout is not None
     or k.shape[2] == 1
-    or _obstacle('cudnn', q, v, masks.CausalMask())
+    or _obstacle('cudnn', q, v, masks.CausalMask(scoring=scoring))
   ):
-    return dense_attention.attend(q, k, v, visible, dropout)
+    return dense_attention.attend(q, k, v, visible, dropout, scoring)
+  operands = q, k, v, visible, scoring
   if kernel == 'cudnn_varlen' and visible.shape[1:3] == (1, 1):
-    return sharding.by_heads(varlen_attention.attend_to_keys, q, k, v, visible)
-  return sharding.by_heads(cudnn_attention.attend_where, q, k, v, visible)
+    return sharding.by_heads(varlen_attention.attend_to_keys, *operands)
+  return sharding.by_heads(cudnn_attention.attend_where, *operands)
 
 
 def _obstacle(kernel: str, *args: Any) -> str | None:

@@ -31,6 +31,25 @@ class _ByHeadIndex:
     return self.bias(queries, keys, index.astype(jnp.int32), self.n_heads)
 
 
+def _over_rows(f: Callable[..., Array]) -> Callable[..., Array]:
+  """`jax.vmap`, in which an array with one row serves for every row.
+
+  Unlike a broadcast, it lets heads that share positions share a table look-up.
+  """
+
+  def mapped(*arrays: Array) -> Array:
+    n = max(map(len, arrays))
+    axes = [0 if len(x) == n else None for x in arrays]
+    return jax.vmap(f, axes)(*(x if len(x) == n else x[0] for x in arrays))
+
+  return mapped
+
+
+def _by_offset(biases: Array, queries: Array, keys: Array) -> Array:
+  """A `Bias.function` whose parameters are those of `Bias.of_offsets`."""
+  return biases.take(keys - queries + len(biases) // 2, mode='clip')
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bias:
@@ -56,14 +75,24 @@ class Bias:
 
   @classmethod
   def of_heads(
-    cls, bias: ScoreBias, n_heads: int, batch: int, positions: Array
+    cls, bias: ScoreBias, n_heads: int, queries: Array, keys: Array
   ) -> 'Bias':
-    """A fixed bias, for self-attention at positions [batch or 1, 1, length]."""
+    """A fixed bias, for queries and keys at positions [batch, 1, length]."""
     indices = jnp.broadcast_to(
-      jnp.arange(n_heads, dtype=jnp.float32), (batch, n_heads)
+      jnp.arange(n_heads, dtype=jnp.float32), (len(queries), n_heads)
     )
-    positions = jnp.broadcast_to(positions, (batch, *positions.shape[1:]))
-    return cls(_ByHeadIndex(bias, n_heads), indices, positions, positions)
+    return cls(_ByHeadIndex(bias, n_heads), indices, queries, keys)
+
+  @classmethod
+  def of_offsets(cls, biases: Array, queries: Array, keys: Array) -> 'Bias':
+    """A relative bias, for queries and keys at positions [batch, 1, length].
+
+    `biases` is [heads, 2 * n + 1], for keys from n positions before the query
+    to n after it. Farther keys get the outermost entries.
+    """
+    shape = len(queries), *biases.shape
+    rows = jnp.broadcast_to(biases.astype(jnp.float32), shape)
+    return cls(_by_offset, rows, queries, keys)
 
   def values(self) -> Array:
     """The bias of every pair: float32[batch, heads, queries, keys]."""
@@ -73,10 +102,7 @@ class Bias:
       return jnp.broadcast_to(bias, (*queries.shape, *keys.shape))
 
     arrays = self.parameters, self.queries, self.keys
-    rows = jnp.broadcast_shapes(*(x.shape[:2] for x in arrays))
-    bias = jax.vmap(jax.vmap(of_head))(
-      *(jnp.broadcast_to(x, rows + x.shape[2:]) for x in arrays)
-    )
+    bias = _over_rows(_over_rows(of_head))(*arrays)
     return jnp.maximum(bias.astype(jnp.float32), HIDDEN)
 
 

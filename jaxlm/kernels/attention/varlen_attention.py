@@ -12,6 +12,7 @@ from jax._src.cudnn import fused_attention_stablehlo as front_end
 
 from jaxlm.kernels import hardware
 from jaxlm.kernels.attention import blockwise_attention, cudnn_attention, masks
+from jaxlm.kernels.attention.score_options import Scoring
 
 # cuDNN's workspace grows with the documents that a row may have. If those of
 # any row average fewer tokens than this, the batch runs the blockwise kernel.
@@ -69,7 +70,9 @@ def attend(q: Array, k: Array, v: Array, mask: masks.CausalMask) -> Array:
   return jax.lax.cond(fits, packed, blockwise, q, k, v)
 
 
-def attend_to_keys(q: Array, k: Array, v: Array, visible: Array) -> Array:
+def attend_to_keys(
+  q: Array, k: Array, v: Array, visible: Array, scoring: Scoring = Scoring()
+) -> Array:
   """Attention in which all queries see the keys of [batch, 1, 1, keys]."""
   visible = jnp.broadcast_to(visible[:, 0, 0], (len(k), k.shape[2]))
   # cuDNN takes the first so many keys, and their order does not matter.
@@ -77,5 +80,7 @@ def attend_to_keys(q: Array, k: Array, v: Array, visible: Array) -> Array:
   k, v = (jnp.take_along_axis(x, order, 2) for x in (k, v))
   lengths = jnp.maximum(visible.sum(1), 1)
   k, v = masks.pad(k, 2), masks.pad(v, 2)  # The gradient takes even lengths.
-  y = cudnn_attention.call(masks.pad(q, 2), k, v, key_value_seq_lengths=lengths)
+  y = cudnn_attention.call(
+    masks.pad(q, 2), k, v, scoring, key_value_seq_lengths=lengths
+  )
   return y[:, :, : q.shape[2]]

@@ -114,12 +114,19 @@ class Heads(Layer):
     y, self.cache = pattern(q, k, v, inputs)
     return y
 
-  def attend_where(self, visible: Array, q: Array, k: Array, v: Array) -> Array:
+  def attend_where(
+    self,
+    visible: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    scoring: Scoring = Scoring(),
+  ) -> Array:
     """Attends under a mask that broadcasts to [batch, heads, queries, keys]."""
     if self.context.segments is not None:
       raise ValueError('Masked and cross attention do not take packed rows.')
     dropout, kernel = self._dropout(q, k), self.context.kernel
-    y = dispatch.attend_where(q, k, v, visible, dropout, kernel)
+    y = dispatch.attend_where(q, k, v, visible, dropout, kernel, scoring)
     # A query that sees nothing must not read the padding instead.
     return y * visible.any(-1, keepdims=True)
 

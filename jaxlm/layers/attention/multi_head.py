@@ -5,7 +5,8 @@ Between layers, queries, keys and values are [batch, length, heads * d_head].
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +38,9 @@ from jaxlm.layers.convolution import CausalDepthwiseConv
 from jaxlm.layers.normalization import RMSNorm
 from jaxlm.layers.sparse.sparse_dense import FactoredDense, LocallyConvDense
 from jaxlm.layers.wrappers import Cache
+
+# From (n_heads, bidirectional) to a layer such as `RelativeBias`.
+BiasFactory = Callable[[int, bool], Layer]
 
 
 def _checked(window: int | None) -> int | None:
@@ -74,13 +78,68 @@ def alibi(query: Array, key: Array, head: Array, n_heads: int) -> Array:
   return jnp.asarray(2 ** (-8 * steps / n), jnp.float32)[head] * (key - query)
 
 
+class _Scored(Heads):
+  """Attention whose scores may have a scale, a soft cap and a bias."""
+
+  def _set_scoring(
+    self,
+    scale: float | None,
+    soft_cap: float | None = None,
+    bias: ScoreBias | None = None,
+    takes_bias: bool = False,
+  ) -> None:
+    self._scoring = Scoring(
+      _positive('scale', scale), _positive('soft_cap', soft_cap)
+    )
+    if bias is not None and (isinstance(bias, Layer) or not callable(bias)):
+      raise ValueError(
+        'bias is a function of (query, key, head, n_heads), such as alibi, or '
+        f'None; got {bias!r}. For biases in the projections, set use_bias, and '
+        'for a learned one, relative_bias.'
+      )
+    if bias is not None and takes_bias:
+      raise ValueError('Attention takes a bias or a relative_bias, not both.')
+    self._bias = bias
+    settings = {
+      'attention_scale': self._scoring.scale,
+      'attention_soft_cap': self._scoring.soft_cap,
+      'attention_bias': bias is not None or takes_bias,
+    }
+    self.weight_settings = {
+      **self.weight_settings,
+      **{name: value for name, value in settings.items() if value},
+    }
+
+  def _scoring_at(
+    self, batch: int, queries: Array, keys: Array, biases: Sequence[Array]
+  ) -> Scoring:
+    """For positions [batch or 1, length], and any input of relative biases."""
+    queries, keys = (
+      jnp.broadcast_to(x[:, None], (batch, 1, x.shape[1]))
+      for x in (queries, keys)
+    )
+    if self._bias is not None:
+      bias = Bias.of_heads(self._bias, self._n_heads, queries, keys)
+    elif not biases:
+      return self._scoring
+    elif biases[0].shape[:-1] != (self._n_heads,) or not biases[0].shape[1] % 2:
+      raise ValueError(
+        f'A relative bias for {self._n_heads} heads is [{self._n_heads}, '
+        f'2 * max_distance + 1], not {list(biases[0].shape)}.'
+      )
+    else:
+      bias = Bias.of_offsets(biases[0], queries, keys)
+    return dataclasses.replace(self._scoring, bias=bias)
+
+
 @configurable
-class DotProductCausalAttention(Heads):
+class DotProductCausalAttention(_Scored):
   """(q, k, v) -> what each position reads from itself and those before it.
 
   Each is [batch, length, heads * d_head], and keys and values may have fewer
   heads. With a `window`, a position sees that many, itself included, and the KV
-  cache is a ring of that size. The arguments are those of `CausalAttention`.
+  cache is a ring of that size. With `takes_bias`, a fourth input is what
+  `RelativeBias` gives. The other arguments are those of `CausalAttention`.
   """
 
   def __init__(
@@ -93,43 +152,29 @@ class DotProductCausalAttention(Heads):
     scale: float | None = None,
     soft_cap: float | None = None,
     bias: ScoreBias | None = None,
+    takes_bias: bool = False,
   ) -> None:
-    super().__init__(3, 1, n_heads, dropout, mode, max_inference_length)
+    n_in = 3 + takes_bias
+    super().__init__(n_in, 1, n_heads, dropout, mode, max_inference_length)
     self._pattern = patterns.Causal(_checked(window))
-    self._scoring = Scoring(
-      _positive('scale', scale), _positive('soft_cap', soft_cap)
-    )
-    if bias is not None and (isinstance(bias, Layer) or not callable(bias)):
-      raise ValueError(
-        'bias is a function of (query, key, head, n_heads), such as alibi, or '
-        f'None; got {bias!r}. For biases in the projections, set use_bias.'
-      )
-    self._bias = bias
-    settings = {
-      'attention_scale': self._scoring.scale,
-      'attention_soft_cap': self._scoring.soft_cap,
-      'attention_bias': bias is not None,
-    }
-    self.weight_settings = {
-      **self.weight_settings,
-      **{name: value for name, value in settings.items() if value},
-    }
+    self._set_scoring(scale, soft_cap, bias, takes_bias)
 
-  def forward(self, inputs: tuple[Array, Array, Array]) -> Array:
-    q, k, v = self.split(*inputs)
+  def forward(self, inputs: tuple[Array, ...]) -> Array:
+    q, k, v = self.split(*inputs[:3])
     scoring = self._scoring
-    if self._bias is not None:
-      positions = self.positions(inputs[0])[:, None]
-      bias = Bias.of_heads(self._bias, self._n_heads, q.shape[0], positions)
-      scoring = dataclasses.replace(scoring, bias=bias)
+    if self._bias is not None or inputs[3:]:
+      positions = self.positions(inputs[0])
+      scoring = self._scoring_at(len(q), positions, positions, inputs[3:])
     return merge(self.attend(self._pattern, q, k, v, scoring))
 
 
-class PureAttention(Heads):
+class PureAttention(_Scored):
   """(q, k, v, mask) -> (what each query reads where the mask is true, mask).
 
   The mask broadcasts to [batch, heads, queries, keys]. With a `window`, a
-  position sees those less than that far from it, on both sides.
+  position sees those less than that far from it, on both sides. `scale` is
+  that of `CausalAttention`. With `takes_bias`, a fifth input is what
+  `RelativeBias` gives.
   """
 
   def __init__(
@@ -138,18 +183,41 @@ class PureAttention(Heads):
     dropout: float = 0.0,
     mode: str = 'train',
     window: int | None = None,
+    scale: float | None = None,
+    takes_bias: bool = False,
   ) -> None:
-    super().__init__(4, 2, n_heads, dropout, mode)
+    super().__init__(4 + takes_bias, 2, n_heads, dropout, mode)
     self._window = _checked(window)
+    self._set_scoring(scale, takes_bias=takes_bias)
 
   def forward(self, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
     q, k, v = self.split(*inputs[:3])
     mask = inputs[3]
     visible = jnp.asarray(mask, bool)
+    queries, keys = (jnp.arange(x.shape[2])[None] for x in (q, k))
     if self._window is not None:
-      distance = jnp.arange(q.shape[2])[:, None] - jnp.arange(k.shape[2])
-      visible &= abs(distance) < self._window
-    return merge(self.attend_where(visible, q, k, v)), mask
+      visible &= abs(queries.T - keys) < self._window
+    scoring = self._scoring_at(len(q), queries, keys, inputs[4:])
+    return merge(self.attend_where(visible, q, k, v, scoring)), mask
+
+
+def _relative_bias(
+  make: BiasFactory | None, n_heads: int, bidirectional: bool, depth: int
+) -> list[Layer]:
+  """Runs the layer that `make` gives under the top `depth` of the stack."""
+  if make is None:
+    return []
+  if isinstance(make, Layer) or not callable(make):
+    raise ValueError(
+      'relative_bias is a function or a class that makes a layer: write '
+      '`RelativeBias` and not `RelativeBias(...)`; in gin, `@RelativeBias`.'
+    )
+  layer = make(n_heads, bidirectional)
+
+  def sink(n_top: int, n_under: int) -> Layer:
+    return Select([*range(n_top, n_top + n_under), *range(n_top)])
+
+  return [sink(depth, layer.n_in), layer, sink(layer.n_out, depth)]
 
 
 def _projections(
@@ -161,6 +229,7 @@ def _projections(
   qk_norm: bool,
   output_initializer: init.Initializer | None = None,
   after: Callable[[], Layer | None] = lambda: None,
+  query_initializer: init.Initializer | None = None,
 ) -> list[Layer]:
   """The layers that make queries, keys, values and the output."""
   size = d_head or head_size(d_feature, n_heads)
@@ -170,8 +239,11 @@ def _projections(
       f'n_kv_heads={n_kv_heads} does not divide {n_heads} heads.'
     )
 
-  def project(name: str, n: int, normalise: bool) -> Layer:
-    dense = Dense(n * size, use_bias=use_bias, axes=('embed', 'heads'))
+  def project(
+    name: str, n: int, normalise: bool, initializer: Any = None
+  ) -> Layer:
+    given = [initializer] if initializer else []  # Otherwise gin may choose.
+    dense = Dense(n * size, *given, use_bias=use_bias, axes=('embed', 'heads'))
     norm = [
       Fn('SplitHeads', lambda x: x.reshape(*x.shape[:-1], n, size)),
       RMSNorm().named(f'{name}_norm'),
@@ -181,7 +253,7 @@ def _projections(
     return layers if len(layers.sublayers) > 1 else dense
 
   return [
-    project('q', n_heads, qk_norm),
+    project('q', n_heads, qk_norm, query_initializer),
     project('k', n_kv_heads, qk_norm),
     project('v', n_kv_heads, False),
     output_projection(d_feature, output_initializer, use_bias),
@@ -208,6 +280,8 @@ def CausalAttention(
   soft_cap: float | None = None,
   bias: ScoreBias | None = None,
   output_gate: bool = False,
+  relative_bias: BiasFactory | None = None,
+  query_initializer: init.Initializer | None = None,
 ) -> Layer:
   """Causal self-attention on [batch, length, d_feature].
 
@@ -238,6 +312,11 @@ def CausalAttention(
       index as a traced scalar. It must not close over weights.
     output_gate: Whether the sigmoid of a fifth projection of the input
       multiplies what the heads read, as in Qwen3.5.
+    relative_bias: `RelativeBias`, or another function of (n_heads,
+      bidirectional) that gives a layer, for a learned `bias`. That layer runs
+      on the stack under the input, and its first output is the bias. So with
+      `lambda *_: Dup()`, attention maps (x, bias) to (output, bias).
+    query_initializer: For the query projection's kernel.
   """
   q, k, v, output = _projections(
     d_feature,
@@ -248,6 +327,7 @@ def CausalAttention(
     qk_norm,
     output_initializer,
     lambda: CausalDepthwiseConv(mode=mode) if use_dconv else None,
+    query_initializer,
   )
   size = d_head or d_feature // n_heads
   if rotary and rotate_inputs:
@@ -258,14 +338,16 @@ def CausalAttention(
     ]
   else:
     project = [Branch(q, k, v), *([rotary(size, mode=mode)] if rotary else [])]
+  biases = _relative_bias(relative_bias, n_heads, False, depth=1)
+  scoring = scale, soft_cap, bias, bool(biases)
   attend = DotProductCausalAttention(
-    dropout, max_inference_length, mode, n_heads, window, scale, soft_cap, bias
+    dropout, max_inference_length, mode, n_heads, window, *scoring
   )
   mix: list[Layers] = [project, attend]
   if output_gate:
     gate = Dense(n_heads * size, use_bias=use_bias, axes=('embed', 'heads'))
     mix = [Branch(mix, [gate.named('gate'), Sigmoid()]), Multiply()]
-  return Serial(mix, output, name='CausalAttention')
+  return Serial(biases, mix, output, name='CausalAttention')
 
 
 @configurable
@@ -283,19 +365,27 @@ def AttentionQKV(
   window: int | None = None,
   qk_norm: bool = False,
   use_bias: bool = True,
+  scale: float | None = None,
+  relative_bias: BiasFactory | None = None,
+  query_initializer: init.Initializer | None = None,
 ) -> Layer:
   """(queries, keys, values, mask) -> (output, mask), with projections.
 
   For cross-attention, `cache_KV_in_predict` projects the source only once. A
   sparsity makes that projection a FactoredDense and a convolution with so many
   modules, and 'noop' leaves it out. The other arguments are those of
-  CausalAttention and PureAttention.
+  CausalAttention and PureAttention. A `relative_bias` is bidirectional, and its
+  layer runs on the stack under the mask.
   """
   if window is not None and mode == 'predict':
     raise ValueError('Only causal attention decodes with a window.')
+  if relative_bias is not None and mode == 'predict':
+    raise ValueError('Only causal attention decodes with a relative_bias.')
+  sizes = d_feature, n_heads, n_kv_heads, d_head
   q, k, v, output = _projections(
-    d_feature, n_heads, n_kv_heads, d_head, use_bias, qk_norm
+    *sizes, use_bias, qk_norm, query_initializer=query_initializer
   )
+  biases = _relative_bias(relative_bias, n_heads, True, depth=4)
   if cache_KV_in_predict:
     k, v = Cache(k, mode), Cache(v, mode)
 
@@ -312,8 +402,9 @@ def AttentionQKV(
     )
 
   return Serial(
+    biases,
     Parallel(sparse(q, q_sparsity), k, v),
-    PureAttention(n_heads, dropout, mode, window),
+    PureAttention(n_heads, dropout, mode, window, scale, bool(biases)),
     sparse(output, result_sparsity),
     name='Attention',
   )
@@ -330,8 +421,11 @@ def Attention(
   window: int | None = None,
   qk_norm: bool = False,
   use_bias: bool = True,
+  scale: float | None = None,
+  relative_bias: BiasFactory | None = None,
+  query_initializer: init.Initializer | None = None,
 ) -> Layer:
-  """Masked self-attention: (x, mask) -> (output, mask)."""
+  """Masked self-attention: (x, mask) -> (output, mask), as `AttentionQKV`."""
   attention = AttentionQKV(
     d_feature,
     n_heads,
@@ -342,6 +436,9 @@ def Attention(
     window=window,
     qk_norm=qk_norm,
     use_bias=use_bias,
+    scale=scale,
+    relative_bias=relative_bias,
+    query_initializer=query_initializer,
   )
   return Serial(Select([0, 0, 0]), attention)
 
