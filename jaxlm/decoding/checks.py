@@ -128,10 +128,13 @@ def require_known(ids: np.ndarray, vocab_size: int) -> None:
     )
 
 
-def encode(prompt: Prompt, tokenizer: Tokenizer | None) -> np.ndarray:
+def encode(
+  prompt: Prompt, tokenizer: Tokenizer | None, is_source: bool = False
+) -> np.ndarray:
   """A string or a list of ids, as a vector of ids."""
   if isinstance(prompt, str):
-    prompt = required(tokenizer).encode(as_text(prompt))
+    own, text = required(tokenizer), as_text(prompt)
+    prompt = own.encode_source(text) if is_source else own.encode(text)
   if np.ndim(prompt) != 1:
     raise ValueError(f'Expected a string or a list of ids, got {prompt!r}.')
   return session.as_ids(prompt, 'The input')

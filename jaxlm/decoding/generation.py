@@ -90,17 +90,25 @@ class Generator:
     return [known[id(prompt)] for prompt in prompts]
 
   def _encode(self, prompt: Prompt, truncate: bool) -> np.ndarray:
-    ids = checks.encode(prompt, self._tokenizer)
+    ids = checks.encode(prompt, self._tokenizer, self._model.n_in > 1)
     checks.require_known(ids, self._n_ids)
     remedy = 'Shorten it, or pass truncate=True (--truncate) to keep its {}.'
     if self._model.n_in > 1:
-      ids = ids[: self._lengths.source] if truncate else ids
+      ids = self._cut_source(ids) if truncate else ids
       self._lengths.require_source(len(ids), remedy.format('beginning'))
     elif not truncate:
       self._lengths.require_prompt(len(ids), remedy.format('end'))
     if not len(ids) and self._empty is None:
       raise ValueError('This model has no start token, so it needs a prompt.')
     return ids if len(ids) else np.array(self._empty, np.int32)
+
+  def _cut_source(self, ids: np.ndarray) -> np.ndarray:
+    """The beginning that fits, with the ids that close it, if it has those."""
+    suffix = self._tokenizer.conventions.suffix if self._tokenizer else ()
+    is_closed = tuple(ids[len(ids) - len(suffix) :]) == suffix
+    end = len(ids) - len(suffix) * is_closed
+    n_extra = max(len(ids) - self._lengths.source, 0)
+    return np.r_[ids[: max(end - n_extra, 0)], ids[end:]]
 
   def requests(
     self,

@@ -38,4 +38,4 @@ def save(
       transformers_folder.write(lm, folder)
       return
     _SAMPLERS[format](Sampler(lm, max_len), folder)
-    tokenizer.write(lm.tokenizer, folder)
+    tokenizer.write(lm.tokenizer, folder, is_source=lm.takes_source)

@@ -27,6 +27,7 @@ def write(
   own: tokenizers.Tokenizer | None,
   folder: pathlib.Path,
   start: Sequence[int] = (),
+  is_source: bool = False,
 ) -> library.Tokenizer | None:
   """Writes a tokenizer as tokenizer.json, or else in jaxlm's own form.
 
@@ -34,6 +35,7 @@ def write(
     own: The model's tokenizer. For None, nothing is written.
     folder: Where the file goes.
     start: Ids that the written tokenizer puts before each text.
+    is_source: Whether it closes each text as a source, as with T5's </s>.
 
   Returns:
     The library's tokenizer, or None if it has no form for this kind.
@@ -64,7 +66,8 @@ def write(
         stacklevel=1,
       )
       return None
-  tokenizer_json.set_template(tokenizer, prefix)
+  suffix = own.conventions.suffix if is_source else ()
+  tokenizer_json.set_template(tokenizer, prefix, suffix)
   tokenizer.save(str(folder / tokenizers.FILE))
   return tokenizer
 

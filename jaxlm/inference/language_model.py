@@ -461,7 +461,7 @@ class LanguageModel(Sealed):
         'A two-input model takes `source=` with a row for each target, and '
         'other models take none.'
       )
-    sources = [checks.encode(row, self.tokenizer) for row in rows]
+    sources = [checks.encode(row, self.tokenizer, True) for row in rows]
     self._lengths.require_source(
       max(map(len, sources), default=0), 'Shorten it.'
     )

@@ -49,7 +49,8 @@ def load(source: Source, with_start: bool = False) -> Tokenizer:
       .subword file; a folder with one, or with GPT-2's, CTRL's or CPM's
       vocabulary; or a Hugging Face id. A `Tokenizer` is returned as it is.
     with_start: Whether the tokenizer of a Hugging Face model starts each text
-      as it does for that model, with Llama's <s> for instance.
+      as it does for that model, with Llama's <s> for instance, and closes a
+      source so, with T5's </s>.
   """
   if isinstance(source, Tokenizer):
     return source
@@ -99,9 +100,10 @@ def find(path: pathlib.Path) -> Tokenizer | None:
 
 
 def for_model(tokenizer: Tokenizer, folder: pathlib.Path) -> Tokenizer:
-  """Returns a copy with the prefix, start and end ids of a folder's model."""
-  opening = tokenizer.opening(folder)
-  return _with_ids(tokenizer, folder).with_conventions(prefix=opening)
+  """Returns a copy with the special ids of a folder's model."""
+  opening, tokenizer = tokenizer.opening(folder), _with_ids(tokenizer, folder)
+  closing = tokenizer.closing(folder)
+  return tokenizer.with_conventions(prefix=opening, suffix=closing)
 
 
 def _folder(path: pathlib.Path) -> pathlib.Path | None:

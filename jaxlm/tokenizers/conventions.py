@@ -19,6 +19,7 @@ class Conventions:
       added tokens and the chat template that the files beside it hold.
     sentencepiece: In base64, a tokenizer.model that came with a tokenizer.json.
       llama.cpp's converter takes its scores from there.
+    suffix: The ids that close an encoder's source, such as T5's </s>.
   """
 
   prefix: Sequence[int] = ()
@@ -26,9 +27,11 @@ class Conventions:
   end_token: int | None = None
   config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
   sentencepiece: str | None = None
+  suffix: Sequence[int] = ()
 
   def __post_init__(self) -> None:
-    object.__setattr__(self, 'prefix', tuple(self.prefix))  # JSON gives a list.
+    for name in ('prefix', 'suffix'):  # JSON gives lists.
+      object.__setattr__(self, name, tuple(getattr(self, name)))
 
   def given(self) -> dict[str, Any]:
     """Returns the fields that differ from their defaults."""

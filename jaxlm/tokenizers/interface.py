@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxlm.checkpoints.saved import read_json
-from jaxlm.tokenizers import long_texts
+from jaxlm.tokenizers import long_texts, transformers_files
 from jaxlm.tokenizers.conventions import Conventions
 
 Ids = Sequence[int] | np.ndarray
@@ -53,6 +53,10 @@ class Tokenizer(abc.ABC):
   def decode(self, ids: Ids) -> str:
     """Returns the text of some ids. An incomplete character becomes U+FFFD."""
 
+  def encode_source(self, text: str) -> np.ndarray:
+    """`encode`, and then the ids that close a source, such as T5's </s>."""
+    return np.r_[self.encode(text), np.array(self.conventions.suffix, np.int32)]
+
   def encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
     """The ids of one long text, in bounded memory and on every core.
 
@@ -85,14 +89,25 @@ class Tokenizer(abc.ABC):
     """Returns the ids that start each text for a transformers model folder."""
     return self.conventions.prefix
 
+  def closing(self, folder: pathlib.Path) -> Sequence[int]:
+    """Returns the ids that end each source for a transformers model folder."""
+    name = transformers_files.class_name(transformers_files.read_config(folder))
+    if name == transformers_files.T5 and self.end_token is not None:
+      return [self.end_token]
+    return self.conventions.suffix
+
   def same_as(self, other: 'Tokenizer') -> bool:
     """Whether ids from one suit a model that was trained with the other.
 
-    They must have the same vocabulary and rules, and open a text alike, and
-    their settings, such as `add_prefix_space`, must give the same ids. One may
-    know more than the other, such as an end token or a chat template.
+    They must have the same vocabulary and rules, and open and close a text
+    alike, and their settings, such as `add_prefix_space`, must give the same
+    ids. One may know more than the other, such as an end token or a chat
+    template.
     """
-    own, theirs = ((t.vocab_size, t.conventions.prefix) for t in (self, other))
+    own, theirs = (
+      (t.vocab_size, t.conventions.prefix, t.conventions.suffix)
+      for t in (self, other)
+    )
     if own != theirs or not self.shares_origin(other):
       return False
     # Settings are compared by their effect, since many spell out a default.

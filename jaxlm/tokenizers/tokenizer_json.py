@@ -1,7 +1,6 @@
 """Hugging Face's tokenizer.json, and training byte-level BPE."""
 
 import functools
-import itertools
 import pathlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -102,7 +101,14 @@ class HuggingFaceTokenizer(Tokenizer):
     return tokenizer.with_conventions(start_token=start, end_token=end)
 
   def opening(self, folder: pathlib.Path) -> Sequence[int]:
-    return template_prefix(self.pipeline) or self.conventions.prefix
+    return template_ids(self.pipeline)[0] or self.conventions.prefix
+
+  def closing(self, folder: pathlib.Path) -> Sequence[int]:
+    model = transformers_files.model_files(folder).get('config.json', {})
+    has_source = bool(model.get('is_encoder_decoder'))
+    return (
+      super().closing(folder) or template_ids(self.pipeline)[1] * has_source
+    )
 
   def _origins(self) -> set[str]:
     # The library writes one form, whichever of its versions wrote the file.
@@ -150,13 +156,16 @@ class HuggingFaceTokenizer(Tokenizer):
     return super().to_json() if self.conventions.given() else self.definition
 
 
-def template_prefix(tokenizer: tokenizers.Tokenizer) -> list[int]:
-  """The ids that the library puts before each text."""
+def template_ids(
+  tokenizer: tokenizers.Tokenizer,
+) -> tuple[list[int], list[int]]:
+  """The ids that the library puts before each text, and those after it."""
   probe = tokenizers.Tokenizer(models.WordLevel({'a': 0}, 'a'))
   probe.post_processor = tokenizer.post_processor
   encoding = probe.encode('a')
-  marked = zip(encoding.ids, encoding.sequence_ids, strict=True)
-  return [i for i, _ in itertools.takewhile(lambda x: x[1] is None, marked)]
+  is_text = [each is not None for each in encoding.sequence_ids]
+  n = [*is_text, True].index(True)
+  return encoding.ids[:n], encoding.ids[n + 1 :]
 
 
 def set_template(

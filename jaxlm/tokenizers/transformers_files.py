@@ -1,6 +1,6 @@
 """What the files beside a vocabulary mean to transformers 5.
 
-Its classes for GPT-2 and Llama take only the tokens and merges of a
+Its classes for GPT-2, Llama and T5 take little but the tokens and merges of a
 tokenizer.json, and build the other steps anew from tokenizer_config.json.
 """
 
@@ -17,14 +17,17 @@ Config = Mapping[str, Any]
 
 CONFIG = 'tokenizer_config.json'
 GENERIC, GPT2 = 'PreTrainedTokenizerFast', 'GPT2Tokenizer'
-LLAMA = 'LlamaTokenizer'
+LLAMA, T5 = 'LlamaTokenizer', 'T5Tokenizer'
 END_OF_TEXT = '<|endoftext|>'
 _NAMED = ('bos', 'eos', 'unk', 'sep', 'pad', 'cls', 'mask')
 _FLAGS = ('single_word', 'lstrip', 'rstrip', 'normalized', 'special')
 _DEFAULT_TOKENS = {
   GPT2: dict.fromkeys(('bos_token', 'eos_token', 'unk_token'), END_OF_TEXT),
   LLAMA: {'bos_token': '<s>', 'eos_token': '</s>', 'unk_token': '<unk>'},
+  T5: {'eos_token': '</s>', 'unk_token': '<unk>', 'pad_token': '<pad>'},
 }
+# By a model's type, where no file names a class.
+_DEFAULT_CLASSES = {'gpt2': GPT2, 't5': T5}
 
 
 def model_files(folder: pathlib.Path) -> dict[str, dict[str, Any]]:
@@ -63,7 +66,7 @@ def read_config(folder: pathlib.Path) -> dict[str, Any]:
   config['tokenizer_class'] = (
     config.get('tokenizer_class')
     or model.get('tokenizer_class')
-    or (GPT2 if model.get('model_type') == 'gpt2' else GENERIC)
+    or _DEFAULT_CLASSES.get(str(model.get('model_type')), GENERIC)
   )
   if 'added_tokens_decoder' not in config:
     for key, value in read_json(folder / 'special_tokens_map.json').items():
@@ -118,6 +121,8 @@ def pipeline(definition: str, config: Config) -> tokenizers.Tokenizer:
     fields = json.loads(definition)
     if 'merges' in fields['model']:
       definition = json.dumps(_rebuilt(fields, config))
+  elif name == T5:
+    definition = json.dumps(_rebuilt_for_t5(json.loads(definition)))
   tokenizer = tokenizers.Tokenizer.from_str(definition)
   # A file made for a classifier would otherwise cut a corpus to one input.
   tokenizer.no_truncation()
@@ -166,6 +171,23 @@ def _rebuilt(fields: dict[str, Any], config: Config) -> dict[str, Any]:
     'pre_tokenizer': first,
     'model': model,
     'decoder': last,
+  }
+
+
+def _rebuilt_for_t5(fields: dict[str, Any]) -> dict[str, Any]:
+  """A tokenizer.json with the steps of T5's class, which drops extra spaces."""
+  given = fields.get('normalizer') or {}
+  maps = (
+    x
+    for x in given.get('normalizers', [given])
+    if x.get('type') == 'Precompiled'
+  )
+  spaces = {'type': 'Metaspace', 'replacement': '▁', 'prepend_scheme': 'always'}
+  steps = [{'type': 'WhitespaceSplit'}, spaces]
+  return fields | {
+    'normalizer': next(maps, None),
+    'pre_tokenizer': {'type': 'Sequence', 'pretokenizers': steps},
+    'decoder': spaces,
   }
 
 

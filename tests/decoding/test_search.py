@@ -36,7 +36,7 @@ def rescored(lm, prompt, rows):
 @pytest.mark.parametrize(
   'name',
   sweep(
-    ['like GPT-2', 'Transformer', 'LSH', 'Trax-style state'],
+    ['like GPT-2', 'Transformer', 'LSH', 'Trax-style state', 'T5'],
     'like GPT-2',
     'Transformer',
   ),

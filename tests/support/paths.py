@@ -5,5 +5,6 @@ import pathlib
 ROOT = pathlib.Path(__file__).parents[2]
 GOLDEN = ROOT / 'testdata' / 'trax'
 IMPORTS = ROOT / 'testdata' / 'imports'
+T5 = ROOT / 'testdata' / 't5'
 TORCH = ROOT / '.peers' / 'torch' / 'bin' / 'python'
 SHARED = ROOT.parent / 'shared'

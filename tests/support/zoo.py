@@ -246,7 +246,7 @@ MODELS = {
 CACHE_KINDS = (
   *('like GPT-2', 'windowed', 'Transformer', 'convolutions', 'shared block'),
   *('own layer', 'ReformerLM', 'LSH', 'mixed LSH', 'sparse Terraformer'),
-  *('RNNLM', 'hybrid', 'like DeepSeek'),
+  *('RNNLM', 'hybrid', 'like DeepSeek', 'T5'),
 )
 # One model of each family, for the sweeps that compile the most.
-FAMILIES = (*CACHE_KINDS, 'modern', 'T5')
+FAMILIES = (*CACHE_KINDS, 'modern')

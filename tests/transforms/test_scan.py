@@ -68,6 +68,7 @@ CASES = {
     functools.partial(MODELS['ConfigurableTransformerLM'], n_layers=4),
     '4 blocks run in a loop of 2',
   ),
+  'T5': (functools.partial(MODELS['T5'], **DEEP), 'of 2 turns, and 3 blocks'),
   'RNN': (MODELS['RNNLM'], 'No blocks'),
 }
 PAIRS = covering(
@@ -94,6 +95,7 @@ def test_scan_with_dropout(name, mesh):
     ('decoder', 'full', True),
     slow('own blocks', 'matmuls', False),
     slow('sparse', 'full', False),
+    slow('T5', 'full', True),
     slow('translator', jax.checkpoint_policies.dots_saveable, True),
   ],
 )

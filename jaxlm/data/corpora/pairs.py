@@ -58,7 +58,8 @@ def pair_inputs(
     fields: The fields of the source text and of the target text.
     split: The split to train on.
     eval_split: The split to evaluate on. It must share no record with `split`.
-    tokenizer: For both sides. It must not give id 0, which is padding.
+    tokenizer: For both sides. It must not give id 0, which is padding. A
+      pretrained model's may close each source, as T5's does with </s>.
     end_token: An id, or its text, that ends each target; by default the
       tokenizer's.
     boundaries: The buckets' lengths. Longer or empty pairs are left out and
@@ -81,11 +82,12 @@ def pair_inputs(
 
   def encode(record: Record) -> tuple[np.ndarray, np.ndarray] | None:
     source, target = (_encode(loaded, record, field) for field in fields)
-    if not (
-      0 < len(source) <= boundaries[-1] and 0 < len(target) < boundaries[-1]
+    pair = np.append(source, loaded.conventions.suffix), np.append(target, end)
+    if (
+      not len(source) or not len(target) or max(map(len, pair)) > boundaries[-1]
     ):
       return None
-    return source, np.append(target, end).astype(np.int32)
+    return pair[0].astype(np.int32), pair[1].astype(np.int32)
 
   def batch(n_devices: int) -> list[example_steps.Step]:
     sizes = [
