@@ -50,7 +50,8 @@ class _T5Parts(Parts):
     return None
 
   def attention(self, block: int, causal: bool) -> tl.Layer:
-    options = self._attention_options() | {'relative_bias': lambda *_: tl.Dup()}
+    options = self._attention_options()
+    options['relative_bias'] = lambda *_: tl.Dup()
     if causal:
       return tl.CausalAttention(**options, max_inference_length=self.max_len)
     return tl.Attention(**options)

@@ -239,11 +239,8 @@ def _projections(
       f'n_kv_heads={n_kv_heads} does not divide {n_heads} heads.'
     )
 
-  def project(
-    name: str, n: int, normalise: bool, initializer: Any = None
-  ) -> Layer:
-    given = [initializer] if initializer else []  # Otherwise gin may choose.
-    dense = Dense(n * size, *given, use_bias=use_bias, axes=('embed', 'heads'))
+  def project(name: str, n: int, normalise: bool, **more: Any) -> Layer:
+    dense = Dense(n * size, use_bias=use_bias, axes=('embed', 'heads'), **more)
     norm = [
       Fn('SplitHeads', lambda x: x.reshape(*x.shape[:-1], n, size)),
       RMSNorm().named(f'{name}_norm'),
@@ -252,8 +249,10 @@ def _projections(
     layers = Serial(dense.named(name), after(), norm if normalise else None)
     return layers if len(layers.sublayers) > 1 else dense
 
+  # Without one, gin may choose the initializer.
+  of_q = {'kernel_initializer': query_initializer} if query_initializer else {}
   return [
-    project('q', n_heads, qk_norm, query_initializer),
+    project('q', n_heads, qk_norm, **of_q),
     project('k', n_kv_heads, qk_norm),
     project('v', n_kv_heads, False),
     output_projection(d_feature, output_initializer, use_bias),
