@@ -1,36 +1,63 @@
 """T5 (Raffel et al., 2020), and its version 1.1, on which Flan-T5 is built."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from jaxlm import layers as tl
 from jaxlm.config import configurable
 from jaxlm.layers.attention.heads import head_size
+from jaxlm.models.description import Described, Description
 from jaxlm.models.parts import Parts
 from jaxlm.models.transformer import stack, translator
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class T5Spec(Description):
+  """The arguments of `T5`, with none left to a default."""
+
+  d_model: int
+  d_ff: int
+  n_encoder_layers: int
+  n_decoder_layers: int
+  n_heads: int
+  d_head: int
+  n_buckets: int
+  max_distance: int
+  ff_activation: Callable[[], tl.Layer]
+  gated: bool
+  tie_embeddings: bool
+  scale_outputs: bool
+  epsilon: float
+
+  def build(self, mode: str = 'train') -> tl.Layer:
+    more = {'spec': self, 'mode': mode, 'dropout_shared_axes': None}
+    parts = _T5Parts.of(vars(self) | more)
+    return translator(
+      parts.for_encoder(),
+      parts,
+      (self.vocab_size, None),
+      lambda parts: parts.side(self.n_encoder_layers, causal=False),
+      lambda parts: parts.side(self.n_decoder_layers, causal=True),
+      serial=functools.partial(Described, self),
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _T5Parts(Parts):
-  """T5's pieces. Fields are named as its arguments.
+  """T5's pieces.
 
   One relative bias serves all of a side's blocks. It travels on the stack, so
   that the blocks share no layer, and can be scanned. The encoder's stack is
   (x, mask, bias), and the decoder's (x, bias, source mask, encoded source).
   """
 
-  d_head: int
-  gated: bool
-  n_buckets: int
-  max_distance: int
-  epsilon: float
-  tie_embeddings: bool
-  scale_outputs: bool
+  spec: T5Spec
 
   def side(self, n_layers: int, causal: bool) -> list[Any]:
     """The decoder if `causal`, and else the encoder, after the embedding."""
-    sizes = self.n_buckets, self.max_distance
+    sizes = self.spec.n_buckets, self.spec.max_distance
     return [
       tl.RelativeBias(self.n_heads, not causal, *sizes),
       tl.Swap() if causal else tl.Select([1, 2, 0]),
@@ -40,7 +67,7 @@ class _T5Parts(Parts):
     ]
 
   def norm(self) -> tl.Layer:
-    return tl.RMSNorm(self.epsilon)
+    return tl.RMSNorm(self.spec.epsilon)
 
   def embedding(self, vocab_size: int) -> tl.Layer:
     normal = tl.RandomNormalInitializer(1.0)
@@ -65,11 +92,11 @@ class _T5Parts(Parts):
 
   def _attention_options(self) -> dict[str, Any]:
     # T5 does not scale its scores. Its queries start smaller instead.
-    stddev = (self.d_model * self.d_head) ** -0.5
+    stddev = (self.d_model * self.spec.d_head) ** -0.5
     return {
       'd_feature': self.d_model,
       'n_heads': self.n_heads,
-      'd_head': self.d_head,
+      'd_head': self.spec.d_head,
       'dropout': self.dropout,
       'mode': self.mode,
       'use_bias': False,
@@ -78,7 +105,7 @@ class _T5Parts(Parts):
     }
 
   def feed_forward(self) -> list[tl.Layer]:
-    arguments = self.d_model, self.d_ff, self.ff_activation, self.gated
+    arguments = self.d_model, self.d_ff, self.ff_activation, self.spec.gated
     layer = tl.FeedForward(
       *arguments, self.dropout, use_bias=False, mode=self.mode
     )
@@ -89,10 +116,9 @@ class _T5Parts(Parts):
     scale = tl.Fn('Scale', lambda x: x * factor)
     scale.weight_settings = {'scale_outputs': True}
     dense = tl.Dense(n_outputs, use_bias=False, axes=('embed', 'vocab'))
-    return [
-      scale if self.scale_outputs else None,
-      tl.Unembedding(embedding) if self.tie_embeddings else dense.named('head'),
-    ]
+    dense.named('head')
+    head = tl.Unembedding(embedding) if self.spec.tie_embeddings else dense
+    return [scale if self.spec.scale_outputs else None, head]
 
 
 @configurable
@@ -143,11 +169,5 @@ def T5(
   """
   d_head = d_head or head_size(d_model, n_heads)
   scale_outputs = tie_embeddings if scale_outputs is None else scale_outputs
-  parts = _T5Parts.of(locals() | {'dropout_shared_axes': None})
-  return translator(
-    parts.for_encoder(),
-    parts,
-    (vocab_size, None),
-    lambda parts: parts.side(n_encoder_layers, causal=False),
-    lambda parts: parts.side(n_decoder_layers, causal=True),
-  )
+  arguments = {name: x for name, x in locals().items() if name != 'mode'}
+  return T5Spec(**arguments).build(mode)

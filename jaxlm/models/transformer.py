@@ -59,6 +59,7 @@ def translator(
   encoder_stack: Callable[[P], Any],
   decoder_stack: Callable[[P], Any],
   names: tuple[str | None, str | None] = ('encoder', 'decoder'),
+  serial: Callable[..., tl.Serial] = tl.Serial,
 ) -> tl.Layer:
   """Wires an encoder of (x, mask) to a decoder of (x, mask, encoded source)."""
   n_inputs, n_outputs = vocab_sizes
@@ -76,7 +77,7 @@ def translator(
     decoder_stack(decoder),
     name=names[1],
   )
-  model = tl.Serial(  # source, target
+  model = serial(  # source, target
     tl.Cache(encode, decoder.mode, real_tokens),  # encoded, mask, target
     tl.Select([2, 1, 0, 2]),  # target, mask, encoded, target
     decode,  # decoded, mask, encoded, target
