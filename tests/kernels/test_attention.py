@@ -405,11 +405,13 @@ def test_cudnn_on_packed_rows_without_a_mask(
 def test_cudnn_in_an_encoder_and_in_cross_attention(kernel, cudnn_calls):
   q, (_, k, v) = narrow(qkv(3, 9))[0], narrow(qkv(3, 21))
   visible = floats(3, 1, 1, 21) > 0
+  options = dict(kernel=kernel, scoring=Scoring(0.5 * q.shape[-1] ** -0.5))
   actual = with_gradients(
-    lambda *qkv: dispatch.attend_where(*qkv, visible, kernel=kernel), q, k, v
+    lambda *qkv: dispatch.attend_where(*qkv, visible, **options), q, k, v
   )
   expected = with_gradients(
-    lambda *qkv: slow(*qkv, visible[:, 0]), *(np.float32(x) for x in (q, k, v))
+    lambda q, *kv: slow(0.5 * q, *kv, visible[:, 0]),
+    *(np.float32(x) for x in (q, k, v)),
   )
   assert_close(jax.tree.map(np.float32, actual), expected, 0.04)
   assert cudnn_calls
