@@ -142,16 +142,16 @@ def test_convert_refuses_another_head_count(tmp_path):
 @pytest.mark.parametrize(
   ('binding', 'reason'),
   [
-    ('CausalAttention.rotate_inputs=True', 'rotary_width'),
+    ('CausalAttention.rotate_inputs=True', 'rotate_inputs=True'),
     ('ShiftRight.n_positions=2', 'ShiftRight'),
-    ('CausalAttention.use_dconv=True', 'block_0.CausalAttention'),
+    ('CausalAttention.use_dconv=True', 'use_dconv=True'),
   ],
 )
 def test_a_setting_that_the_format_lacks_is_refused(binding, reason, tmp_path):
   with jaxlm.config.isolated():
     jaxlm.config.parse((), [binding])
     lm = own_model(None)
-    with pytest.raises(ValueError, match=f'neither GPT-2 nor Llama.*{reason}'):
+    with pytest.raises(ValueError, match=f'fits no family.*{reason}'):
       export.save(lm, tmp_path / 'out', 'hf')
   assert not list(tmp_path.iterdir())
 
