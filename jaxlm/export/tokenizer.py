@@ -72,6 +72,14 @@ def write(
   return tokenizer
 
 
+def opening(lm: LanguageModel) -> list[int]:
+  """What must begin a text in transformers, which adds no start token itself.
+
+  An encoder-decoder's text is its source, and its config names the start token.
+  """
+  return [0] if lm.has_start_token and not lm.takes_source else []
+
+
 def write_for_transformers(
   lm: LanguageModel, folder: pathlib.Path
 ) -> dict[str, Any]:
@@ -79,9 +87,9 @@ def write_for_transformers(
   if (own := lm.tokenizer) is None:
     return {}
   config = dict(own.conventions.config)
-  if lm.hf_config and config and not lm.has_start_token and _copy(own, folder):
+  if lm.hf_config and config and not opening(lm) and _copy(own, folder):
     return {transformers_files.CONFIG: config}
-  if (written := write(own, folder, [0] if lm.has_start_token else [])) is None:
+  if (written := write(own, folder, opening(lm), lm.takes_source)) is None:
     return {}
   for key in ('bos_token', 'eos_token', 'unk_token'):
     token = transformers_files.named_token(config, key)
@@ -95,6 +103,8 @@ def write_for_transformers(
   added = written.get_added_tokens_decoder()
   if lm.end_tokens and lm.end_tokens[0] in added:
     config['eos_token'] = added[lm.end_tokens[0]].content
+  if lm.takes_source and 0 in added:
+    config['pad_token'] = added[0].content
   return {transformers_files.CONFIG: config}
 
 

@@ -2,15 +2,20 @@
 
 from typing import Any
 
-from jaxlm import layers as tl
 from jaxlm.decoding import checks
+from jaxlm.export import tokenizer
 from jaxlm.export.transformers_family import Fit
 from jaxlm.inference.language_model import LanguageModel
 from jaxlm.tokenizers import transformers_files
 
 # They describe the source's files, or code that came with them.
 _OF_THE_SOURCE = ('_name_or_path', 'auto_map', 'torch_dtype')
-_IDS = ('bos_token_id', 'eos_token_id', 'pad_token_id')
+_IDS = (
+  'bos_token_id',
+  'eos_token_id',
+  'pad_token_id',
+  'decoder_start_token_id',
+)
 
 
 def files(lm: LanguageModel, fit: Fit) -> dict[str, dict[str, Any]]:
@@ -31,10 +36,9 @@ def files(lm: LanguageModel, fit: Fit) -> dict[str, dict[str, Any]]:
   config |= {'architectures': [family.architecture], 'dtype': 'float32'}
   for key in family.required_keys:
     config.setdefault(key, fit.config[key])
-  attention = fit.ours.settings(tl.CausalAttention, tl.LatentAttention)
   rates = {
     'dropout': fit.ours.dropout,
-    'attention_dropout': attention.get('dropout', 0.0),
+    'attention_dropout': fit.ours.attention_dropout,
   }
   # An import has no dropout until a binding asks for some.
   config |= {
@@ -44,9 +48,9 @@ def files(lm: LanguageModel, fit: Fit) -> dict[str, dict[str, Any]]:
   }
 
   ids: dict[str, Any] = {}
-  if lm.has_start_token or not source:
+  if (opening := tokenizer.opening(lm)) or not source:
     start = lm.tokenizer.start_token if lm.tokenizer else None
-    ids['bos_token_id'] = 0 if lm.has_start_token else start
+    ids['bos_token_id'] = opening[0] if opening else start
   ends, size = list(lm.end_tokens), fit.ours.vocab_size
   known = transformers_files.token_ids(source, 'eos_token_id', size)
   if not source or ends != (known or []):

@@ -18,6 +18,7 @@ from jaxlm.importers import hf, pretrained
 from jaxlm.importers.hf.family import Family
 from jaxlm.models import BlockSpec, DecoderSpec, LayerSpec
 from jaxlm.models.decoder_spec import Decoder
+from jaxlm.models.description import Described, Description
 from jaxlm.models.layer_spec import Factory
 
 # Settings in which the two may differ. An export puts the start token in the
@@ -45,8 +46,8 @@ class Fit(NamedTuple):
 
   model_type: str
   config: dict[str, Any]
-  ours: DecoderSpec
-  theirs: DecoderSpec
+  ours: Description
+  theirs: Description
 
   @property
   def family(self) -> Family:
@@ -70,26 +71,26 @@ def fit(model: tl.Layer, max_len: int | None, origin: str | None) -> Fit:
     max_len: The context to write, if it is not the description's.
     origin: The `model_type` that it was imported as, which is tried first.
   """
-  if not isinstance(model, Decoder):
+  if not isinstance(model, Described):
     raise refusal(
-      "it is not a DecoderLM (Trax's Transformers have a bias on their logits, "
-      'and its other models have other layers)'
+      "it is not a DecoderLM or a T5 (Trax's Transformers have a bias on their "
+      'logits, and its other models have other layers)'
     )
   if not model.is_as_described:
     raise refusal('its layers were changed after it was built')
-  if not model.description.blocks:
-    raise refusal('it has no blocks')
-  explicit = _explicit(model)
+  explicit = (
+    _explicit(model) if isinstance(model, Decoder) else model.description
+  )
   ours = dataclasses.replace(explicit, max_len=max_len or explicit.max_len)
   # By what is in the way: how much that is, and the first family to say so.
   misses: dict[str, tuple[float, str]] = {}
   families = sorted(hf.families().items(), key=lambda item: item[0] != origin)
   for model_type, family in families:
-    if family.write_config is None:
+    if family.write_config is None or not isinstance(ours, family.model.spec):
       continue
     try:
       written = family.write_config(ours)
-      theirs = pretrained.describe(family.read(written))
+      theirs = pretrained.describe(family.read(written), family.model)
     except ValueError as error:
       distance, reason = math.inf, f'does not fit: {str(error).rstrip(".")}'
     else:
@@ -116,6 +117,8 @@ def _explicit(model: Decoder) -> DecoderSpec:
   `_require_built_from` then checks that they hold for all.
   """
   description, layers = model.description, dict(tree.walk(model))
+  if not description.blocks:
+    raise refusal('it has no blocks')
 
   def norm(given: Factory, found: Sequence[tl.Layer]) -> LayerSpec:
     for layer in found:
@@ -178,7 +181,7 @@ def _differences(path: str, ours: Any, theirs: Any) -> Iterator[str]:
       yield from _differences_by_key(f'{path}.', *both)
     else:
       yield f'{path}={ours.name}'
-  elif isinstance(ours, DecoderSpec | BlockSpec):
+  elif isinstance(ours, Description | BlockSpec):
     yield from _differences_by_key('', vars(ours), vars(theirs))
   elif path == 'blocks' and len(ours) == len(theirs):
     for pair in zip(ours, theirs, strict=True):
@@ -206,7 +209,7 @@ def _are_same(ours: Any, theirs: Any) -> bool:
   return ours == theirs
 
 
-def _require_built_from(description: DecoderSpec, model: tl.Layer) -> None:
+def _require_built_from(description: Description, model: tl.Layer) -> None:
   """Raises unless `description` alone builds the layers that `model` has.
 
   Gin can give a layer a setting that no description shows, and the factory of a

@@ -67,12 +67,16 @@ def _require_same(
   transformers_family.require_same_settings(
     lm.model('eval'), exported.model('eval')
   )
-  n_start = int(lm.has_start_token)
-  length = min(_COMPARED_LENGTH, (lm.max_len or checks.NO_LIMIT) - n_start)
+  n_start = len(tokenizer.opening(lm))
+  length = min(
+    _COMPARED_LENGTH, (lm.max_len or checks.NO_LIMIT) - lm.has_start_token
+  )
   tokens = np.random.default_rng(0).integers(vocab_size, size=(1, length))
-  own = np.asarray(lm.logits(tokens))
+  source = tokens[:, ::-1] if lm.takes_source else None
+  own = np.asarray(lm.logits(tokens, source))
   opened = np.pad(tokens, [(0, 0), (n_start, 0)])
-  gap = np.abs(np.asarray(exported.logits(opened))[:, n_start:] - own).max()
+  theirs = np.asarray(exported.logits(opened, source))[:, n_start:]
+  gap = np.abs(theirs - own).max()
   if not gap <= _TOLERANCE * np.abs(own).max():
     raise refusal(
       'a layer has a setting that they lack, so the logits of the export '

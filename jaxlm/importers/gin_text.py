@@ -23,9 +23,9 @@ _SCOPE = 'pretrained/'
 _WITH_SETTINGS = 'with_settings'
 
 
-def of_decoder(arguments: Mapping[str, Any]) -> str:
-  """Gin text that makes `train.model` a DecoderLM with these arguments."""
-  values = {config.MODEL: config.Reference('@', 'jaxlm.models.DecoderLM')}
+def of_model(model: str, arguments: Mapping[str, Any]) -> str:
+  """Gin text that makes `train.model` this one of `jaxlm.models`."""
+  values = {config.MODEL: config.Reference('@', f'jaxlm.models.{model}')}
 
   def call(
     label: str, selector: str, fields: Mapping[str, Any]
@@ -51,7 +51,7 @@ def of_decoder(arguments: Mapping[str, Any]) -> str:
     return value
 
   for key, value in arguments.items():
-    values[f'DecoderLM.{key}'] = convert(key, _shortest_cycle(value))
+    values[f'{model}.{key}'] = convert(key, _shortest_cycle(value))
   return config.as_text(values)
 
 

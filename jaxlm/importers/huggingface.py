@@ -56,15 +56,22 @@ def find(
       ('' if name.startswith(of_head) else family.prefix) + name: tensor
       for name, tensor in tensors.items()
     }
-  is_tied = arguments.get('tie_embeddings')
-  if is_tied and (head := tensors.pop(head_name, None)):
-    name = names.tensor('Embedding.embedding')
-    table = tensors.setdefault(name, head)
-    if not _are_equal(table, head):
+  table = names.tensor(family.model.embedding)
+  for name in family.embedding_copies:
+    if not _merge(tensors, name, table):
       raise ValueError(
-        f'{head_name} differs from {name} in {folder}, though the config '
-        'ties them. To use both, set tie_word_embeddings to false there.'
+        f'{name} differs from {table} in {folder}; jaxlm takes one embedding.'
       )
+  if family.ties_by_tensors:
+    is_tied = _merge(tensors, head_name, table)
+    arguments = {**arguments, 'tie_embeddings': is_tied}
+  elif arguments.get('tie_embeddings') and not _merge(
+    tensors, head_name, table
+  ):
+    raise ValueError(
+      f'{head_name} differs from {table} in {folder}, though the config '
+      'ties them. To use both, set tie_word_embeddings to false there.'
+    )
   tokenizer = tokenizer or tokenizers.find(folder)
   files = transformers_files.model_files(folder) | {'config.json': config}
   return pretrained.source(
@@ -72,12 +79,22 @@ def find(
     tensors,
     names,
     folder,
+    family.model,
     tokenizer=tokenizer and tokenizers.for_model(tokenizer, folder),
     end_tokens=transformers_files.token_ids(
       files, 'eos_token_id', arguments['vocab_size']
     ),
     hf_config=files,
   )
+
+
+def _merge(tensors: dict[str, Stored], copy: str, original: str) -> bool:
+  """Keeps a tensor only as `original`, or returns False if the two differ."""
+  if (found := tensors.get(copy)) is not None:
+    if not _are_equal(tensors.setdefault(original, found), found):
+      return False
+    del tensors[copy]
+  return True
 
 
 def _are_equal(a: Stored, b: Stored) -> bool:

@@ -1,7 +1,8 @@
-"""Another framework's decoder, as DecoderLM's arguments and weights."""
+"""Another framework's model, as the arguments and weights of one of ours."""
 
+import dataclasses
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxlm import config
@@ -12,20 +13,50 @@ from jaxlm.importers.layouts import Shape
 from jaxlm.importers.name_table import NameTable, Tensors
 from jaxlm.importers.source import Source
 from jaxlm.models import DecoderSpec, decoder_lm
-from jaxlm.shapes import ShapeDtype
+from jaxlm.models.description import Description
+from jaxlm.shapes import one_token
 
-# Keyword arguments of DecoderLM. A layer with settings of its own, such as a
+# A model's keyword arguments. A layer with settings of its own, such as a
 # norm's epsilon, is a LayerSpec.
 Arguments = Mapping[str, Any]
 
-# Other frameworks' models put nothing before a document by themselves.
-_COMMON = {'start_token': False}
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelKind:
+  """One of `jaxlm.models`, as what a checkpoint is read into.
+
+  Attributes:
+    name: That of its function.
+    spec: The class of its descriptions.
+    describe: Gives one of those, for that function's keyword arguments.
+    common: Arguments that every imported one has.
+    embedding: The name of the weight that a tied head reads.
+    depths: The arguments that count its blocks.
+    n_inputs: 2 if it takes a source.
+  """
+
+  name: str
+  spec: type[Description]
+  describe: Callable[..., Description]
+  common: Arguments
+  embedding: str = 'Embedding.embedding'
+  depths: tuple[str, ...] = ('n_layers',)
+  n_inputs: int = 1
 
 
-def describe(arguments: Arguments) -> DecoderSpec:
+DECODER = ModelKind(
+  name='DecoderLM',
+  spec=DecoderSpec,
+  describe=decoder_lm.describe,
+  # Other frameworks' models put nothing before a document by themselves.
+  common={'start_token': False},
+)
+
+
+def describe(arguments: Arguments, model: ModelKind = DECODER) -> Description:
   """The description of the imported model that has these arguments."""
   with config.isolated():
-    return decoder_lm.describe(**_COMMON | dict(arguments))
+    return model.describe(**{**model.common, **arguments})
 
 
 def source(
@@ -33,22 +64,25 @@ def source(
   tensors: Tensors,
   names: NameTable,
   path: pathlib.Path,
+  model: ModelKind = DECODER,
   **facts: Any,
 ) -> Source:
   """Matches a checkpoint's tensors to a model's weights, and reads none yet.
 
   Args:
-    arguments: Those of the DecoderLM that the checkpoint holds.
+    arguments: Those of the model that the checkpoint holds.
     tensors: The checkpoint's, by their own names. Each must have a use.
     names: The format's table.
     path: Where errors say that the tensors are.
+    model: What `arguments` are for.
     **facts: Other fields of the Source, such as its `tokenizer`.
   """
-  if (n_layers := arguments['n_layers']) > len(tensors):
+  if (n_layers := sum(arguments[name] for name in model.depths)) > len(tensors):
     raise ValueError(f'{path} has too few tensors for {n_layers} blocks.')
-  weights = names.read(tensors, describe(arguments).weight_shapes(), path)
-  saved = Saved(weights, {}, ShapeDtype((1, 1), 'int32'))
-  text = gin_text.of_decoder(_COMMON | dict(arguments))
+  shapes = describe(arguments, model).weight_shapes()
+  weights = names.read(tensors, shapes, path)
+  saved = Saved(weights, {}, one_token(model.n_inputs))
+  text = gin_text.of_model(model.name, {**model.common, **arguments})
   return Source(lambda: text, lambda: saved, pretrained=True, **facts)
 
 

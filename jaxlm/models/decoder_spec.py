@@ -8,13 +8,10 @@ import dataclasses
 import re
 from typing import Any
 
-from jaxlm import config
 from jaxlm import layers as tl
-from jaxlm.core import passes, tree
-from jaxlm.core.initialization import InitPass
+from jaxlm.models.description import Described, Description
 from jaxlm.models.layer_spec import Factory, LayerSpec
 from jaxlm.models.stock import stock, tested
-from jaxlm.shapes import ShapeDtype
 
 ABSOLUTE_POSITIONS = ('learned', 'sinusoidal')
 _RESIDUALS = ('sequential', 'parallel')
@@ -75,7 +72,7 @@ class BlockSpec:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DecoderSpec:
+class DecoderSpec(Description):
   """A decoder-only language model: an embedding, blocks, a norm and a head.
 
   Attributes:
@@ -139,6 +136,12 @@ class DecoderSpec:
     found = (block.has(x) for x in factories for block in self.blocks)
     return next((dict(layer.keywords) for layer in found if layer), {})
 
+  @property
+  def attention_dropout(self) -> float:
+    """The rate on the attention weights of the first block that has any."""
+    attention = self.settings(tl.CausalAttention, tl.LatentAttention)
+    return attention.get('dropout', 0.0)
+
   def weight_shapes(self) -> dict[str, tuple[int, ...]]:
     """The shape of each weight by its name, as `tl.named` would give them.
 
@@ -146,16 +149,14 @@ class DecoderSpec:
     each kind, so its cost does not grow with the depth.
     """
     kinds = list(dict.fromkeys(self.blocks))
-    with config.isolated():
-      model = dataclasses.replace(self, blocks=tuple(kinds)).build('eval')
-      InitPass(model, shapes_only=True).initialise(ShapeDtype((1, 1), 'int32'))
+    short = dataclasses.replace(self, blocks=tuple(kinds))
     shapes = {}
     in_kind: list[dict[str, tuple[int, ...]]] = [{} for _ in kinds]
-    for name, weight in tree.signatures(model).items():
+    for name, shape in Description.weight_shapes(short).items():
       if match := re.fullmatch(r'block_(\d+)\.(.*)', name):
-        in_kind[int(match[1])][match[2]] = weight.shape
+        in_kind[int(match[1])][match[2]] = shape
       else:
-        shapes[name] = weight.shape
+        shapes[name] = shape
     for i, block in enumerate(self.blocks):
       own = in_kind[kinds.index(block)]
       shapes |= {f'block_{i}.{name}': shape for name, shape in own.items()}
@@ -202,24 +203,7 @@ def _scale(factor: float) -> tl.Layer:
 
 
 @tested
-class Decoder(tl.Serial):
-  """The layers that a `DecoderSpec` builds: [batch, length] ids -> logits.
+class Decoder(Described):
+  """The layers that a `DecoderSpec` builds: [batch, length] ids -> logits."""
 
-  Attributes:
-    description: The `DecoderSpec`, which is the same in every mode.
-  """
-
-  def __init__(self, description: DecoderSpec, *layers: Any) -> None:
-    super().__init__(*layers)
-    self._name = 'Serial'  # Paths, and so random keys, are a plain Serial's.
-    self.description = description
-    self._as_built = self._descendants()
-
-  @property
-  def is_as_described(self) -> bool:
-    """Whether no layer was added, removed or replaced since it was built."""
-    return self._descendants() == self._as_built
-
-  def _descendants(self) -> list[passes.Variables]:
-    """What identifies each layer within; a copy of a layer has its own."""
-    return [layer.own_variables for layer in tree.layers(self)][1:]
+  description: DecoderSpec

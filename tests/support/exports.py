@@ -118,3 +118,21 @@ logits = model(ids).logits[0].tolist()
 print(json.dumps([ids[0].tolist(), logits, tokenizer.decode(ids[0])]))
 """
   return with_transformers(script, folder, text)
+
+
+def t5_in_transformers(folder, text):
+  """A source's ids, its greedy target and that target's logits."""
+  script = """
+import json, sys, transformers
+folder, text = sys.argv[1:]
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+load = transformers.AutoModelForSeq2SeqLM.from_pretrained
+model, report = load(folder, output_loading_info=True)
+assert not any(report.values()), report
+ids = tokenizer(text, return_tensors='pt', padding=True).input_ids
+# Its cache fails if the decoder has more blocks than the encoder.
+target = model.generate(ids, max_new_tokens=6, use_cache=False)[:, 1:]
+logits = model(ids, labels=target).logits
+print(json.dumps([x[0].tolist() for x in (ids, target, logits)]))
+"""
+  return with_transformers(script, folder, text)

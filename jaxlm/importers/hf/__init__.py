@@ -13,6 +13,7 @@ from jaxlm.importers.hf import (
   mistral,
   qwen,
   qwen3_5,
+  t5_family,
 )
 from jaxlm.importers.hf.family import Family
 
@@ -31,6 +32,7 @@ FAMILIES = {
   'mamba2': mamba2.FAMILY,
   'qwen3_5_text': qwen3_5.FAMILY,
   'ctrl': ctrl.FAMILY,
+  't5': t5_family.FAMILY,
 }
 
 

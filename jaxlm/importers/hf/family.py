@@ -7,8 +7,7 @@ from typing import Any
 from jaxlm import config as gin_config
 from jaxlm.importers.hf.config_reader import ConfigReader
 from jaxlm.importers.name_table import NameTable
-from jaxlm.importers.pretrained import Arguments
-from jaxlm.models import DecoderSpec
+from jaxlm.importers.pretrained import DECODER, Arguments, ModelKind
 
 # Options of any family, and the only value of each that jaxlm implements.
 _OPTIONS: dict[str, Any] = {
@@ -35,11 +34,15 @@ class Family:
     prefix: Begins tensors' names, unless the model was saved without its head.
     names: The tensor that holds each weight: a table, or a function from what
       `read_config` gives to one.
-    read_config: Gives DecoderLM's arguments for a config.json. It raises a
+    read_config: Gives the model's arguments for a config.json. It raises a
       ValueError that names any option that jaxlm does not implement.
     write_config: Gives the config.json nearest to a description, or is None if
       the family is not exported. It checks nothing: an export reads the result
       back, and refuses a model that differs from what it gets.
+    model: The model that it builds, by default DecoderLM.
+    embedding_copies: Tensors that may repeat the embedding table.
+    ties_by_tensors: Whether the head is tied unless a checkpoint has one that
+      differs from the embedding, whatever its config says.
     defaults: The values of keys that a config lacks, where they differ from
       those that `read_config` assumes. A null is not replaced.
     multimodal_type: The `model_type` of a folder that has this model as its
@@ -59,7 +62,10 @@ class Family:
   prefix: str
   names: NameTable | Callable[[Arguments], NameTable]
   read_config: Callable[[ConfigReader], Arguments]
-  write_config: Callable[[DecoderSpec], dict[str, Any]] | None = None
+  write_config: Callable[[Any], dict[str, Any]] | None = None
+  model: ModelKind = DECODER
+  embedding_copies: Collection[str] = ()
+  ties_by_tensors: bool = False
   defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
   multimodal_type: str | None = None
   aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -68,10 +74,11 @@ class Family:
   dropout_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
   def read(self, config: Mapping[str, Any]) -> Arguments:
-    """DecoderLM's arguments for the contents of a config.json."""
+    """The model's arguments for the contents of a config.json."""
     aliased = {key: config[x] for x, key in self.aliases.items() if x in config}
     reader = ConfigReader({**self.defaults, **config, **aliased})
-    reader.require(**_OPTIONS)
+    has_source = self.model.n_inputs > 1
+    reader.require(**_OPTIONS | {'is_encoder_decoder': has_source})
     with gin_config.isolated():  # The caller's bindings are not the model's.
       return self.read_config(reader)
 
