@@ -97,18 +97,21 @@ def compare_routes(run, file):
     print(f'  Routes that differ in {dtype}: {differs.sum()} of {differs.size}')
 
 
-def recall_batches(n_pairs, seed):
-  """Pairs of a key and a value, then the same pairs in another order."""
+def recall_batches(sizes, seed):
+  """Pairs of a key and a value, then the same pairs in other orders.
+
+  The batches take turns with the numbers of pairs in `sizes`. All rows are as
+  long as it takes to repeat the most pairs once.
+  """
   rng = np.random.default_rng(seed)
-  while True:
-    keys = 1 + rng.random((32, N_KEYS)).argsort(1)[:, :n_pairs]
-    pairs = np.stack(
-      [keys, 1 + N_KEYS + rng.integers(N_KEYS, size=keys.shape)], 2
-    )
-    again = np.stack([rng.permutation(row) for row in pairs])
-    rows = np.concatenate([pairs, again], 1).reshape(32, -1).astype('int32')
+  for n in itertools.cycle(sizes):
+    keys = 1 + rng.random((32, N_KEYS)).argsort(1)[:, :n]
+    values = 1 + N_KEYS + rng.integers(N_KEYS, size=keys.shape)
+    pairs, n_rounds = np.stack([keys, values], 2), 2 * max(sizes) // n
+    rows = [[rng.permutation(row) for _ in range(n_rounds)] for row in pairs]
+    rows = np.reshape(rows, (32, -1)).astype('int32')
     weights = np.zeros(rows.shape, 'float32')
-    weights[:, 2 * n_pairs + 1 :: 2] = 1
+    weights[:, 2 * n + 1 :: 2] = 1
     yield rows, rows, weights
 
 
@@ -121,7 +124,7 @@ def recall(args):
     loop = trainer_lib.train(
       None,
       model,
-      inputs=data.Inputs(lambda _: recall_batches(args.pairs, 0)),
+      inputs=data.Inputs(lambda _: recall_batches((2, 4, 8, 16), 0)),
       optimizer=optimizers.Muon(beta=0.9, adam_ratio=1.0),
       lr_schedule_fn=lambda: lr_schedules.cosine(0.01, args.steps, 50),
       steps=args.steps,
@@ -130,8 +133,8 @@ def recall(args):
     )
     scorer = tl.Accelerate([model(mode='eval'), tl.WeightedCategoryAccuracy()])
     scorer.weights = loop.model.weights, ()
-    for n_pairs in (args.pairs, 4 * args.pairs):
-      batches = itertools.islice(recall_batches(n_pairs, 1), 8)
+    for n_pairs in (4, 16, 64):
+      batches = itertools.islice(recall_batches([n_pairs], 1), 8)
       accuracy = np.mean([scorer(batch) for batch in batches])
       print(f'{name}, {n_pairs} pairs: {accuracy:.1%}', flush=True)
 
@@ -163,7 +166,6 @@ if __name__ == '__main__':
   parser.add_argument('task', choices=tasks)
   parser.add_argument('--text', default='tinyshakespeare.txt')
   parser.add_argument('--steps', type=int, default=1000)
-  parser.add_argument('--pairs', type=int, default=16)
   parser.add_argument('--position', type=int, default=64_000)
   args = parser.parse_args()
   tasks[args.task](args)

@@ -27,6 +27,7 @@ def write(
   own: tokenizers.Tokenizer | None,
   folder: pathlib.Path,
   start: Sequence[int] = (),
+  is_source: bool = False,
 ) -> library.Tokenizer | None:
   """Writes a tokenizer as tokenizer.json, or else in jaxlm's own form.
 
@@ -34,6 +35,7 @@ def write(
     own: The model's tokenizer. For None, nothing is written.
     folder: Where the file goes.
     start: Ids that the written tokenizer puts before each text.
+    is_source: Whether it closes each text as a source, as with T5's </s>.
 
   Returns:
     The library's tokenizer, or None if it has no form for this kind.
@@ -64,9 +66,18 @@ def write(
         stacklevel=1,
       )
       return None
-  tokenizer_json.set_template(tokenizer, prefix)
+  suffix = own.conventions.suffix if is_source else ()
+  tokenizer_json.set_template(tokenizer, prefix, suffix)
   tokenizer.save(str(folder / tokenizers.FILE))
   return tokenizer
+
+
+def opening(lm: LanguageModel) -> list[int]:
+  """What must begin a text in transformers, which adds no start token itself.
+
+  An encoder-decoder's text is its source, and its config names the start token.
+  """
+  return [0] if lm.has_start_token and not lm.takes_source else []
 
 
 def write_for_transformers(
@@ -76,9 +87,9 @@ def write_for_transformers(
   if (own := lm.tokenizer) is None:
     return {}
   config = dict(own.conventions.config)
-  if lm.hf_config and config and not lm.has_start_token and _copy(own, folder):
+  if lm.hf_config and config and not opening(lm) and _copy(own, folder):
     return {transformers_files.CONFIG: config}
-  if (written := write(own, folder, [0] if lm.has_start_token else [])) is None:
+  if (written := write(own, folder, opening(lm), lm.takes_source)) is None:
     return {}
   for key in ('bos_token', 'eos_token', 'unk_token'):
     token = transformers_files.named_token(config, key)
@@ -92,6 +103,8 @@ def write_for_transformers(
   added = written.get_added_tokens_decoder()
   if lm.end_tokens and lm.end_tokens[0] in added:
     config['eos_token'] = added[lm.end_tokens[0]].content
+  if lm.takes_source and 0 in added:
+    config['pad_token'] = added[0].content
   return {transformers_files.CONFIG: config}
 
 

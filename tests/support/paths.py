@@ -6,5 +6,6 @@ ROOT = pathlib.Path(__file__).parents[2]
 GOLDEN = ROOT / 'testdata' / 'trax'
 IMPORTS = ROOT / 'testdata' / 'imports'
 HF_FAMILIES = ROOT / 'testdata' / 'families'
+T5 = ROOT / 'testdata' / 't5'
 TORCH = ROOT / '.peers' / 'torch' / 'bin' / 'python'
 SHARED = ROOT.parent / 'shared'

@@ -223,6 +223,15 @@ MODELS = {
       lsh(chunk_len=8, n_buckets=None),
     ],
   ),
+  'T5': functools.partial(
+    models.T5,
+    12,
+    n_encoder_layers=1,
+    n_decoder_layers=2,
+    n_buckets=6,
+    max_distance=7,
+    **TINY,
+  ),
   'widening Terraformer': functools.partial(
     terraformer,
     encoder_decoder_attention_type=[tl.SelfAttention, chunked, lsh()],
@@ -238,7 +247,7 @@ MODELS = {
 CACHE_KINDS = (
   *('like GPT-2', 'windowed', 'Transformer', 'convolutions', 'shared block'),
   *('own layer', 'ReformerLM', 'LSH', 'mixed LSH', 'sparse Terraformer'),
-  *('RNNLM', 'hybrid', 'like DeepSeek'),
+  *('RNNLM', 'hybrid', 'like DeepSeek', 'T5'),
 )
 # One model of each family, for the sweeps that compile the most.
 FAMILIES = (*CACHE_KINDS, 'modern')
