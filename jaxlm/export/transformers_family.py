@@ -84,7 +84,7 @@ def fit(model: tl.Layer, max_len: int | None, origin: str | None) -> Fit:
   ours = dataclasses.replace(explicit, max_len=max_len or explicit.max_len)
   # By what is in the way: how much that is, and the first family to say so.
   misses: dict[str, tuple[float, str]] = {}
-  families = sorted(hf.families().items(), key=lambda item: item[0] != origin)
+  families = sorted(hf.families(origin).items(), key=lambda x: x[0] != origin)
   for model_type, family in families:
     if family.write_config is None or not isinstance(ours, family.model.spec):
       continue

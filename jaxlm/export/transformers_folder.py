@@ -13,6 +13,7 @@ from jaxlm.decoding import checks
 from jaxlm.export import tokenizer, transformers_config, transformers_family
 from jaxlm.export.transformers_family import Fit, refusal
 from jaxlm.inference.language_model import LanguageModel
+from jaxlm.tokenizers import transformers_files
 
 _COMPARED_LENGTH = 63
 _TOLERANCE = 1e-4  # As a share of the largest logit.
@@ -35,6 +36,13 @@ def write(lm: LanguageModel, folder: pathlib.Path) -> None:
   )
   files = transformers_config.files(lm, fit)
   files |= tokenizer.write_for_transformers(lm, folder)
+  forced = transformers_files.FORCED_CLASSES.get(fit.model_type)
+  own = files.get(transformers_files.CONFIG)
+  if forced and own and transformers_files.class_name(own) != forced:
+    raise refusal(
+      f'it is a {fit.family.title}, whose text transformers would split as '
+      f"{forced} does, and not as the model's own tokenizer"
+    )
   for name, fields in files.items():
     (folder / name).write_text(json.dumps(fields, indent=2) + '\n', 'utf-8')
   _require_same(lm, importers.find(folder), fit.ours.vocab_size)

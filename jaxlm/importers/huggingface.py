@@ -108,13 +108,14 @@ def _read_config(
   folder: pathlib.Path, origin: object
 ) -> tuple[Family, dict[str, Any], Arguments]:
   """A folder's family, its language model's config, and what that reads as."""
-  config, known = read_json(folder / 'config.json'), hf.families()
-  kind = str(config.get('model_type'))
-  within = {x.multimodal_type: name for name, x in known.items()}
+  config = read_json(folder / 'config.json')
+  known = hf.families(kind := str(config.get('model_type', '')))
+  within = {x.multimodal_type: k for k, x in known.items() if x.multimodal_type}
   if kind not in known and kind not in within:
     raise ValueError(
-      f'{origin} has model_type {kind!r}; jaxlm reads {", ".join(known)}. '
-      'docs/families.md shows how to add another.'
+      f'{origin} has model_type {kind!r}; jaxlm reads '
+      f'{", ".join(sorted([*known, *within]))}. docs/families.md shows how to '
+      'add another.'
     )
   try:
     if kind not in known:

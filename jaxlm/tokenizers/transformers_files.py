@@ -1,7 +1,7 @@
 """What the files beside a vocabulary mean to transformers 5.
 
-Its classes for GPT-2, Llama and T5 take little but the tokens and merges of a
-tokenizer.json, and build the other steps anew from tokenizer_config.json.
+Its classes for GPT-2, Qwen, Llama and T5 take little but the tokens and merges
+of a tokenizer.json, and build the other steps anew from tokenizer_config.json.
 """
 
 import json
@@ -18,6 +18,7 @@ Config = Mapping[str, Any]
 CONFIG = 'tokenizer_config.json'
 GENERIC, GPT2 = 'PreTrainedTokenizerFast', 'GPT2Tokenizer'
 LLAMA, T5 = 'LlamaTokenizer', 'T5Tokenizer'
+QWEN2, QWEN3_5 = 'Qwen2Tokenizer', 'Qwen3_5Tokenizer'
 END_OF_TEXT = '<|endoftext|>'
 _NAMED = ('bos', 'eos', 'unk', 'sep', 'pad', 'cls', 'mask')
 _FLAGS = ('single_word', 'lstrip', 'rstrip', 'normalized', 'special')
@@ -28,6 +29,14 @@ _DEFAULT_TOKENS = {
 }
 # By a model's type, where no file names a class.
 _DEFAULT_CLASSES = {'gpt2': GPT2, 't5': T5}
+# And whatever class the files name.
+FORCED_CLASSES = {'qwen2': QWEN2, 'qwen3_5': QWEN3_5}
+# How Qwen's classes split words. They differ in what counts as a letter.
+_QWEN_LETTERS = {QWEN2: r'\p{L}', QWEN3_5: r'\p{L}\p{M}'}
+_QWEN_WORDS = (
+  r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTERS]+|\p{N}"
+  r'| ?[^\sLETTERS\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+'
+)
 
 
 def model_files(folder: pathlib.Path) -> dict[str, dict[str, Any]]:
@@ -45,8 +54,13 @@ def token_ids(
   files: Mapping[str, Config], key: str, vocab_size: int
 ) -> list[int] | None:
   """The ids of a key such as 'eos_token_id' in `model_files`, if one has it."""
-  for name in ('generation_config.json', 'config.json'):
-    if (ids := files.get(name, {}).get(key)) is not None:
+  model = files.get('config.json', {})
+  for config in (
+    files.get('generation_config.json'),
+    model,
+    model.get('text_config'),
+  ):
+    if isinstance(config, dict) and (ids := config.get(key)) is not None:
       # A small model's config may keep its family's default, which it lacks.
       ids = ids if isinstance(ids, list) else [ids]
       return [i for i in ids if type(i) is int and 0 <= i < vocab_size]
@@ -64,7 +78,8 @@ def read_config(folder: pathlib.Path) -> dict[str, Any]:
     return {}
   config.pop('auto_map', None)  # It names code, which does not travel.
   config['tokenizer_class'] = (
-    config.get('tokenizer_class')
+    FORCED_CLASSES.get(str(model.get('model_type')))
+    or config.get('tokenizer_class')
     or model.get('tokenizer_class')
     or _DEFAULT_CLASSES.get(str(model.get('model_type')), GENERIC)
   )
@@ -117,7 +132,8 @@ def pipeline(definition: str, config: Config) -> tokenizers.Tokenizer:
   """The tokenizer that transformers makes of a tokenizer.json and a config."""
   name = class_name(config)
   # Llama 3 and its kin name Llama's class, and are not rebuilt.
-  if name == GPT2 or (name == LLAMA and '"ByteLevel"' not in definition):
+  is_llama = name == LLAMA and '"ByteLevel"' not in definition
+  if is_llama or name in (GPT2, *_QWEN_LETTERS):
     fields = json.loads(definition)
     if 'merges' in fields['model']:
       definition = json.dumps(_rebuilt(fields, config))
@@ -138,7 +154,7 @@ def pipeline(definition: str, config: Config) -> tokenizers.Tokenizer:
 
 
 def _rebuilt(fields: dict[str, Any], config: Config) -> dict[str, Any]:
-  """A tokenizer.json with the steps of GPT-2's or Llama's class."""
+  """A tokenizer.json with the steps of GPT-2's, Qwen's or Llama's class."""
   is_llama = class_name(config) == LLAMA
   model = {key: fields['model'][key] for key in ('vocab', 'merges')}
   model |= {'type': 'BPE', 'fuse_unk': is_llama, 'byte_fallback': is_llama}
@@ -166,8 +182,21 @@ def _rebuilt(fields: dict[str, Any], config: Config) -> dict[str, Any]:
       'add_prefix_space': False,
       'trim_offsets': True,
     }
+  if letters := _QWEN_LETTERS.get(class_name(config)):
+    words = {'Regex': _QWEN_WORDS.replace('LETTERS', letters)}
+    has_space = bool(config.get('add_prefix_space'))
+    steps = [
+      {
+        'type': 'Split',
+        'pattern': words,
+        'behavior': 'Isolated',
+        'invert': False,
+      },
+      last | {'use_regex': False, 'add_prefix_space': has_space},
+    ]
+    first = {'type': 'Sequence', 'pretokenizers': steps}
   return fields | {
-    'normalizer': None,
+    'normalizer': {'type': 'NFC'} if letters else None,
     'pre_tokenizer': first,
     'model': model,
     'decoder': last,

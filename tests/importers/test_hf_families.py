@@ -12,15 +12,18 @@ import pytest
 import safetensors.numpy
 from support.arrays import assert_close, assert_same, floats, ids, ready
 from support.commands import logged, succeed
+from support.corpora import TEXT
 from support.exports import logits_in_transformers
 from support.paths import HF_FAMILIES as DATA
 from support.sweeps import sweep
+from support.vocabularies import seen_by_peers, write_json
 
 import jaxlm
 from jaxlm import export, importers, models, testing
 from jaxlm import layers as tl
 from jaxlm.checkpoints import stored
 from jaxlm.importers import hf, huggingface
+from jaxlm.tokenizers import CharTokenizer, train_bpe
 
 CASES = sorted(path.parent.name for path in DATA.glob('*/io.npz'))
 TYPES = [case for case in CASES if case in hf.FAMILIES]
@@ -200,7 +203,7 @@ def test_gin_bindings_of_a_mixture_reach_its_export(tmp_path):
 def test_fine_tuning_learns_and_keeps_the_family(case, tmp_path):
   text, run = tmp_path / 'text.txt', tmp_path / 'run'
   text.write_text('a bad cab, a faded bead. ' * 400)
-  letters = jaxlm.tokenizers.CharTokenizer(text.read_text())
+  letters = CharTokenizer(text.read_text())
   importers.convert(checkpoint(case), tmp_path / 'start', tokenizer=letters)
   succeed(
     *('train', 'finetune.gin', '--init-from', tmp_path / 'start'),
@@ -234,6 +237,45 @@ def test_an_older_config_means_the_same(case, changed):
   newer = 'rope_parameters', 'layer_types'
   older = importers.find(changed(case, without=newer, **OLDER_FORMS[case]))
   assert older.describe() == importers.find(checkpoint(case)).describe()
+
+
+@pytest.mark.slow
+def test_binding_a_yarn_factor_is_as_editing_the_config(changed):
+  rope = config_of(checkpoint('deepseek_v3'))['rope_parameters']
+  edited = changed('deepseek_v3', rope_parameters=rope | {'factor': 8.0})
+  bound = jaxlm.load(checkpoint('deepseek_v3'), bindings='YarnScaling.factor=8')
+  assert_same(bound.logits(ids(1, 9)), jaxlm.load(edited).logits(ids(1, 9)))
+
+
+def test_a_text_models_end_token_is_its_tokenizers_too(changed):
+  inner = config_of(checkpoint('qwen3_5'))['text_config'] | {'eos_token_id': 7}
+  folder = changed('qwen3_5', text_config=inner)
+  (folder / 'tokenizer.json').write_text(train_bpe([TEXT], 260).definition)
+  assert importers.find(folder).tokenizer.end_token == 7
+
+
+def test_only_qwens_tokenizer_is_exported_in_a_qwen2(tmp_path):
+  lm = own_model(**OWN['qwen2'])
+  lm = jaxlm.LanguageModel(lm.model, lm.model(), CharTokenizer('ab'))
+  with pytest.raises(ValueError, match='as Qwen2Tokenizer does'):
+    export.save(lm, tmp_path, 'hf')
+
+
+@pytest.mark.slow
+def test_qwens_text_is_split_as_in_transformers(changed, tmp_path):
+  texts = ["Hello 2024, IT'S cafe\u0301  नमस्ते दुनिया!\r\n\n"]
+  bpe, folders = train_bpe(texts * 3, 400, ['<|endoftext|>']), []
+  for case in ('qwen2', 'qwen3', 'qwen3_5'):
+    folders.append(changed(case).rename(tmp_path / case))
+    named = 'GPT2Tokenizer' if case == 'qwen2' else 'Qwen2Tokenizer'
+    write_json(
+      folders[-1] / 'tokenizer_config.json', {'tokenizer_class': named}
+    )
+    bpe.pipeline.model.save(str(folders[-1]))  # vocab.json and merges.txt.
+  (folders[-1] / 'tokenizer.json').write_text(bpe.definition)
+  for folder, seen in zip(folders, seen_by_peers(folders, texts), strict=True):
+    tokenizer = jaxlm.tokenizers.load(folder)
+    assert [tokenizer.encode(text).tolist() for text in texts] == seen['ids']
 
 
 def test_a_null_is_not_an_absent_key():

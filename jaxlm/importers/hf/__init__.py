@@ -48,9 +48,10 @@ def register_family(model_type: str, family: Family) -> None:
   FAMILIES[model_type] = family
 
 
-def families() -> dict[str, Family]:
-  """`FAMILIES`, with the `jaxlm.families` entry points of other packages."""
-  for entry in importlib.metadata.entry_points(group='jaxlm.families'):
-    if entry.name not in FAMILIES:
-      register_family(entry.name, entry.load())
+def families(model_type: str | None) -> dict[str, Family]:
+  """`FAMILIES`, with any that an installed package declares for this type."""
+  if model_type is not None and model_type not in FAMILIES:
+    group = 'jaxlm.families'
+    for entry in importlib.metadata.entry_points(group=group, name=model_type):
+      register_family(model_type, entry.load())
   return FAMILIES

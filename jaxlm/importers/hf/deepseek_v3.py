@@ -65,15 +65,12 @@ def _read_config(config: ConfigReader) -> Arguments:
   )
   del dense['n_kv_heads']
   dense['d_head'] = config.count('qk_nope_head_dim', 128)
-  d_rotary = config.count('qk_rope_head_dim', 64)
-  gain = rope.gain_of_all_features(config)
   dense['attention'] = LayerSpec(
     tl.LatentAttention,
     d_value=config.count('v_head_dim', 128),
-    d_rotary=d_rotary,
+    d_rotary=config.count('qk_rope_head_dim', 64),
     d_latent=config.count('kv_lora_rank', 512),
     d_query_latent=config.optional_count('q_lora_rank'),
-    scale=gain**2 * (dense['d_head'] + d_rotary) ** -0.5,
   )
   dense['positions'] = LayerSpec.of(
     dense['positions'], interleaved=config.flag('rope_interleave', False)
@@ -107,8 +104,7 @@ def _write_config(decoder: DecoderSpec) -> dict[str, Any]:
   config = llama.write_sizes(decoder)
   del config['head_dim']
   n_heads, rotary = attention['n_heads'], attention['rotary']
-  width, scale = attention['d_head'] + attention['d_rotary'], attention['scale']
-  config |= rope.write(rotary, (scale * width**0.5) ** 0.5 if scale else 1) | {
+  config |= rope.write(rotary) | {
     'num_attention_heads': n_heads,
     'num_key_value_heads': n_heads,
     'qk_nope_head_dim': attention['d_head'],

@@ -1,7 +1,6 @@
 """Rotary positions (RoPE) in a config.json, in its older and newer forms."""
 
 import dataclasses
-import math
 from typing import Any
 
 from jaxlm import layers as tl
@@ -36,6 +35,8 @@ def read(
     'base': rope.number('rope_theta', config.get('rope_theta', 10000.0))
   }
   rope.require(truncate=True)
+  if name not in ('default', 'yarn'):
+    rope.require(mscale_all_dim=0)
   if may_be_partial:
     settings['fraction'] = rope.number(_FRACTION, 1.0)
   else:
@@ -47,25 +48,9 @@ def read(
   fields = {
     field.name: rope.number(field.name)
     for field in dataclasses.fields(_SCALINGS[name])
-    if field.name in given or field.name == 'factor'
+    if given.get(field.name) or field.name == 'factor'
   }
-  if name == 'yarn' and given.get('mscale') and given.get('mscale_all_dim'):
-    gain = _gain(rope, 'mscale') / _gain(rope, 'mscale_all_dim')
-    fields.setdefault('attention_factor', gain)
   return LayerSpec(tl.Rotary, **settings, scaling=_SCALINGS[name](**fields))
-
-
-def gain_of_all_features(config: ConfigReader) -> float:
-  """What DeepSeek's `mscale_all_dim` multiplies whole queries and keys by."""
-  rope = ConfigReader(_parameters(config))
-  is_scaled = rope.get('rope_type', rope.get('type', 'default')) != 'default'
-  is_given = is_scaled and rope.get('mscale_all_dim')
-  return _gain(rope, 'mscale_all_dim') if is_given else 1.0
-
-
-def _gain(rope: ConfigReader, key: str) -> float:
-  """YaRN's temperature, with the weight that `key` has."""
-  return 1 + 0.1 * rope.number(key) * math.log(max(rope.number('factor'), 1))
 
 
 def _parameters(config: ConfigReader) -> dict[str, Any]:
@@ -77,22 +62,14 @@ def _parameters(config: ConfigReader) -> dict[str, Any]:
   return given
 
 
-def write(rotary: object, gain: float = 1.0) -> dict[str, Any]:
-  """The inverse of `read`: the entries for a mixer's setting `rotary`.
-
-  Args:
-    rotary: A LayerSpec of `tl.Rotary`; anything else gives no entries.
-    gain: As `gain_of_all_features` is to read it.
-  """
+def write(rotary: object) -> dict[str, Any]:
+  """The inverse of `read`: the entries for a mixer's setting `rotary`."""
   if not isinstance(rotary, LayerSpec):
     return {}
   config = {'rope_theta': rotary.keywords.get('base')}
   for name, kind in _SCALINGS.items():
     if type(scaling := rotary.keywords.get('scaling')) is kind:
       given = {k: v for k, v in vars(scaling).items() if v is not None}
-      if gain > 1 and scaling.factor > 1:
-        weight = 10 * (gain - 1) / math.log(scaling.factor)
-        given['mscale_all_dim'] = round(weight, 12)
       config['rope_scaling'] = {'rope_type': name, **given}
   return config
 

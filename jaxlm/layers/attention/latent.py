@@ -1,6 +1,7 @@
 """Multi-head latent attention (DeepSeek-AI, 2024)."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxlm.config import configurable
+from jaxlm.core import tree
 from jaxlm.core.layer import Layer
 from jaxlm.kernels.attention.score_options import Scoring
 from jaxlm.layers import initializers as init
@@ -77,7 +79,13 @@ class FromLatent(Heads, Weighted):
   """
 
   def __init__(
-    self, n_heads: int, d_head: int, d_value: int, scale: float, **options: Any
+    self,
+    n_heads: int,
+    d_head: int,
+    d_value: int,
+    scale: float,
+    gain: float,
+    **options: Any,
   ) -> None:
     super().__init__(4, 1, n_heads, **options)
     shape, axes = (
@@ -87,7 +95,8 @@ class FromLatent(Heads, Weighted):
     self.declare(
       {'kernel': Weight(init.GlorotUniformInitializer(), shape, axes)}
     )
-    self._d_head, self._scoring = d_head, Scoring(scale)
+    self._d_head, self._scoring = d_head, Scoring(scale * gain)
+    # The gain comes with a scaling of positions, which trained weights may get.
     self.weight_settings = {**self.weight_settings, 'attention_scale': scale}
 
   def forward(self, inputs: tuple[Array, ...]) -> Array:
@@ -165,6 +174,9 @@ def LatentAttention(
       RMSNorm(epsilon).named(f'{name}_norm'),
     ]
 
+  rotate = rotary(d_rotary, mode=mode) if rotary else None
+  rotaries = tree.find(Serial(rotate), Rotary)
+  gain = math.prod(x.scaling.score_gain for x in rotaries if x.scaling)
   source = None if d_query_latent else 'embed'
   queries = [
     compress('q_latent', d_query_latent) if d_query_latent else None,
@@ -179,12 +191,13 @@ def LatentAttention(
       dense('k_rotary', d_rotary, 'embed', None),
       compress('latent', d_latent),
     ),
-    Parallel([], rotary(d_rotary, mode=mode)) if rotary else None,
+    Parallel([], rotate) if rotate else None,
     FromLatent(
       n_heads,
       d_head,
       d_value,
       scale or (d_head + d_rotary) ** -0.5,
+      gain,
       dropout=dropout,
       mode=mode,
       capacity=max_inference_length,

@@ -30,6 +30,11 @@ class LinearScaling:
     """Multiplies queries and keys."""
     return 1.0
 
+  @property
+  def score_gain(self) -> float:
+    """Multiplies the scores of `LatentAttention`, their unrotated part too."""
+    return 1.0
+
 
 @configurable
 @dataclasses.dataclass(frozen=True)
@@ -49,12 +54,19 @@ class Llama3Scaling(LinearScaling):
 @configurable
 @dataclasses.dataclass(frozen=True)
 class YarnScaling(LinearScaling):
-  """Peng et al. 2023: a ramp over whole features, and sharper attention."""
+  """Peng et al. 2023: a ramp over whole features, and sharper attention.
+
+  The gain is `attention_factor`, by default 1 + 0.1 * log(factor). DeepSeek
+  weighs that logarithm by `mscale`, and by `mscale_all_dim` for a gain on all
+  the features of `LatentAttention`.
+  """
 
   original_max_position_embeddings: int = 2048
   beta_fast: float = 32.0
   beta_slow: float = 1.0
   attention_factor: float | None = None
+  mscale: float | None = None
+  mscale_all_dim: float | None = None
 
   def spared(self, rates: np.ndarray, base: float) -> np.ndarray:
     def feature(turns: float) -> float:
@@ -68,7 +80,17 @@ class YarnScaling(LinearScaling):
 
   @property
   def gain(self) -> float:
-    return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+    usual = self._gain(1)
+    if self.mscale and self.mscale_all_dim:
+      usual = self._gain(self.mscale) / self._gain(self.mscale_all_dim)
+    return self.attention_factor or usual
+
+  @property
+  def score_gain(self) -> float:
+    return self._gain(self.mscale_all_dim or 0) ** 2
+
+  def _gain(self, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(self.factor, 1))
 
 
 @configurable
