@@ -1,12 +1,14 @@
 """Each token through the experts that it chose, at the cost of those alone.
 
-Tokens are sorted by expert into blocks, of which each has one expert and may
-end in empty slots. So no token is dropped, however uneven the loads are.
+The choices are sorted by expert and cut into blocks, of which each has one
+expert. So no token is dropped, however uneven the loads are. A loop takes one
+block at a time through the whole feed-forward layer, so that its activations
+stay in the cache.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,91 +16,158 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.kernels import derivatives, hardware, int8, matmul
-from jaxlm.shapes import power_of_two
+from jaxlm.shapes import Tree, power_of_two
 
-# The most slots in a block. Larger ones read each expert fewer times, and have
-# more empty slots.
-BLOCKS = {'cpu': 128, 'gpu': 2048, 'tpu': 2048}
+# The most rows in a block. Larger ones read each expert fewer times, and have
+# more padding.
+BLOCKS = {'cpu': 256, 'gpu': 2048, 'tpu': 2048}
 Kernels = Array | int8.Int8  # [experts, inputs, outputs]
-# From (an array of [blocks, slots, inputs], kernels) to each block's product.
-Product = Callable[[Array, Kernels], Array]
+# From a [rows, d_ff] array for each up projection to one such array.
+Activation = Callable[..., Array]
 
 
-class Blocks(NamedTuple):
-  """Whose the blocks are.
+class _Inputs(NamedTuple):
+  x: Array  # [tokens, d]
+  gates: Array  # [tokens, k]
+  ups: Sequence[Kernels]
+  down: Kernels
 
-  Attributes:
-    experts: int[blocks], the expert of each.
-    n_used: How many have tokens. Those come first.
-  """
 
-  experts: Array
-  n_used: Array
+class _Blocks(NamedTuple):
+  """The choices, sorted by expert and cut into blocks."""
+
+  choices: Array  # int[tokens * k + padding], indices into the flat gates.
+  experts: Array  # int[blocks]
+  starts: Array  # int[blocks], the place of each in `choices`.
+  counts: Array  # int[blocks], how many choices each has.
+  bounds: Array  # int[sizes + 1], the first block of each size, and the end.
+
+
+class _Block(NamedTuple):
+  """One block. The indices of its padding are out of range."""
+
+  expert: Array
+  start: Array
+  choices: Array  # int[rows]
+  tokens: Array  # int[rows]
 
 
 def mix(
-  f: Callable[[Array, Product], Array],
+  activation: Activation,
   x: Array,
   chosen: Array,
   gates: Array,
-  n_experts: int,
+  ups: Sequence[Kernels],
+  down: Kernels,
   mean_load: int,
 ) -> Array:
   """The sum of the chosen experts' outputs times their gates: [tokens, d].
 
+  An expert gives `activation(*(x @ up for up in ups)) @ down`.
+
   Args:
-    f: The experts, as a function of blocks of tokens and of a `Product`.
+    activation: An elementwise function, which closes over no traced value.
     x: [tokens, d], in the dtype of products.
-    chosen: int[tokens, k]. One outside [0, n_experts) adds nothing.
+    chosen: int[tokens, k]. One outside [0, experts) adds nothing.
     gates: [tokens, k].
-    n_experts: How many this device has.
-    mean_load: How many tokens each would get if the loads were even.
+    ups: The up projections of this device's experts, each [experts, d, d_ff].
+    down: [experts, d_ff, d].
+    mean_load: How many tokens each expert would get if the loads were even.
   """
-  size = min(power_of_two(max(mean_load // 2, 1)), BLOCKS[hardware.platform(x)])
-  blocks, slots = _sort(chosen.ravel(), n_experts, size)
-  n_slots = len(blocks.experts) * size
-  tokens = jnp.arange(chosen.size) // chosen.shape[1]
-  sources = jnp.full(n_slots, len(x)).at[slots].set(tokens, mode='drop')
-  weights = jnp.zeros(n_slots).at[slots].set(gates.ravel(), mode='drop')
-  rows = x.at[sources].get(mode='fill', fill_value=0)
-  y = f(rows.reshape(-1, size, x.shape[1]), functools.partial(_product, blocks))
-  y = y.reshape(n_slots, -1) * weights[:, None]
-  return jnp.zeros((len(x), y.shape[1])).at[sources].add(y, mode='drop')
+  inputs, platform = _Inputs(x, gates, ups, down), hardware.platform(x)
+  sizes = _sizes(mean_load, platform)
+  blocks = _sort(chosen.ravel(), down.shape[0], sizes)
+  if sizes == (1,) and platform != 'cpu':
+    # A decode step's products are too small to launch one by one.
+    def run(i: Array) -> tuple[Array, Array]:
+      block = _block(inputs, blocks, i, 1)
+      return block.tokens, _feed_forward(activation, inputs, block)[0]
+
+    return _add(jnp.zeros(x.shape), *jax.vmap(run)(jnp.arange(chosen.size)))
+
+  forward = functools.partial(_forward, activation, sizes)
+
+  def primal(inputs: _Inputs, blocks: _Blocks) -> Array:
+    return forward(inputs, blocks, save=False)[0]
+
+  if any(map(int8.is_int8, [*ups, down])):
+    return primal(inputs, blocks)
+  backward = functools.partial(_backward, activation, sizes)
+  return derivatives.with_custom_gradient(primal, forward, backward)(
+    inputs, blocks
+  )
 
 
-def _sort(chosen: Array, n_experts: int, size: int) -> tuple[Blocks, Array]:
-  """The blocks, and each choice's slot; past the end if it is for no expert."""
-  n = len(chosen)
+def _sizes(mean_load: int, platform: str) -> tuple[int, ...]:
+  """The numbers of rows that a block may have, in rising order."""
+  if platform != 'cpu':
+    return (min(power_of_two(max(mean_load // 2, 1)), BLOCKS[platform]),)
+  # Reading an expert costs as much as some 70 rows, so few blocks are best. A
+  # second size saves padding, but is one more loop to compile.
+  size = min(power_of_two(max(mean_load, 1)), BLOCKS[platform])
+  return (size // 2, size) if size == BLOCKS[platform] else (size,)
+
+
+def _sort(chosen: Array, n_experts: int, sizes: tuple[int, ...]) -> _Blocks:
+  """Blocks of the largest size, and for each expert's rest the least to fit."""
+  n, largest = len(chosen), sizes[-1]
   is_own = (chosen >= 0) & (chosen < n_experts)
-  if size == 1:
-    experts = jnp.where(is_own, chosen, 0)
-    return Blocks(experts, jnp.array(n)), jnp.where(is_own, jnp.arange(n), n)
-  n_blocks = (n + min(n_experts, n) * (size - 1)) // size
+  if largest == 1:
+    places = jnp.arange(n)
+    experts, counts = jnp.where(is_own, chosen, 0), is_own.astype(int)
+    return _Blocks(places, experts, places, counts, jnp.array([0, n]))
   chosen = jnp.where(is_own, chosen, n_experts)
   loads = jnp.bincount(chosen, length=n_experts + 1)[:-1]
-  counts = -(-loads // size)
-  ends = jnp.cumsum(counts)
-  # A choice's slot is its sorted place plus the empty slots before it.
-  empty = counts * size - loads
-  shifts = jnp.append(jnp.cumsum(empty) - empty, n_blocks * size)
-  places = jnp.zeros(n, int).at[jnp.argsort(chosen)].set(jnp.arange(n))
-  experts = (jnp.arange(n_blocks)[:, None] >= ends[:-1]).sum(1)
-  return Blocks(experts, ends[-1]), places + shifts[chosen]
+  ends = jnp.cumsum(-(-loads // largest))
+  i = jnp.arange((n + min(n_experts, n) * (largest - 1)) // largest)
+  experts = (i[:, None] >= ends[:-1]).sum(1)
+  done = (i - jnp.append(0, ends)[experts]) * largest
+  counts = jnp.clip(loads[experts] - done, 0, largest)
+  starts = jnp.cumsum(counts) - counts
+  order = jnp.argsort(counts)
+  bounds = (counts <= jnp.array([0, *sizes])[:, None]).sum(1)
+  choices = jnp.pad(jnp.argsort(chosen), (0, largest))
+  return _Blocks(choices, experts[order], starts[order], counts[order], bounds)
 
 
-def _product(blocks: Blocks, x: Array, kernels: Kernels) -> Array:
-  """[blocks, slots, inputs] -> [blocks, slots, outputs], in the dtype of x."""
-  if x.shape[1] == 1 and hardware.platform(x) != 'cpu':
-    # A decode step's products are too small to launch one by one.
-    own = jax.vmap(lambda x, expert: _times(x, kernels, expert))
-    return own(x, blocks.experts)
-  if int8.is_int8(kernels):
-    return _in_turn(x, kernels, blocks)
-  return _with_gradient(x, kernels, blocks)
+def _block(inputs: _Inputs, blocks: _Blocks, i: Array, size: int) -> _Block:
+  start, gates = blocks.starts[i], inputs.gates
+  choices = jax.lax.dynamic_slice_in_dim(blocks.choices, start, size)
+  choices = jnp.where(jnp.arange(size) < blocks.counts[i], choices, gates.size)
+  return _Block(blocks.experts[i], start, choices, choices // gates.shape[1])
+
+
+def _for_each(
+  sizes: tuple[int, ...],
+  body: Callable[..., Tree],
+  operands: tuple[Any, ...],
+  carry: Tree,
+) -> Tree:
+  """`carry = body(block, carry, inputs, *rest)`, in a loop for each size."""
+
+  def turn(size: int, operands: Any, i: Array, carry: Tree) -> Tree:
+    inputs, blocks, *rest = operands
+    return body(_block(inputs, blocks, i, size), carry, inputs, *rest)
+
+  bounds, limit = operands[1].bounds, len(operands[1].experts)
+  for i, size in enumerate(sizes):
+    sized = functools.partial(turn, size)
+    carry = derivatives.bounded_loop(
+      bounds[i], bounds[i + 1], limit, sized, operands, carry
+    )
+  return carry
+
+
+def _take(x: Array, indices: Array) -> Array:
+  return x.at[indices].get(mode='fill', fill_value=0)
+
+
+def _add(x: Array, indices: Array, values: Array) -> Array:
+  return x.at[indices].add(values.astype(x.dtype), mode='drop')
 
 
 def _times(x: Array, kernels: Kernels, expert: Array) -> Array:
-  """[slots, inputs] times one expert's kernel."""
+  """[rows, inputs] times one expert's kernel, in the dtype of x."""
   kernel: Any
   if isinstance(kernels, int8.Int8):
     values, scales = kernels.values[expert], kernels.scales[expert]
@@ -108,42 +177,102 @@ def _times(x: Array, kernels: Kernels, expert: Array) -> Array:
   return matmul.project(x, kernel, x.dtype).astype(x.dtype)
 
 
-def _for_each(blocks: Blocks, body: Any, operands: Any, carry: Array) -> Array:
-  n_used, limit = blocks.n_used, len(blocks.experts)
-  operands = operands, blocks.experts
-  return derivatives.bounded_loop(
-    jnp.array(0), n_used, limit, body, operands, carry
+def _gated(activation: Activation, hidden: list[Array], gates: Array) -> Array:
+  return (activation(*hidden) * gates[:, None]).astype(hidden[0].dtype)
+
+
+def _feed_forward(
+  activation: Activation, inputs: _Inputs, block: _Block
+) -> tuple[Array, list[Array]]:
+  """A block's outputs times their gates, and its up projections."""
+  x = _take(inputs.x, block.tokens)
+  gates = _take(inputs.gates.ravel(), block.choices)
+  hidden = [_times(x, up, block.expert) for up in inputs.ups]
+  y = _times(_gated(activation, hidden, gates), inputs.down, block.expert)
+  return y, hidden
+
+
+def _zeros_after(x: Array, shapes: Tree) -> Tree:
+  """Zeros of these shapes and dtypes, which wait for `x`.
+
+  Of constant zeros, XLA would make one array as the step starts, and copy it
+  at once for every loop of every layer.
+  """
+  leaves, tree = jax.tree.flatten(shapes)
+  zeros = 0 * jnp.nan_to_num(jax.lax.stop_gradient(x).ravel()[: len(leaves)])
+  return tree.unflatten(
+    jnp.full(a.shape, zeros[i : i + 1].sum(), a.dtype)
+    for i, a in enumerate(leaves)
   )
 
 
-def _in_turn(x: Array, kernels: Kernels, blocks: Blocks) -> Array:
-  def body(operands: Any, i: Array, y: Array) -> Array:
-    (x, kernels), experts = operands
-    return jax.lax.dynamic_update_index_in_dim(
-      y, _times(x[i], kernels, experts[i]), i, 0
-    )
+def _forward(
+  activation: Activation,
+  sizes: tuple[int, ...],
+  inputs: _Inputs,
+  blocks: _Blocks,
+  save: bool = True,
+) -> tuple[Array, Tree]:
+  """The outputs and the residuals, with every choice's up projections."""
 
-  y = jnp.zeros((*x.shape[:2], kernels.shape[2]), x.dtype)
-  return _for_each(blocks, body, (x, kernels), y)
+  def body(block: _Block, carry: Tree, inputs: _Inputs) -> Tree:
+    total, saved = carry
+    y, hidden = _feed_forward(activation, inputs, block)
+    is_real = block.tokens[:, None] < len(total)
+
+    def write(saved: Array, new: Array) -> Array:
+      old = jax.lax.dynamic_slice_in_dim(saved, block.start, len(new))
+      new = jnp.where(is_real, new, old)
+      return jax.lax.dynamic_update_slice_in_dim(saved, new, block.start, 0)
+
+    return _add(total, block.tokens, y), [*map(write, saved, hidden)]
+
+  x, shape = inputs.x, (len(blocks.choices), inputs.down.shape[1])
+  saved = [jnp.zeros(shape, x.dtype) for _ in inputs.ups if save]
+  y, saved = _for_each(
+    sizes, body, (inputs, blocks), _zeros_after(x, (jnp.zeros(x.shape), saved))
+  )
+  return y, (inputs, blocks, saved)
 
 
 def _backward(
-  inputs: tuple[Array, Array, Blocks], dy: Array
-) -> tuple[Any, ...]:
+  activation: Activation, sizes: tuple[int, ...], residuals: Tree, dy: Array
+) -> tuple[_Inputs, None]:
   """Adds to one expert's gradient for each block; autodiff adds to all."""
-  x, kernels, blocks = inputs
 
-  def body(operands: Any, i: Array, sums: Array) -> Array:
-    (x, dy), experts = operands
-    part = jnp.matmul(x[i].T, dy[i], preferred_element_type=jnp.float32)
-    return jax.lax.dynamic_update_index_in_dim(
-      sums, sums[experts[i]] + part, experts[i], 0
+  def body(
+    block: _Block, sums: Any, inputs: Any, saved: list[Array], dy: Array
+  ) -> _Inputs:
+    def back(dy: Array, kernels: Array) -> Array:
+      return matmul.project(dy, kernels[block.expert].T, dy.dtype)
+
+    def add_outer(sums: Array, x: Array, dy: Array) -> Array:
+      part = jnp.matmul(x.T, dy, preferred_element_type=jnp.float32)
+      return jax.lax.dynamic_update_index_in_dim(
+        sums, sums[block.expert] + part, block.expert, 0
+      )
+
+    x, dy = _take(inputs.x, block.tokens), _take(dy, block.tokens)
+    gates = _take(inputs.gates.ravel(), block.choices)
+    hidden = [
+      jax.lax.dynamic_slice_in_dim(each, block.start, len(x)) for each in saved
+    ]
+    gated, pullback = jax.vjp(
+      functools.partial(_gated, activation), hidden, gates
+    )
+    d_hidden, d_gates = pullback(back(dy, inputs.down).astype(x.dtype))
+    dx = functools.reduce(jnp.add, map(back, d_hidden, inputs.ups))
+    return _Inputs(
+      _add(sums.x, block.tokens, dx),
+      _add(sums.gates.ravel(), block.choices, d_gates).reshape(
+        sums.gates.shape
+      ),
+      [add_outer(s, x, d) for s, d in zip(sums.ups, d_hidden, strict=True)],
+      add_outer(sums.down, gated, dy),
     )
 
-  sums = _for_each(blocks, body, (x, dy), jnp.zeros(kernels.shape))
-  return _in_turn(dy, kernels.mT, blocks), sums.astype(kernels.dtype), None
-
-
-_with_gradient = derivatives.with_custom_gradient(
-  _in_turn, lambda *inputs: (_in_turn(*inputs), inputs), _backward
-)
+  inputs = residuals[0]
+  zeros = _zeros_after(dy, jax.tree.map(lambda a: jnp.zeros(a.shape), inputs))
+  operands = *residuals, dy.astype(inputs.x.dtype)
+  sums = _for_each(sizes, body, operands, zeros)
+  return jax.tree.map(lambda s, a: s.astype(a.dtype), sums, inputs), None

@@ -72,21 +72,15 @@ class Experts(Weighted):
   ) -> Array:
     """With some or all of the experts, numbered from 0."""
 
-    def activate(x: Array) -> Array:
-      return self._activation.pure_fn(x, (), (), None)[0]
-
-    def feed_forward(x: Array, product: experts.Product) -> Array:
-      up = product(x, kernels['up'])
-      if 'gate' not in kernels:
-        return product(activate(up), kernels['down'])
-      return product(
-        activate(product(x, kernels['gate'])) * up, kernels['down']
-      )
+    def activate(x: Array, up: Array | None = None) -> Array:
+      y = self._activation.pure_fn(x, (), (), None)[0]
+      return y if up is None else y * up
 
     shape = x.shape
     x, chosen, gates = (a.reshape(-1, a.shape[-1]) for a in (x, chosen, gates))
-    n_own, mean_load = kernels['up'].shape[0], chosen.size // self._n_experts
-    y = experts.mix(feed_forward, x, chosen, gates, n_own, mean_load)
+    ups = [kernels[name] for name in ('gate', 'up') if name in kernels]
+    mean_load = chosen.size // self._n_experts
+    y = experts.mix(activate, x, chosen, gates, ups, kernels['down'], mean_load)
     return y.reshape(shape)
 
   def _on_mesh(self, mesh: Any, chosen: Array, gates: Array, x: Array) -> Array:
