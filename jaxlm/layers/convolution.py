@@ -1,10 +1,11 @@
 """Convolutions, on inputs whose last axis is the channels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -109,7 +110,12 @@ class CausalConv(Conv):
 
 @configurable
 class CausalDepthwiseConv(Weighted):
-  """Mixes each channel with its own past; row i of the kernel is delay i."""
+  """Mixes each channel with its own past; row i of the kernel is delay i.
+
+  Attributes:
+    activation: An elementwise function of the outputs, if any. The gradient
+      recomputes it along with the convolution, and so stores only the input.
+  """
 
   def __init__(
     self,
@@ -126,12 +132,21 @@ class CausalDepthwiseConv(Weighted):
       weights['bias'] = Weight(init.ConstantInitializer(), (None,))
     super().__init__(weights, weight_dtype(use_bfloat16), mode=mode)
     self._size = kernel_size
+    self.activation: Callable[[Array], Array] | None = None
 
   def _weight_key(self, index: int) -> Array:
     return self.rng
 
   def forward(self, x: Array) -> Array:
-    delayed, self.cache = self.context.lookback(x, self._size - 1, self.cache)
-    params = self.params
-    terms = (x * tap for x, tap in zip(delayed, params['kernel'], strict=True))
-    return functools.reduce(jnp.add, terms) + params.get('bias', 0)
+    context = self.context
+
+    @jax.checkpoint  # Or the gradient would store every delayed copy of x.
+    def run(x: Array, params: Any, past: Any) -> tuple[Array, Array]:
+      delayed, past = context.lookback(x, self._size - 1, past)
+      taps = params['kernel']
+      terms = (x * tap for x, tap in zip(delayed, taps, strict=True))
+      y = functools.reduce(jnp.add, terms) + params.get('bias', 0)
+      return self.activation(y) if self.activation else y, past
+
+    y, self.cache = run(x, self.params, self.cache)
+    return y

@@ -106,6 +106,26 @@ def test_no_token_is_dropped_when_all_choose_the_same_experts():
   )
 
 
+@pytest.mark.slow
+def test_forward_mode_and_second_derivatives():
+  x, dx = floats(2, 20, 6), floats(2, 20, 6, seed=3)
+  layer = ready(mixture(), x)
+
+  def own(x):
+    return layer.pure_fn(x, layer.weights, layer.state, None)[0]
+
+  @functools.partial(jax.jit, static_argnums=0)
+  def run(f):
+    grad = jax.grad(lambda x: jnp.sin(f(x)).sum() / 10)
+    return (
+      jax.jvp(f, [x], [dx]),
+      jax.jvp(grad, [x], [dx]),
+      jax.grad(lambda x: (grad(x) * dx).sum())(x),
+    )
+
+  assert_close(run(own), run(functools.partial(dense, short_names(layer))))
+
+
 def test_the_added_losses_count_each_rows_real_tokens():
   x, lengths = floats(2, 20, 6), (20, 7)
   layer = ready(mixture(balance_loss=0.5, z_loss=0.1), x)

@@ -61,9 +61,10 @@ def test_chunks_and_steps_agree_over_2000_tokens(delta_rule):
 
 
 @RULES
-def test_gradients(delta_rule):
-  x, layer = inputs(2, 37), tl.LinearRecurrence(delta_rule)
-  dy = floats(2, 37, 4, 3, seed=7)
+@pytest.mark.parametrize('batch', [2, 13], ids=['one span', 'two spans'])
+def test_gradients(delta_rule, batch):
+  x, layer = inputs(batch, 37), tl.LinearRecurrence(delta_rule)
+  dy = floats(batch, 37, 4, 3, seed=7)
   actual = jax.jit(
     jax.grad(lambda x: (layer.pure_fn(x, (), (), None)[0] * dy).sum())
   )

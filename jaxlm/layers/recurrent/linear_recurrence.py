@@ -1,6 +1,5 @@
 """What linear attention and state space models share."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -12,7 +11,6 @@ from jaxlm import sharding
 from jaxlm.core.cache import LayerCache
 from jaxlm.core.layer import Layer
 from jaxlm.kernels import recurrence
-from jaxlm.layers.activations import Swish
 from jaxlm.layers.basic import Dense
 from jaxlm.layers.combinators import Serial
 from jaxlm.layers.convolution import CausalDepthwiseConv
@@ -56,7 +54,6 @@ class LinearRecurrence(Layer):
     batch, length, n_heads, d_value = v.shape
     if n_heads % k.shape[2]:
       raise ValueError(f'{k.shape[2]} key heads do not divide {n_heads} heads.')
-    q, k = (x.repeat(n_heads // x.shape[2], 2) for x in (q, k))
     log_decay = jnp.maximum(log_decay, recurrence.FORGET)
     if context.segments is not None:
       starts = context.mask(context.positions(length) == 0)
@@ -64,8 +61,8 @@ class LinearRecurrence(Layer):
 
     empty = jnp.zeros((batch, n_heads, k.shape[3], d_value))
     y, state = sharding.by_heads(
-      functools.partial(recurrence.recur, delta_rule=self._delta_rule),
-      *(x.swapaxes(1, 2) for x in (q, k, v, log_decay, rate)),
+      lambda v, q, k, *rest: recurrence.recur(q, k, v, *rest, self._delta_rule),
+      *(x.swapaxes(1, 2) for x in (v, q, k, log_decay, rate)),
       empty if self.cache is None else self.cache.matrix,
     )
     self.cache = _State(state)
@@ -113,7 +110,8 @@ def projection(name: str, width: int, use_bias: bool = False) -> Layer:
 def convolved(dense: Layer, size: int, use_bias: bool, mode: str) -> Layer:
   """A named projection, then a short causal convolution and Swish."""
   convolution = CausalDepthwiseConv(size, _taps, use_bias=use_bias, mode=mode)
-  return Serial(dense, convolution.named(f'{dense.path_name}_conv'), Swish())
+  convolution.activation = jax.nn.silu
+  return Serial(dense, convolution.named(f'{dense.path_name}_conv'))
 
 
 def _taps(shape: Sequence[int], rng: Array) -> Array:
