@@ -102,14 +102,17 @@ def _sizes(mean_load: int, platform: str) -> tuple[int, ...]:
   """The numbers of rows that a block may have, in rising order."""
   if platform != 'cpu':
     return (min(power_of_two(max(mean_load // 2, 1)), BLOCKS[platform]),)
-  # Reading an expert costs as much as some 70 rows, so few blocks are best. A
+  # Reading an expert costs as much as dozens of rows, so few blocks are best. A
   # second size saves padding, but is one more loop to compile.
   size = min(power_of_two(max(mean_load, 1)), BLOCKS[platform])
   return (size // 2, size) if size == BLOCKS[platform] else (size,)
 
 
 def _sort(chosen: Array, n_experts: int, sizes: tuple[int, ...]) -> _Blocks:
-  """Blocks of the largest size, and for each expert's rest the least to fit."""
+  """Cuts each expert's choices into full blocks of the last size, and a rest.
+
+  The blocks are ordered by the smallest size that holds them, empty ones first.
+  """
   n, largest = len(chosen), sizes[-1]
   is_own = (chosen >= 0) & (chosen < n_experts)
   if largest == 1:
@@ -192,18 +195,19 @@ def _feed_forward(
   return y, hidden
 
 
-def _zeros_after(x: Array, shapes: Tree) -> Tree:
-  """Zeros of these shapes and dtypes, which wait for `x`.
+def _zeros_after(x: Array, like: Tree) -> Tree:
+  """Zeros like a tree of arrays, which are not made until `x` is.
 
   Of constant zeros, XLA would make one array as the step starts, and copy it
   at once for every loop of every layer.
   """
-  leaves, tree = jax.tree.flatten(shapes)
+  leaves, tree = jax.tree.flatten(like)
   zeros = 0 * jnp.nan_to_num(jax.lax.stop_gradient(x).ravel()[: len(leaves)])
-  return tree.unflatten(
-    jnp.full(a.shape, zeros[i : i + 1].sum(), a.dtype)
-    for i, a in enumerate(leaves)
+  # Each has a zero of its own, or XLA would again merge those of one shape.
+  filled = (
+    jnp.full_like(a, zeros[i : i + 1].sum()) for i, a in enumerate(leaves)
   )
+  return jax.tree.unflatten(tree, filled)
 
 
 def _forward(
@@ -221,6 +225,7 @@ def _forward(
     is_real = block.tokens[:, None] < len(total)
 
     def write(saved: Array, new: Array) -> Array:
+      # A block's padding lies over the rows of the next.
       old = jax.lax.dynamic_slice_in_dim(saved, block.start, len(new))
       new = jnp.where(is_real, new, old)
       return jax.lax.dynamic_update_slice_in_dim(saved, new, block.start, 0)
@@ -262,11 +267,10 @@ def _backward(
     )
     d_hidden, d_gates = pullback(back(dy, inputs.down).astype(x.dtype))
     dx = functools.reduce(jnp.add, map(back, d_hidden, inputs.ups))
+    d_gates = _add(sums.gates.ravel(), block.choices, d_gates)
     return _Inputs(
       _add(sums.x, block.tokens, dx),
-      _add(sums.gates.ravel(), block.choices, d_gates).reshape(
-        sums.gates.shape
-      ),
+      d_gates.reshape(inputs.gates.shape),
       [add_outer(s, x, d) for s, d in zip(sums.ups, d_hidden, strict=True)],
       add_outer(sums.down, gated, dy),
     )
