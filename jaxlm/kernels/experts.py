@@ -21,6 +21,8 @@ from jaxlm.shapes import Tree, power_of_two
 # The most rows in a block. Larger ones read each expert fewer times, and have
 # more padding.
 BLOCKS = {'cpu': 256, 'gpu': 2048, 'tpu': 2048}
+# A CPU reads a kernel sooner in several distant parts at once than in order.
+_STREAMS = 4
 Kernels = Array | int8.Int8  # [experts, inputs, outputs]
 # From a [rows, d_ff] array for each up projection to one such array.
 Activation = Callable[..., Array]
@@ -102,9 +104,11 @@ def _sizes(mean_load: int, platform: str) -> tuple[int, ...]:
   """The numbers of rows that a block may have, in rising order."""
   if platform != 'cpu':
     return (min(power_of_two(max(mean_load // 2, 1)), BLOCKS[platform]),)
+  if mean_load < 4:  # Single rows need no sorting and no copy of a kernel.
+    return (1,)
   # Reading an expert costs as much as dozens of rows, so few blocks are best. A
   # second size saves padding, but is one more loop to compile.
-  size = min(power_of_two(max(mean_load, 1)), BLOCKS[platform])
+  size = min(power_of_two(mean_load), BLOCKS[platform])
   return (size // 2, size) if size == BLOCKS[platform] else (size,)
 
 
@@ -175,9 +179,24 @@ def _times(x: Array, kernels: Kernels, expert: Array) -> Array:
   if isinstance(kernels, int8.Int8):
     values, scales = kernels.values[expert], kernels.scales[expert]
     kernel = dataclasses.replace(kernels, values=values, scales=scales)
+  elif len(x) == 1 and x.size % _STREAMS == 0 and hardware.platform(x) == 'cpu':
+    return _row_times(x[0], kernels, expert)[None]
   else:
     kernel = kernels[expert]
   return matmul.project(x, kernel, x.dtype).astype(x.dtype)
+
+
+def _row_times(x: Array, kernels: Array, expert: Array) -> Array:
+  """[inputs] times one expert's kernel, which a product would first copy."""
+  n = len(x) // _STREAMS
+
+  def add(i: Array, y: Array) -> Array:
+    for j in (i + n * stream for stream in range(_STREAMS)):
+      y += x[j].astype(y.dtype) * kernels[expert, j].astype(x.dtype)
+    return y
+
+  y = jax.lax.fori_loop(0, n, add, jnp.zeros(kernels.shape[2]))
+  return y.astype(x.dtype)
 
 
 def _gated(activation: Activation, hidden: list[Array], gates: Array) -> Array:

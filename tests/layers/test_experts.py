@@ -20,9 +20,9 @@ GROUPED = dict(
 )
 
 
-def mixture(d_shared=0, gated=True, **routing):
+def mixture(d_shared=0, gated=True, d_ff=5, **routing):
   router = functools.partial(tl.Router, **routing)
-  return tl.MixtureOfExperts(6, 5, 12, 3, d_shared, router, gated=gated)
+  return tl.MixtureOfExperts(6, d_ff, 12, 3, d_shared, router, gated=gated)
 
 
 def short_names(layer):
@@ -82,7 +82,7 @@ def check(layer, x, **routing):
   ('shape', 'options', 'routing'),
   [
     ((3, 37), dict(d_shared=7), GROUPED),
-    ((1, 1), {}, dict(normalize=False)),
+    ((1, 1), dict(d_ff=8), dict(normalize=False)),
     pytest.param((2, 700), dict(gated=False), {}, marks=pytest.mark.slow),
   ],
 )
