@@ -20,9 +20,9 @@ GROUPED = dict(
 )
 
 
-def mixture(d_shared=0, gated=True, **routing):
+def mixture(d_shared=0, gated=True, d_ff=5, **routing):
   router = functools.partial(tl.Router, **routing)
-  return tl.MixtureOfExperts(6, 5, 12, 3, d_shared, router, gated=gated)
+  return tl.MixtureOfExperts(6, d_ff, 12, 3, d_shared, router, gated=gated)
 
 
 def short_names(layer):
@@ -82,7 +82,7 @@ def check(layer, x, **routing):
   ('shape', 'options', 'routing'),
   [
     ((3, 37), dict(d_shared=7), GROUPED),
-    ((1, 1), {}, dict(normalize=False)),
+    ((1, 1), dict(d_ff=8), dict(normalize=False)),
     pytest.param((2, 700), dict(gated=False), {}, marks=pytest.mark.slow),
   ],
 )
@@ -104,6 +104,26 @@ def test_no_token_is_dropped_when_all_choose_the_same_experts():
   assert_close(
     [values['experts/largest_load'], values['experts/unused']], [4, 0.75]
   )
+
+
+@pytest.mark.slow
+def test_forward_mode_and_second_derivatives():
+  x, dx = floats(2, 20, 6), floats(2, 20, 6, seed=3)
+  layer = ready(mixture(), x)
+
+  def own(x):
+    return layer.pure_fn(x, layer.weights, layer.state, None)[0]
+
+  @functools.partial(jax.jit, static_argnums=0)
+  def run(f):
+    grad = jax.grad(lambda x: jnp.sin(f(x)).sum() / 10)
+    return (
+      jax.jvp(f, [x], [dx]),
+      jax.jvp(grad, [x], [dx]),
+      jax.grad(lambda x: (grad(x) * dx).sum())(x),
+    )
+
+  assert_close(run(own), run(functools.partial(dense, short_names(layer))))
 
 
 def test_the_added_losses_count_each_rows_real_tokens():
