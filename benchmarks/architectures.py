@@ -154,10 +154,11 @@ def position(args):
     for _ in range(6):  # The first round has the prefill.
       for n, stream in streams.items():
         start = time.perf_counter()
-        list(itertools.islice(stream, 64))
-        times[n] = min(times.get(n, np.inf), time.perf_counter() - start)
+        n_tokens = sum(map(len, itertools.islice(stream, 10)))
+        each = (time.perf_counter() - start) / n_tokens
+        times[n] = min(times.get(n, np.inf), each)
     for n, seconds in times.items():
-      print(f'{name} after {n:,} tokens: {seconds / 64 * 1e3:.2f} ms a token')
+      print(f'{name} after {n:,} tokens: {seconds * 1e3:.2f} ms a token')
 
 
 if __name__ == '__main__':
