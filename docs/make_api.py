@@ -13,7 +13,7 @@ MODULES = {
   'jaxlm': 'load LanguageModel',
   'jaxlm.layers': None,
   'jaxlm.models': None,
-  'jaxlm.decoding': 'Engine Generator Request Sampling',
+  'jaxlm.decoding': 'Engine Generator PrefixCache Request Sampling',
   'jaxlm.data': None,
   'jaxlm.tokenizers': 'load train_bpe Tokenizer',
   'jaxlm.optimizers': None,

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from jaxlm.cli import (
+  chat_command,
   compilation_cache,
   converting,
   data_commands,
@@ -53,6 +54,7 @@ class _Commands(click.Group):
     experiments.plan,
     experiments.check,
     sample_command.sample,
+    chat_command.chat,
     eval_command.evaluate,
     eval_command.attribute,
     eval_command.bleu,

@@ -64,6 +64,28 @@ def precision(command: Callable[..., None]) -> Callable[..., None]:
   return _dtype(_quantize(command))
 
 
+_SAMPLING = [
+  click.option('--temperature', default=1.0, help='0 is greedy.'),
+  click.option(
+    '--top-k', default=0, help='Keep the k likeliest tokens; 0 keeps all.'
+  ),
+  click.option(
+    '--top-p', default=1.0, help='Keep the fewest tokens with this probability.'
+  ),
+  click.option(
+    '--repetition-penalty',
+    default=1.0,
+    help='Above 1, discourages earlier tokens.',
+  ),
+  click.option('--seed', default=0, help='The same one gives the same sample.'),
+]
+
+
+def sampling(command: Callable[..., None]) -> Callable[..., None]:
+  """Adds --temperature, --top-k, --top-p, --repetition-penalty and --seed."""
+  return functools.reduce(lambda f, add: add(f), reversed(_SAMPLING), command)
+
+
 _CLUSTER = [
   click.option(
     '--cluster',

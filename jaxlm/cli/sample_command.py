@@ -64,18 +64,7 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
   help='Keep the end of a prompt that is longer than the context, or the '
   'beginning of a source.',
 )
-@click.option('--temperature', default=1.0, help='0 is greedy.')
-@click.option(
-  '--top-k', default=0, help='Keep the k likeliest tokens; 0 keeps all.'
-)
-@click.option(
-  '--top-p', default=1.0, help='Keep the fewest tokens with this probability.'
-)
-@click.option(
-  '--repetition-penalty',
-  default=1.0,
-  help='Above 1, discourages earlier tokens.',
-)
+@options.sampling
 @click.option(
   '--stop',
   multiple=True,
@@ -115,7 +104,6 @@ _TYPED = click.core.ParameterSource.COMMANDLINE
   metavar='N',
   help='How many tokens to guess at a time.',
 )
-@click.option('--seed', default=0, help='The same one gives the same sample.')
 @options.source
 @options.max_len
 @options.precision

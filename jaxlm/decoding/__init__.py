@@ -10,3 +10,4 @@ from jaxlm.decoding.samplers import (
   beam_search,
 )
 from jaxlm.decoding.sampling import Sampling
+from jaxlm.decoding.session import PrefixCache

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlm import layers as tl
 from jaxlm.core import tree
 from jaxlm.decoding import session
-from jaxlm.tokenizers import Tokenizer
+from jaxlm.tokenizers import ChatPrompt, Tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
 NO_LIMIT = 2**30
@@ -130,6 +130,8 @@ def require_known(ids: np.ndarray, vocab_size: int) -> None:
 
 def encode(prompt: Prompt, tokenizer: Tokenizer | None) -> np.ndarray:
   """A string or a list of ids, as a vector of ids."""
+  if isinstance(prompt, ChatPrompt):
+    return prompt.ids
   if isinstance(prompt, str):
     prompt = required(tokenizer).encode(as_text(prompt))
   if np.ndim(prompt) != 1:

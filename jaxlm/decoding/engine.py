@@ -59,6 +59,7 @@ class Engine:
     n_top: If given, tokens have log-probabilities and so many alternatives.
     draft: For speculative decoding: another model, or 'lookup'.
     draft_length: How many tokens it guesses at a time.
+    prefix_cache: Serves and keeps the prompts that are prefilled alone.
   """
 
   def __init__(
@@ -71,6 +72,7 @@ class Engine:
     n_top: int | None = None,
     draft: Decoder | Literal['lookup'] | None = None,
     draft_length: int = 0,
+    prefix_cache: session.PrefixCache | None = None,
   ) -> None:
     self._decoders = [x for x in (decoder, draft) if isinstance(x, Decoder)]
     # Every prefill must have the weights that the running batch has.
@@ -78,6 +80,7 @@ class Engine:
     self._model, self._batch_size = decoder.model, batch_size
     self._window, self._control_ids = window, control_ids
     self._latency, self._n_top = latency, n_top
+    self._prefix_cache = prefix_cache
     self._draft_length = 0 if draft is None else draft_length
     mesh = sharding.mesh_of(self._values[0][0])
     self._n_shards = 1 if mesh is None else sharding.n_batch_shards(mesh)
@@ -212,6 +215,7 @@ class Engine:
         dtype,
         length,
         values,
+        self._prefix_cache if model is self._model else None,
       )
       for (model, dtype), values in zip(
         self._decoders, self._values, strict=True

@@ -19,7 +19,7 @@ from jaxlm.decoding.requests import Completion, Request
 from jaxlm.decoding.sampling import Sampling
 from jaxlm.layers.combinators import as_stack
 from jaxlm.shapes import one_token
-from jaxlm.tokenizers import Detokenizer, Tokenizer
+from jaxlm.tokenizers import ChatPrompt, Detokenizer, Tokenizer
 
 # For each device that the batch is split over:
 _ROWS = 32  # The default batch.
@@ -147,7 +147,9 @@ class Generator:
         self._tokenizer.check_prompt(row)
       if request.as_text or texts:
         tokenizer = checks.required(self._tokenizer)
-        request.detokenizer = Detokenizer(tokenizer, tokens)
+        # A reply is a text of its own, so it does not begin with a space.
+        before = () if isinstance(prompt, ChatPrompt) else tokens
+        request.detokenizer = Detokenizer(tokenizer, before)
       return request
 
     return map(make, itertools.count(), prompts, encoded)
@@ -159,6 +161,7 @@ class Generator:
     n_top: int | None = None,
     draft: "Generator | Literal['lookup'] | None" = None,
     draft_length: int = 0,
+    prefix_cache: session.PrefixCache | None = None,
   ) -> Engine:
     """An idle Engine for this model, which takes what `requests` makes."""
     if (n_top or 0) < 0:
@@ -180,6 +183,7 @@ class Generator:
       if isinstance(draft, Generator)
       else draft,
       draft_length,
+      prefix_cache,
     )
 
   def __call__(

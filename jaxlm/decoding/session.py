@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -137,6 +138,37 @@ def _feed(
   return steps.feeder(model, weights, *inputs)(state, tokens)
 
 
+class PrefixCache:
+  """A model's caches after one prompt, for a later prompt that begins with it.
+
+  Give one to each `stream` of a conversation, and a turn reads only what is
+  new. That changes a result only as rounding may. It holds one more copy of the
+  caches, and starts afresh when the weights change or the caches have to grow.
+
+  Attributes:
+    n_reused: How many tokens the latest prompt did not have to read.
+  """
+
+  def __init__(self) -> None:
+    self.n_reused = 0
+    self._tokens: tuple[int, ...] = ()
+    self._session: Session | None = None
+
+  def resume(self, new: 'Session', prompt: Sequence[int]) -> Sequence[int]:
+    """Gives `new` the kept state if it fits. Returns what is left to read."""
+    old, n = self._session, len(self._tokens)
+    continues = n < len(prompt) and self._tokens == tuple(prompt[:n])
+    self.n_reused = 0
+    if old and continues and old.starts_as(new):
+      self.n_reused, new.state = n, old.state
+    return prompt[self.n_reused :]
+
+  def keep(self, session: 'Session', prompt: Sequence[int]) -> None:
+    """Remembers a session of one row, which has just read `prompt`."""
+    self._tokens = tuple(prompt)
+    self._session = session.select(np.zeros(1, int), keeps=True)
+
+
 class Session:
   """A batch of prompts that has been fed to a model, which is left unchanged.
 
@@ -147,6 +179,7 @@ class Session:
     dtype: The dtype of matrix products.
     length: If given, no row will grow longer, so caches may be small.
     values: Weights and state, in place of those that the model has now.
+    prefix_cache: For a batch of one prompt, without a source.
   """
 
   def __init__(
@@ -157,6 +190,7 @@ class Session:
     dtype: Any = None,
     length: int | None = None,
     values: tuple[Tree, Tree] | None = None,
+    prefix_cache: PrefixCache | None = None,
   ) -> None:
     while isinstance(model, tl.Accelerate):
       model = model.sublayer
@@ -164,6 +198,7 @@ class Session:
       _require_no_training_layers(model)
     weights, self.state = values or (model.weights, model.state)
     self.model, self.weights = model, sharding.put(weights, None)
+    self._origin = [model, *jax.tree.leaves((weights, self.state))]
     self._mesh = sharding.mesh_of(self.weights)
     self.length = length
     self.source_width = width = 0 if source is None else source.shape[1]
@@ -171,7 +206,15 @@ class Session:
       length = max(_MIN_CAPACITY, power_of_two(length + width)) - width
     size = capacity(model, length, width)
     self._context = tl.Context(dtype=dtype, capacity=size)
+    self._source = self.shard(source)
+    if prefix_cache is None or len(prompts) > 1 or source is not None:
+      self._read(prompts)
+    else:
+      self._read([prefix_cache.resume(self, prompts[0])])
+      prefix_cache.keep(self, prompts[0])
 
+  def _read(self, prompts: Sequence[Any]) -> None:
+    model = self.model
     # Padding would advance the state of a layer that keeps a position there.
     longest, padded = max(map(len, prompts)), not tree.state_advances(model)
     if longest <= CHUNK or reads_whole(model):
@@ -179,7 +222,6 @@ class Session:
     else:
       chunk, total = CHUNK, longest + -longest % CHUNK * padded
     tokens, valid = pad(prompts, total)
-    self._source = self.shard(source)
     for start in range(0, total, chunk):
       ids, real = (x[:, start : start + chunk] for x in (tokens, valid))
       context = dataclasses.replace(
@@ -210,6 +252,11 @@ class Session:
     self.logits, self.state = self.program(_feed, donate_argnums=1)(
       self.weights, self.state, self.shard(tokens), self.inputs
     )
+
+  def starts_as(self, other: 'Session') -> bool:
+    """Whether both began with one model, its very arrays, and one capacity."""
+    pairs = itertools.zip_longest(self._origin, other._origin)
+    return self._context == other._context and all(a is b for a, b in pairs)
 
   def can_take_rows_of(self, other: 'Session') -> bool:
     """Whether `resize_like` would give each row the shapes of the other's."""

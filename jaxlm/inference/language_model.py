@@ -21,6 +21,7 @@ from jaxlm.decoding import (
   Beam,
   Completion,
   Generator,
+  PrefixCache,
   Sampling,
   checks,
   session,
@@ -32,6 +33,12 @@ from jaxlm.importers import source as stored
 from jaxlm.inference.sealed import Sealed
 from jaxlm.kernels import hardware
 from jaxlm.shapes import one_token
+from jaxlm.tokenizers.conversations import (
+  ChatPrompt,
+  Conversation,
+  Message,
+  Tools,
+)
 from jaxlm.transforms import quantization
 from jaxlm.verification.running import REFUSALS, predict_mode
 
@@ -311,7 +318,7 @@ class LanguageModel(Sealed):
       prompts,
       tuple(wanted),
       Sampling(repetition_penalty, temperature, top_k, top_p),
-      self._stops(stop),
+      self._stops(stop, prompts),
       ban,
       seed,
       n_top=logprobs,
@@ -342,19 +349,22 @@ class LanguageModel(Sealed):
     logprobs: int | None = None,
     draft_length: int = _DRAFT_LENGTH,
     truncate: bool = False,
+    prefix_cache: PrefixCache | None = None,
   ) -> Iterator[Any]:
     """Yields what `generate` would give for one prompt, a piece at a time.
 
     No piece splits a character. With `max_new_tokens=None` there is no end.
+    A `decoding.PrefixCache` spares it the part that an earlier prompt had too.
     """
     settings = Sampling(repetition_penalty, temperature, top_k, top_p)
     for _, new in self._pieces(
       [prompt],
       checks.limits(max_new_tokens, 1),
       settings,
-      self._stops(stop),
+      self._stops(stop, [prompt]),
       ban,
       seed,
+      prefix_cache=prefix_cache,
       latency=0.03,
       n_top=logprobs,
       draft=self._guesser(draft),
@@ -363,6 +373,54 @@ class LanguageModel(Sealed):
     ):
       if any(new):
         yield new.output if logprobs is None else new
+
+  def chat(
+    self,
+    conversations: Sequence[Sequence[Message]],
+    tools: Tools = None,
+    template_arguments: Mapping[str, Any] | None = None,
+    **options: Any,
+  ) -> list[Any]:
+    """The assistant's next reply in each conversation, as text.
+
+    Args:
+      conversations: Lists of messages, as in {'role': 'user', 'content': ''}.
+      tools: JSON schemas of functions that the model may call.
+      template_arguments: Further variables for the model's chat template, such
+        as {'enable_thinking': False}.
+      **options: Those of `generate`.
+    """
+    conversations, prompts = checks.listed(conversations), []
+    for i, messages in enumerate(conversations):
+      with checks.blaming(i, len(conversations)):
+        prompts.append(self.chat_prompt(messages, tools, template_arguments))
+    return self.generate(prompts, **options)
+
+  def chat_prompt(
+    self,
+    messages: Sequence[Message],
+    tools: Tools = None,
+    template_arguments: Mapping[str, Any] | None = None,
+  ) -> ChatPrompt:
+    """The string with which `generate` or `stream` gives the next reply."""
+    tokenizer = checks.required(self.tokenizer)
+    return ChatPrompt.of(
+      Conversation(tokenizer, messages, True, tools, template_arguments)
+    )
+
+  def chat_tokens(
+    self,
+    messages: Sequence[Message],
+    add_generation_prompt: bool = False,
+    tools: Tools = None,
+    template_arguments: Mapping[str, Any] | None = None,
+  ) -> tuple[np.ndarray, np.ndarray]:
+    """A conversation's ids, and whether each is the assistant's: [n_tokens]."""
+    tokenizer = checks.required(self.tokenizer)
+    conversation = Conversation(
+      tokenizer, messages, add_generation_prompt, tools, template_arguments
+    )
+    return conversation.encode(conversation.replies())
 
   def beam_search(
     self,
@@ -382,13 +440,14 @@ class LanguageModel(Sealed):
     arguments are those of `generate`, except that `stop` takes only ids, and
     that `truncate` also makes room for the new tokens, up to half of max_len.
     """
+    prompts = checks.listed(prompts)
     with config.using(self._config):
       return self.generator.beam_search(
-        checks.listed(prompts),
+        prompts,
         n_beams,
         max_new_tokens,
         length_penalty,
-        self._stops(stop),
+        self._stops(stop, prompts),
         ban,
         truncate,
       )
@@ -414,11 +473,15 @@ class LanguageModel(Sealed):
       )
     return draft
 
-  def _stops(self, stop: Stop) -> Collection[int | str]:
+  def _stops(
+    self, stop: Stop, prompts: Sequence[Prompt] = ()
+  ) -> Collection[int | str]:
+    chats = (prompt for prompt in prompts if isinstance(prompt, ChatPrompt))
+    ends = [*self.end_tokens, *{end for chat in chats for end in chat.stops}]
     if stop is None:
-      return self.end_tokens
+      return ends
     own = [stop] if isinstance(stop, int | np.integer | str) else list(stop)
-    return own and [*own, *self.end_tokens]
+    return own and [*own, *ends]
 
   @functools.cached_property
   def _decoder(self) -> tl.Layer:

@@ -13,6 +13,7 @@ from jaxlm.tokenizers import transformers_files
 from jaxlm.tokenizers.bytes import ByteTokenizer
 from jaxlm.tokenizers.characters import CharTokenizer
 from jaxlm.tokenizers.conventions import Conventions
+from jaxlm.tokenizers.conversations import ChatPrompt, Conversation
 from jaxlm.tokenizers.cpm_jieba import CpmTokenizer
 from jaxlm.tokenizers.ctrl_bpe import CtrlTokenizer
 from jaxlm.tokenizers.interface import Detokenizer, Tokenizer

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import json
 import pathlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,8 @@ from jaxlm.tokenizers import long_texts
 from jaxlm.tokenizers.conventions import Conventions
 
 Ids = Sequence[int] | np.ndarray
+Span = tuple[int, int]  # The start and the end of some characters in a text.
+RESERVED = '\U0010ffff'  # Unicode keeps this code point for programs' own use.
 
 
 class Tokenizer(abc.ABC):
@@ -27,6 +29,7 @@ class Tokenizer(abc.ABC):
     end_token: The id that follows each document, or None.
     conventions: How a model uses the vocabulary: those two ids, the `prefix` of
       ids that start every text, and transformers' settings and chat template.
+    special_tokens: The texts that stand for a control id, and those ids.
     unknown: The id for text that the vocabulary lacks, or None.
     control_codes: The tokens that a prompt should start with, as in CTRL.
     kind: The name of its class in a stored file.
@@ -35,6 +38,7 @@ class Tokenizer(abc.ABC):
 
   vocab_size: int
   conventions = Conventions()
+  special_tokens: Mapping[str, int] = {}
   unknown: int | None = None
   control_codes: Sequence[str] = ()
   kind = ''
@@ -61,6 +65,32 @@ class Tokenizer(abc.ABC):
     """
     return long_texts.encode(self.encode, pieces)
 
+  def encode_chat(
+    self, text: str, spans: Sequence[Span], special_at: Sequence[int] | None
+  ) -> tuple[np.ndarray, np.ndarray]:
+    """A rendered conversation's ids, and whether each overlaps one of `spans`.
+
+    Args:
+      text: It has any start token spelled out, so none is added.
+      spans: In order, and apart.
+      special_at: If given, special tokens count only where they start at one of
+        these characters, and are otherwise text.
+    """
+    if special_at is not None:
+      raise ValueError(
+        f'A message spells a special token, which a {self.kind} tokenizer '
+        'cannot keep as text. Remove it.'
+      )
+    encode = self.with_conventions(prefix=()).encode
+    ids = encode(text).astype(np.int32)
+    overlaps = np.zeros(len(ids), bool)
+    for start, end in spans:
+      before = encode(text[:start])[: len(ids)]
+      # The last tokens before the span may have merged with its first.
+      first = np.append(before != ids[: len(before)], True).argmax()
+      overlaps[first : len(encode(text[:end]))] = True
+    return ids, overlaps
+
   @property
   def start_token(self) -> int | None:
     """The id from which a model continues an empty text, if there is one."""
@@ -76,6 +106,11 @@ class Tokenizer(abc.ABC):
     tokenizer = copy.copy(self)
     tokenizer.conventions = dataclasses.replace(self.conventions, **changes)
     return tokenizer
+
+  def with_chat_template(self, template: str) -> Self:
+    """Returns a copy with this Jinja text as its chat template."""
+    config = {**self.conventions.config, 'chat_template': template}
+    return self.with_conventions(config=config)
 
   def configured(self, folder: pathlib.Path) -> 'Tokenizer':
     """Returns a copy with a folder's settings, as transformers applies them."""

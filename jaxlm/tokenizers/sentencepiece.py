@@ -43,12 +43,12 @@ class SentencePieceTokenizer(Tokenizer):
     self.fields, self.vocab_size = {'model': model}, pieces.vocab_size()
     end = pieces.eos_id()
     self.conventions = Conventions(prefix, end_token=end if end >= 0 else None)
-    self._special = {
+    self.special_tokens = {
       pieces.id_to_piece(i): i
       for i in range(self.vocab_size)
       if pieces.is_control(i) or pieces.is_unknown(i)
     }
-    longest_first = sorted(self._special, key=len, reverse=True)
+    longest_first = sorted(self.special_tokens, key=len, reverse=True)
     self._splitter = re.compile(f'({"|".join(map(re.escape, longest_first))})')
 
   @classmethod
@@ -100,7 +100,7 @@ class SentencePieceTokenizer(Tokenizer):
     return {self.fields['model']}
 
   def _probe_texts(self) -> list[str]:
-    return probe_texts(self._special)
+    return probe_texts(self.special_tokens)
 
   def encode(self, text: str) -> np.ndarray:
     ids: list[int] = []
@@ -108,7 +108,9 @@ class SentencePieceTokenizer(Tokenizer):
     # For transformers a literal </s> is that token, and for SentencePiece text.
     splits = prefix or self.conventions.config
     for i, part in enumerate(self._splitter.split(text) if splits else [text]):
-      ids += [self._special[part]] if i % 2 else self._processor.encode(part)
+      ids += (
+        [self.special_tokens[part]] if i % 2 else self._processor.encode(part)
+      )
     is_open = ids[: len(prefix)] == prefix
     return np.array(ids if is_open else prefix + ids, np.int32)
 

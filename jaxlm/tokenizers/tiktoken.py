@@ -44,6 +44,7 @@ class TiktokenTokenizer(Tokenizer):
     tokens |= {text.encode(): i for text, i in special_tokens.items()}
     self._bytes = {i: token for token, i in tokens.items()}
     self.vocab_size = self._encoding.n_vocab
+    self.special_tokens = dict(special_tokens)
     self.conventions = Conventions(end_token=special_tokens.get(END_OF_TEXT))
     self.fields = {
       'ranks': dict(ranks),

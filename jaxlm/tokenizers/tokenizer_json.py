@@ -15,7 +15,9 @@ from jaxlm.checkpoints.saved import read_json
 from jaxlm.tokenizers import long_texts, transformers_files
 from jaxlm.tokenizers.conventions import Conventions
 from jaxlm.tokenizers.interface import (
+  RESERVED,
   Ids,
+  Span,
   Tokenizer,
   added_tokens,
   lines,
@@ -51,11 +53,35 @@ class HuggingFaceTokenizer(Tokenizer):
   def vocab_size(self) -> int:  # type: ignore[override]
     return max(self.pipeline.get_vocab().values()) + 1
 
+  @functools.cached_property
+  def special_tokens(self) -> dict[str, int]:  # type: ignore[override]
+    added = self.pipeline.get_added_tokens_decoder().items()
+    return {token.content: i for i, token in added if token.special}
+
+  @functools.cached_property
+  def _verbatim(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    """A pipeline for which special tokens are text, unless they are marked.
+
+    The mark replaces a token's first character. The dictionary gives each
+    marked token's true id.
+    """
+    config, true_ids = self.conventions.config, {}
+    pipeline = transformers_files.pipeline(self.definition, config)
+    pipeline.encode_special_tokens = True
+    added = pipeline.get_added_tokens_decoder()
+    for text, i in self.special_tokens.items():
+      strips = {'lstrip': added[i].lstrip, 'rstrip': added[i].rstrip}
+      marked = RESERVED + text[1:]
+      token = tokenizers.AddedToken(marked, normalized=False, **strips)
+      pipeline.add_tokens([token])
+      true_ids[pipeline.token_to_id(marked)] = i
+    return pipeline, true_ids
+
   def with_conventions(self, **changes: Any) -> Self:
     tokenizer = super().with_conventions(**changes)
     if 'config' in changes:
-      vars(tokenizer).pop('pipeline', None)
-      vars(tokenizer).pop('vocab_size', None)
+      for name in ('pipeline', 'vocab_size', 'special_tokens', '_verbatim'):
+        vars(tokenizer).pop(name, None)
     return tokenizer
 
   @classmethod
@@ -120,6 +146,30 @@ class HuggingFaceTokenizer(Tokenizer):
 
   def encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
     return long_texts.encode(self._encode_at_once, pieces)
+
+  def encode_chat(
+    self, text: str, spans: Sequence[Span], special_at: Sequence[int] | None
+  ) -> tuple[np.ndarray, np.ndarray]:
+    pipeline, true_ids = self.pipeline, dict[int, int]()
+    if special_at is not None:
+      (pipeline, true_ids), characters = self._verbatim, list(text)
+      for i in special_at:
+        characters[i] = RESERVED
+      text = ''.join(characters)
+    encoding = pipeline.encode(text, add_special_tokens=False)
+    # A unigram model has its special tokens among its pieces too.
+    if forged := set(encoding.ids) & set(true_ids.values()):
+      raise ValueError(
+        f'A message has text that this tokenizer can only make the special '
+        f'token {pipeline.id_to_token(min(forged))}. Remove it.'
+      )
+    ids = np.array([true_ids.get(i, i) for i in encoding.ids], np.int32)
+    starts, ends = np.reshape(encoding.offsets, (-1, 2)).T
+    overlaps = np.zeros(len(ids), bool)
+    for start, end in spans:
+      # The offsets of a token of spaces may both be at its end.
+      overlaps |= (ends > start) & (np.minimum(starts, ends - 1) < end)
+    return ids, overlaps
 
   def _encode_at_once(self, text: str) -> np.ndarray:
     try:

@@ -12,13 +12,13 @@ from jaxlm import cli
 from jaxlm.checkpoints.runs import Run
 
 
-def invoke(*args):
+def invoke(*args, input=None):
   gin.clear_config()
   with pytest.MonkeyPatch.context() as patch:
     patch.setattr(os, 'environ', os.environ.copy())
     patch.setattr(sys, 'path', sys.path.copy())
     return click.testing.CliRunner().invoke(
-      cli.main, list(map(str, args)), catch_exceptions=False
+      cli.main, list(map(str, args)), input, catch_exceptions=False
     )
 
 
