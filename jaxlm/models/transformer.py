@@ -59,6 +59,7 @@ def translator(
   encoder_stack: Callable[[P], Any],
   decoder_stack: Callable[[P], Any],
   names: tuple[str | None, str | None] = ('encoder', 'decoder'),
+  serial: Callable[..., tl.Serial] = tl.Serial,
 ) -> tl.Layer:
   """Wires an encoder of (x, mask) to a decoder of (x, mask, encoded source)."""
   n_inputs, n_outputs = vocab_sizes
@@ -69,18 +70,19 @@ def translator(
     encoder_stack(encoder),
     name=names[0],
   )
+  embedding = decoder.embedding(n_outputs) if n_outputs else embedding
   decode = tl.Serial(
     tl.ShiftRight(mode=decoder.mode),
-    decoder.embedding(n_outputs) if n_outputs else embedding,
+    embedding,
     decoder_stack(decoder),
     name=names[1],
   )
-  model = tl.Serial(  # source, target
+  model = serial(  # source, target
     tl.Cache(encode, decoder.mode, real_tokens),  # encoded, mask, target
     tl.Select([2, 1, 0, 2]),  # target, mask, encoded, target
     decode,  # decoded, mask, encoded, target
     tl.Select([0], n_in=3),  # decoded, target
-    decoder.head(n_outputs or n_inputs),
+    decoder.output_layer(embedding, n_outputs or n_inputs),
   )
   model.masks_source_padding = True
   return stock(model, *vars(encoder).values(), *vars(decoder).values())
