@@ -53,7 +53,7 @@ def chat(
     asked = [*messages, {'role': 'user', 'content': line}]
     return lm.chat_prompt(asked, template_arguments=template_arguments)
 
-  prompt('Hello')  # So that a model without a template fails before any typing.
+  prompt('')  # So that a model without a template fails before any typing.
   while (line := _read_line()) is not None:
     if not line:
       continue

@@ -3,7 +3,7 @@
 import functools
 import pathlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -162,7 +162,7 @@ class HuggingFaceTokenizer(Tokenizer):
       for i in special_at:
         characters[i] = RESERVED
       text = ''.join(characters)
-    encoding = pipeline.encode(text, add_special_tokens=False)
+    encoding = _encoding(pipeline.encode_batch, text)
     # A unigram model has its special tokens among its pieces too.
     if forged := set(encoding.ids) & set(true_ids.values()):
       raise ValueError(
@@ -178,13 +178,7 @@ class HuggingFaceTokenizer(Tokenizer):
     return ids, overlaps
 
   def _encode_at_once(self, text: str) -> np.ndarray:
-    try:
-      # Only the calls for batches release the interpreter's lock.
-      [encoding] = self.pipeline.encode_batch_fast(
-        [text], add_special_tokens=False
-      )
-    except Exception as error:  # The library raises bare Exceptions.
-      raise ValueError(f'The tokenizer cannot encode it: {error}') from None
+    encoding = _encoding(self.pipeline.encode_batch_fast, text)
     ids, prefix = encoding.ids, list(self.conventions.prefix)
     # A text may spell out its own <s>, as a rendered chat does. An ordinary
     # token that also serves as the start token is part of the text.
@@ -204,6 +198,14 @@ class HuggingFaceTokenizer(Tokenizer):
 
   def to_json(self) -> str:
     return super().to_json() if self.conventions.given() else self.definition
+
+
+def _encoding(encode: Callable[..., Any], text: str) -> tokenizers.Encoding:
+  """By a call for batches, since only those release the interpreter's lock."""
+  try:
+    return encode([text], add_special_tokens=False)[0]
+  except Exception as error:  # The library raises bare Exceptions.
+    raise ValueError(f'The tokenizer cannot encode it: {error}') from None
 
 
 def template_ids(

@@ -111,7 +111,8 @@ def test_smollm_has_the_ids_and_the_replies_of_transformers():
   script = f"""
 import json, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained({SMOL!r})
-model = transformers.AutoModelForCausalLM.from_pretrained({SMOL!r}, dtype='float32')
+load = transformers.AutoModelForCausalLM.from_pretrained
+model = load({SMOL!r}, dtype='float32')
 def reply(messages):
   inputs = tokenizer.apply_chat_template(
     messages, add_generation_prompt=True, return_tensors='pt'

@@ -199,7 +199,7 @@ def test_any_tokenizer_takes_a_template_and_stores_it(tmp_path):
     ('{{ messages.append(1) }}', TALK, 'unsafe'),
     ('{{ messages[-1].content }}', TALK, 'cannot be told from the others'),
     (PLAIN + '{{ messages[-1].content }}', TALK, 'cannot be told'),
-    (PLAIN + '{{ messages[-1].content | length }}', TALK, 'cannot be told'),
+    ('{{ messages[-1].content | length }}' + PLAIN, TALK, 'cannot be told'),
     (PLAIN, 'Hello', 'a list of messages'),
     (PLAIN, [], 'a list of messages'),
     (PLAIN, [{'content': 'a'}], 'Message 1 has no "role"'),
