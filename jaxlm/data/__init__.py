@@ -3,11 +3,12 @@
 sources/    reads records from files and data sets: `Source`.
 pipelines/  has Trax's steps, which tokenize, shuffle, filter and batch.
 corpora/    has ready-made `Inputs` for a text, prepared tokens, pairs of
-            texts and synthetic tasks, and `prepare`.
+            texts, conversations and synthetic tasks, and `prepare`.
 """
 
 from jaxlm import aliases
 from jaxlm.data.byte_groups import byte_group_inputs
+from jaxlm.data.corpora.chats import chat_inputs
 from jaxlm.data.corpora.ctrl_records import record_inputs
 from jaxlm.data.corpora.pairs import pair_inputs
 from jaxlm.data.corpora.prepared import PreparedInputs, prepared_inputs

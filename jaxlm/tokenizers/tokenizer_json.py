@@ -64,7 +64,7 @@ class HuggingFaceTokenizer(Tokenizer):
     The mark replaces a token's first character. The dictionary gives each
     marked token's true id.
     """
-    config, true_ids = self.conventions.config, {}
+    config, true_ids = self.conventions.config, dict[Any, int]()
     pipeline = transformers_files.pipeline(self.definition, config)
     pipeline.encode_special_tokens = True
     added = pipeline.get_added_tokens_decoder()

@@ -124,7 +124,7 @@ def build_inputs(
       say(f"{name} has no tokenizer, so the config's is used.")
     return inputs
 
-  tokenizer = source.tokenizer
+  tokenizer, takes = source.tokenizer, False
   if callable(inputs):
     takes = 'tokenizer' in inspect.signature(inputs).parameters
     inputs = inputs(tokenizer=tokenizer) if takes else inputs()
@@ -134,7 +134,8 @@ def build_inputs(
         f'The weights of {name} need the tokenizer stored there. Prepare the '
         f'data again, with --tokenizer {name}.'
       )
-    inputs.tokenizer = tokenizer  # The run stores it, with its chat template.
+    if not takes:  # The run stores it, with its chat template.
+      inputs.tokenizer = tokenizer
     if isinstance(inputs, data.TextInputs) and config.is_bound(_TOKENIZER):
       say(
         'The tokenizer is that of the first weights, not text_inputs.tokenizer.'

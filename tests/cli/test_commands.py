@@ -17,7 +17,7 @@ import pytest
 from support.arrays import assert_same
 from support.commands import contents, invoke, logged, refuse, stored, succeed
 from support.corpora import TEXT
-from support.paths import ROOT
+from support.paths import ROOT, needs_init_from
 
 import jaxlm
 from jaxlm import config, data, models
@@ -323,7 +323,7 @@ def test_steps_and_checkpoint_settings_may_change_through_macros(folder):
 def test_every_shipped_config_builds(file):
   config.parse(['translation.gin', file] if 'n_reformer' in file else [file])
   config.require_macros()
-  if 'finetune' in file:  # The model is that of --init-from.
+  if needs_init_from(file):
     assert not config.is_bound('train.model')
     return
   build = config.with_vocab_size(config.bound_model(gin.config_str()), 13)

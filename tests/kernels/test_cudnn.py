@@ -7,6 +7,7 @@ import pytest
 from support import cudnn
 from support.arrays import lm_batches
 from support.corpora import TEXT
+from support.paths import needs_init_from
 from support.training import LOSS
 
 import jaxlm
@@ -14,9 +15,8 @@ from jaxlm import config, data, optimizers, planning
 from jaxlm import layers as tl
 from jaxlm.training import trainer_lib
 
-# finetune.gin and ctrl_finetune.gin take their model from --init-from.
 FILES = sorted(
-  p.name for p in config.SHIPPED.glob('*.gin') if 'finetune' not in p.name
+  p.name for p in config.SHIPPED.glob('*.gin') if not needs_init_from(p.name)
 )
 # These have only LSH and local attention, which run in bands.
 WITHOUT_CUDNN = {

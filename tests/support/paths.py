@@ -9,3 +9,7 @@ HF_FAMILIES = ROOT / 'testdata' / 'families'
 T5 = ROOT / 'testdata' / 't5'
 TORCH = ROOT / '.peers' / 'torch' / 'bin' / 'python'
 SHARED = ROOT.parent / 'shared'
+
+
+def needs_init_from(gin_file):
+  return 'finetune' in gin_file or gin_file == 'sft.gin'
