@@ -160,7 +160,7 @@ def _read(path: pathlib.Path, samples: int) -> list[_Request]:
 
   requests = []
   shard = shards.of_file(path, lines=True, keep_empty=True)
-  for fields, place, _ in shard.read(0):
+  for fields, place, *_ in shard.read(0):
     if fields.keys() == {'text'}:
       fields = {'prompt': fields['text']}
     known = {key.lower(): value for key, value in fields.items()}

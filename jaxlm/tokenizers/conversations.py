@@ -19,6 +19,7 @@ from jaxlm.tokenizers.interface import RESERVED, Span, Tokenizer
 Message = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 _QUESTION, _REPLY = f'{RESERVED}question{RESERVED}', f'{RESERVED}a{RESERVED}'
+_PLACEHOLDER = {'role': 'assistant', 'content': _REPLY}
 MAX_NESTING = 64  # Of the lists and objects in messages and tools.
 
 
@@ -61,34 +62,37 @@ class Conversation:
     template_arguments: Mapping[str, Any] | None = None,
   ) -> None:
     self._tokenizer, self._messages = tokenizer, _checked(messages)
-    self._variables = {
-      **(template_arguments or {}),
+    own = {
       'messages': self._messages,
       'tools': tools,
       'add_generation_prompt': add_generation_prompt,
     }
+    if taken := own.keys() & (template_arguments or {}):
+      raise ValueError(f'Give {min(taken)} itself, not as a template argument.')
+    self._variables = {**(template_arguments or {}), **own}
     self._special, self._spelled = _patterns(tuple(tokenizer.special_tokens))
     self._disguised = _map_texts(self._disguise, self._variables)
     self.text = self._render()
 
   def encode(self, spans: Sequence[Span] = ()) -> tuple[np.ndarray, np.ndarray]:
     """Its ids, and whether each has a character in one of `spans` of `text`."""
-    special_at = None
-    if self._disguised != self._variables:
-      disguised = self._render(**self._disguised)
-      pairs = zip(disguised, self.text, strict=False)
-      is_aligned = all(a in (b, RESERVED) for a, b in pairs)
-      if not is_aligned or len(disguised) != len(self.text):
-        raise ValueError(
-          'A message spells a special token, and the chat template treats '
-          'that otherwise than other text. Remove it.'
-        )
-      own, spelled = (
-        [match.start() for match in self._special.finditer(text)]
-        for text in (disguised, self.text)
+    return self._tokenizer.encode_chat(self.text, spans, self._special_at())
+
+  def _special_at(self) -> list[int] | None:
+    """Where the template's own special tokens are, if there are others too."""
+    if self._disguised == self._variables:
+      return None
+    disguised, find = self._render(**self._disguised), self._special.findall
+    if find(disguised) == find(self.text):
+      return None
+    pairs = zip(disguised, self.text, strict=False)
+    is_aligned = all(a in (b, RESERVED) for a, b in pairs)
+    if not is_aligned or len(disguised) != len(self.text):
+      raise ValueError(
+        'A message spells a special token, and the chat template treats that '
+        'otherwise than other text. Remove it.'
       )
-      special_at = None if own == spelled else own
-    return self._tokenizer.encode_chat(self.text, spans, special_at)
+    return [match.start() for match in self._special.finditer(disguised)]
 
   def replies(self) -> list[Span]:
     """Where in `text` each assistant's turn is: all that a model would write.
@@ -96,14 +100,16 @@ class Conversation:
     That has its reasoning, its tool calls and the token that ends it, and not
     the header that opens it.
     """
-    reply = {'role': 'assistant', 'content': _REPLY}
-    is_reply = [each['role'] == 'assistant' for each in self._messages]
-    if not any(is_reply):
+    replies = [each for each in self._messages if each['role'] == 'assistant']
+    if not replies:
       return []
-    pairs = zip(is_reply, self._messages, strict=True)
-    outline = self._render(messages=[reply if x else own for x, own in pairs])
     opening, closing = self._around_a_reply()
-    others = outline.split(_REPLY)
+    if not closing:
+      raise ValueError(
+        'The chat template puts nothing after a reply, so a model could not '
+        'learn to end one.'
+      )
+    others = self._outline(closing).split(_REPLY)
     for i in range(len(others) - 1):
       others[i] = others[i].removesuffix(opening)
       others[i + 1] = _past_shared(others[i + 1], closing)
@@ -111,13 +117,42 @@ class Conversation:
     backwards = _gaps(self.text[::-1], [x[::-1] for x in others[::-1]])
     n = len(self.text)
     is_unique = spans == [(n - b, n - a) for a, b in backwards[::-1]]
-    if len(spans) != sum(is_reply) or not is_unique:
+    if len(spans) != len(replies) or not is_unique:
       raise ValueError(
         "The assistant's tokens cannot be told from the others: under this "
-        'chat template, a reply is left out, repeated, or changes the text '
-        'of other turns.'
+        'chat template, a reply is left out, repeated, does not continue the '
+        'generation prompt, or changes the text of other turns.'
       )
+    blank = closing.strip(), (opening + closing).strip()
+    for i, (reply, (start, end)) in enumerate(zip(replies, spans, strict=True)):
+      has_text = str(reply.get('content') or '').strip() or reply.get(
+        'tool_calls'
+      )
+      if has_text and self.text[start:end].strip() in blank:
+        raise ValueError(f'The chat template leaves reply {i + 1} empty.')
     return spans
+
+  def _outline(self, closing: str) -> str:
+    """The text with a placeholder for each reply's content."""
+
+    def render(is_replaced: Callable[[Message], bool]) -> str:
+      return self._render(
+        messages=[
+          _PLACEHOLDER if x['role'] == 'assistant' and is_replaced(x) else x
+          for x in self._messages
+        ]
+      )
+
+    calls = [each for each in self._messages if each.get('tool_calls')]
+    try:
+      return render(lambda _: True)
+    except ValueError:  # Only a call may come before a tool's result.
+      outline = render(lambda reply: not reply.get('tool_calls'))
+    for call in calls:
+      turn = self._turn(call)
+      end = max((x.end() for x in self._special.finditer(turn)), default=None)
+      outline = outline.replace(turn[:end], _REPLY + closing, 1)
+    return outline
 
   def stops(self) -> list[int | str]:
     """What ends a reply: a special token's id, a text, or nothing."""
@@ -135,16 +170,17 @@ class Conversation:
     The first is what the generation prompt lacks, such as an empty block of
     reasoning. The second ends with its first special token.
     """
-    question = {'role': 'user', 'content': _QUESTION}
-    turns = [question, {'role': 'assistant', 'content': _REPLY}]
+    opening, _, after = self._turn(_PLACEHOLDER).partition(_REPLY)
+    special = self._special.search(after)
+    return opening, after[: special.end()] if special else after
+
+  def _turn(self, reply: Message) -> str:
+    """What follows the generation prompt, if a reply ends a conversation."""
+    turns = [{'role': 'user', 'content': _QUESTION}, reply]
     asked = self._render(messages=turns[:1], add_generation_prompt=True)
     answered = self._render(messages=turns, add_generation_prompt=False)
-    before, _, after = answered.partition(_REPLY)
-    asked, before = (x.rpartition(_QUESTION)[2] for x in (asked, before))
-    special = self._special.search(after)
-    return (
-      _past_shared(before, asked),
-      after[: special.end()] if special else after,
+    return _past_shared(
+      *(x.rpartition(_QUESTION)[2] for x in (answered, asked))
     )
 
   def _render(self, **changes: Any) -> str:
@@ -175,7 +211,8 @@ def _patterns(special_tokens: tuple[str, ...]) -> tuple[re.Pattern[str], ...]:
 
 
 def _checked(messages: Any) -> list[Message]:
-  if isinstance(messages, str | Mapping) or not len(messages):
+  """Without their null values, which transformers drops too."""
+  if not isinstance(messages, list | tuple) or not messages:
     raise ValueError(
       "A conversation is a list of messages, such as [{'role': 'user', "
       f"'content': 'Hi'}}], not {messages!r:.60}."
@@ -185,7 +222,7 @@ def _checked(messages: Any) -> list[Message]:
       raise ValueError(f'Message {i + 1} has no "role": {message!r:.60}')
     if message.get('content') is None and not message.get('tool_calls'):
       raise ValueError(f'Message {i + 1} has no "content": {message!r:.60}')
-  return list(messages)
+  return [{k: v for k, v in x.items() if v is not None} for x in messages]
 
 
 def _map_texts(f: Callable[[str], str], value: Any, depth: int = 0) -> Any:

@@ -170,12 +170,14 @@ class HuggingFaceTokenizer(Tokenizer):
         f'token {pipeline.id_to_token(min(forged))}. Remove it.'
       )
     ids = np.array([true_ids.get(i, i) for i in encoding.ids], np.int32)
-    starts, ends = np.reshape(encoding.offsets, (-1, 2)).T
-    overlaps = np.zeros(len(ids), bool)
-    for start, end in spans:
-      # The offsets of a token of spaces may both be at its end.
-      overlaps |= (ends > start) & (np.minimum(starts, ends - 1) < end)
-    return ids, overlaps
+    starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
+    for i in np.flatnonzero(np.isin(ids, [*self.special_tokens.values()])):
+      # One that ends a header may have taken a reply's first spaces.
+      ends[i] = starts[i] + len(text[starts[i] : ends[i]].rstrip())
+    # The offsets of a token of spaces may both be at its end.
+    starts = np.minimum(starts, ends - 1)
+    firsts, lasts = np.array([(-1, -1), *spans]).T
+    return ids, starts < lasts[firsts.searchsorted(ends) - 1]
 
   def _encode_at_once(self, text: str) -> np.ndarray:
     encoding = _encoding(self.pipeline.encode_batch_fast, text)

@@ -20,7 +20,7 @@ from jaxlm.data.corpora import chats
 from jaxlm.data.sources.records import Record
 
 TEMPLATE = (
-  "{% for m in messages %}{{ m.role[0] }}{{ '!' if 'name' in m }}"
+  "{% for m in messages %}{{ m.role[0] }}{{ m.name or '' }}"
   "{{ m.content }}<e>{% endfor %}{{ 'a' if add_generation_prompt }}"
 )
 BARE = tokenizers.train_bpe(['x'], 258, ['<s>', '<e>']).with_conventions(
@@ -62,6 +62,23 @@ def inputs_of(path, **options):
       'u1<e>a2<e>u3<e>a[4<e>]',
     ),
     ({'prompt': '1', 'completion': '2', 'messages': None}, '<s>1[2<e>]'),
+    (
+      {
+        'prompt': json.dumps(says('1')),
+        'completion': json.dumps(says('', '2')[1:]),
+      },
+      'u1<e>a[2<e>]',
+    ),
+    (
+      {
+        'messages': [
+          *says('1'),
+          says('', '2')[1] | {'weight': 0},
+          *says('3', '4'),
+        ]
+      },
+      'u1<e>a2<e>u3<e>a[4<e>]',
+    ),
     ({'prompt': '<s>1', 'completion': '2<e>'}, '<s>1[2<e>]'),
   ],
 )
@@ -103,16 +120,26 @@ def test_a_packed_batch_has_the_loss_of_its_conversations_alone(tmp_path):
 
 def test_csv_and_parquet_give_the_same_batches(tmp_path):
   records = echoes(8)
-  records[0]['messages'][0]['name'] = 'Ann'  # Parquet gives the others a null.
+  for i, record in enumerate(
+    records
+  ):  # Parquet gives each the other's key too.
+    record['messages'][0]['name'] = {'ab'[i % 2]: 1}
   pq.write_table(pa.Table.from_pylist(records), tmp_path / 'a.parquet')
   with (tmp_path / 'a.csv').open('w', encoding='utf-8-sig', newline='') as file:
     cells = ([json.dumps(record['messages'])] for record in records)
     csv.writer(file).writerows([['Messages'], *cells])
-  expected = next(
-    inputs_of(write(tmp_path / 'a.jsonl', records)).train_stream(1)
+  write(tmp_path / 'a.jsonl', records)
+  expected, *others = (
+    next(inputs_of(tmp_path / name, length=60).train_stream(1))
+    for name in ('a.jsonl', 'a.csv', 'a.parquet')
   )
-  for name in ('a.csv', 'a.parquet'):
-    assert_same(next(inputs_of(tmp_path / name).train_stream(1)), expected)
+  assert_same(others, [expected] * 2)
+
+
+def test_a_templates_date_is_the_same_on_any_day():
+  dated = BARE.with_chat_template('{{ strftime_now("%F") }}' + TEMPLATE)
+  ids, _ = chats.encode(dated, Record({'messages': says('1', '2')}, ''))
+  assert dated.decode(ids).startswith('2026-01-01')
 
 
 def test_a_long_conversation_is_counted_and_not_cut(tmp_path, caplog):

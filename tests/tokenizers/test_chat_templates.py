@@ -19,7 +19,7 @@ SPECIAL = {
   'llama3': '<|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|>',
   'qwen3': '<|im_start|> <|im_end|>',
   'gemma': '<start_of_turn> <end_of_turn>',
-  'mistral': '[INST] [/INST]',
+  'mistral': '[INST] [/INST] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]',
 }
 ENDS = dict(
   llama3='<|eot_id|>', qwen3='<|im_end|>', gemma='<end_of_turn>', mistral='</s>'
@@ -37,7 +37,7 @@ CALL = {'function': {'name': 'add', 'arguments': {'é': '<1>'}}}
 TOOL_USE = [
   *talk('Add.'),
   {'role': 'assistant', 'content': None, 'tool_calls': [CALL]},
-  {'role': 'tool', 'content': '2'},
+  {'role': 'tool', 'content': {'op': '<'}},
   {'role': 'assistant', 'content': 'Two.'},
 ]
 
@@ -97,7 +97,7 @@ def test_ids_are_those_of_transformers(folder, load):
         None,
         {},
       ),
-      *[(TOOL_USE, False, [CALL], {})] * (style in ('llama3', 'qwen3')),
+      *[(TOOL_USE, False, [CALL], {})] * (style != 'gemma'),
     ]
   ]
   script = """
@@ -143,6 +143,26 @@ def test_a_tool_call_is_the_assistants_and_its_result_is_not(load):
     f'{call}<|eom_id|>',
     'Two.<|eot_id|>',
   ]
+  assert (
+    trained(load('mistral'), TOOL_USE * 2)
+    == [
+      f'[TOOL_CALLS] {call}</s>',
+      'Two.</s>',
+    ]
+    * 2
+  )
+
+
+def test_a_header_that_takes_a_replys_spaces_is_not_the_assistants():
+  pipeline = llama_definition()
+  pipeline.add_special_tokens([library.AddedToken('<|a|>', rstrip=True)])
+  tokenizer = tokenizers.HuggingFaceTokenizer(
+    pipeline.to_str()
+  ).with_chat_template(
+    "{% for m in messages %}{{ m.content ~ '</s>' if m.role != 'user' else "
+    "m.content ~ '<|a|>' }}{% endfor %}"
+  )
+  assert trained(tokenizer, talk('a', ' the')) == ['the</s>']
 
 
 @pytest.mark.parametrize('style', SPECIAL)
@@ -197,9 +217,15 @@ def test_any_tokenizer_takes_a_template_and_stores_it(tmp_path):
     ('\n{% if %}', TALK, 'Line 2 of the chat template'),
     ('{{ raise_exception("No.") }}', TALK, 'refuses it: No.'),
     ('{{ messages.append(1) }}', TALK, 'unsafe'),
-    ('{{ messages[-1].content }}', TALK, 'cannot be told from the others'),
+    ('{{ messages[-1].content }}.', TALK, 'cannot be told from the others'),
     (PLAIN + '{{ messages[-1].content }}', TALK, 'cannot be told'),
     ('{{ messages[-1].content | length }}' + PLAIN, TALK, 'cannot be told'),
+    (
+      '{% for m in messages %}:{{ m.content }}{% endfor %}',
+      TALK,
+      'learn to end',
+    ),
+    (PLAIN, TOOL_USE, 'leaves reply 1 empty'),
     (PLAIN, 'Hello', 'a list of messages'),
     (PLAIN, [], 'a list of messages'),
     (PLAIN, [{'content': 'a'}], 'Message 1 has no "role"'),

@@ -3,10 +3,13 @@
 import bisect
 import collections
 import contextlib
+import datetime
 import hashlib
+import itertools
 import json
 import logging
 import os
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,6 +29,10 @@ if TYPE_CHECKING:
   import grain
 
 _log = logging.getLogger('jaxlm')
+_PARTS = 'prompt', 'completion'
+_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')  # As JSON.
+# For a template that prints the date, so that a run resumes on another day.
+_TODAY = datetime.datetime(2026, 1, 1)
 
 
 class Example(NamedTuple):
@@ -37,20 +44,24 @@ class Example(NamedTuple):
 
 def encode(tokenizer: Tokenizer, record: Record) -> Example:
   """A record with `messages`, or with `prompt` and `completion`."""
-  fields = {k.lower(): v for k, v in record.fields.items() if v is not None}
+  given = _without_nulls(record.fields) if record.has_schema else record.fields
+  fields = {k.lower(): v for k, v in given.items() if v is not None}
   try:
     if 'messages' in fields:
       example = _of_messages(tokenizer, [], _parsed(fields, 'messages'), fields)
-    elif not fields.keys() >= {'prompt', 'completion'}:
+    elif not fields.keys() >= set(_PARTS):
       raise ValueError(
         'It needs "messages", or "prompt" and "completion", and has only '
         f'{", ".join(fields) or "nulls":.200}.'
       )
-    elif type(fields['prompt']) is type(fields['completion']) is str:
-      example = _of_texts(tokenizer, fields['prompt'], fields['completion'])
     else:
-      parts = fields['prompt'], fields['completion']
-      example = _of_messages(tokenizer, *parts, fields)
+      parts = [fields[name] for name in _PARTS]
+      if all(type(x) is str and _MESSAGES.match(x) for x in parts):
+        parts = [_parsed(fields, name) for name in _PARTS]
+      if all(type(x) is str for x in parts):
+        example = _of_texts(tokenizer, parts[0], parts[1])
+      else:
+        example = _of_messages(tokenizer, parts[0], parts[1], fields)
     if not example.is_trained[1:].any():
       raise ValueError("It has no token of the assistant's to train on.")
   except ValueError as error:
@@ -63,18 +74,25 @@ def _of_messages(
 ) -> Example:
   if not (isinstance(prompt, list) and isinstance(completion, list)):
     raise ValueError('Expected lists of messages, or two texts.')
-  # A table gives each message every key that any has, and templates test keys.
-  messages = [
-    {k: v for k, v in each.items() if v is not None or k == 'content'}
-    if isinstance(each, dict)
-    else each
-    for each in (*prompt, *completion)
-  ]
-  tools = _parsed(fields, 'tools') or None
-  arguments = _parsed(fields, 'chat_template_kwargs')
+  messages, tools = [*prompt, *completion], _parsed(fields, 'tools') or None
+  arguments = _parsed(fields, 'chat_template_kwargs') or {}
+  if not isinstance(arguments, dict):
+    raise ValueError('"chat_template_kwargs" must be an object.')
+  arguments = {'strftime_now': _TODAY.strftime} | arguments
   conversation = Conversation(tokenizer, messages, False, tools, arguments)
-  n_given = sum(each['role'] == 'assistant' for each in prompt)
-  return Example(*conversation.encode(conversation.replies()[n_given:]))
+  is_wanted = [
+    i >= len(prompt) and each.get('weight') != 0
+    for i, each in enumerate(messages)
+    if each['role'] == 'assistant'
+  ]
+  spans = itertools.compress(conversation.replies(), is_wanted)
+  return Example(*conversation.encode(list(spans)))
+
+
+def _without_nulls(value: Any) -> Any:
+  if isinstance(value, dict):
+    return {k: _without_nulls(v) for k, v in value.items() if v is not None}
+  return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _of_texts(tokenizer: Tokenizer, prompt: str, completion: str) -> Example:

@@ -11,11 +11,14 @@ class Record(NamedTuple):
     fields: Its values by name. Plain text has the one field 'text'.
     place: The file, and the line or row, for error messages.
     continues: Whether the next record is more of the same document.
+    has_schema: Whether it is a row of a table, whose nested objects have a null
+      for each key that only other rows have.
   """
 
   fields: dict[str, Any]
   place: str
   continues: bool = False
+  has_schema: bool = False
 
 
 def field(record: Record, name: str) -> Any:

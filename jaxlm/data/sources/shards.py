@@ -110,7 +110,7 @@ def of_table(table: Any, name: str) -> Shard:
   def read(start: int) -> Iterator[Record]:
     rows = table.select(range(start, len(table))) if start < len(table) else ()
     for index, row in enumerate(rows, start):
-      yield Record(row, f'{name}, row {index + 1}')
+      yield Record(row, f'{name}, row {index + 1}', has_schema=True)
 
   def digest() -> bytes:
     # Of the values, since the bytes of its cache depend on library versions.

@@ -66,7 +66,7 @@ def _rows(
     for first, batch in batches():
       for row in batch.slice(max(start - first, 0)).to_pylist():
         number += 1
-        yield Record(row, f'{path}, row {number}')
+        yield Record(row, f'{path}, row {number}', has_schema=True)
   except (pyarrow.ArrowException, OSError, UnicodeError) as error:
     raise ValueError(
       f'{path} is not {kind}, or is corrupt after row {number}: {error}'
