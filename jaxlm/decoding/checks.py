@@ -11,7 +11,7 @@ import numpy as np
 from jaxlm import layers as tl
 from jaxlm.core import tree
 from jaxlm.decoding import session
-from jaxlm.tokenizers import Tokenizer
+from jaxlm.tokenizers import ChatPrompt, Tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
 NO_LIMIT = 2**30
@@ -132,6 +132,8 @@ def encode(
   prompt: Prompt, tokenizer: Tokenizer | None, is_source: bool = False
 ) -> np.ndarray:
   """A string or a list of ids, as a vector of ids."""
+  if isinstance(prompt, ChatPrompt):
+    return prompt.ids
   if isinstance(prompt, str):
     own, text = required(tokenizer), as_text(prompt)
     prompt = own.encode_source(text) if is_source else own.encode(text)

@@ -3,7 +3,7 @@
 import functools
 import pathlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,9 @@ from jaxlm.checkpoints.saved import read_json
 from jaxlm.tokenizers import long_texts, transformers_files
 from jaxlm.tokenizers.conventions import Conventions
 from jaxlm.tokenizers.interface import (
+  RESERVED,
   Ids,
+  Span,
   Tokenizer,
   added_tokens,
   lines,
@@ -50,11 +52,35 @@ class HuggingFaceTokenizer(Tokenizer):
   def vocab_size(self) -> int:  # type: ignore[override]
     return max(self.pipeline.get_vocab().values()) + 1
 
+  @functools.cached_property
+  def special_tokens(self) -> dict[str, int]:  # type: ignore[override]
+    added = self.pipeline.get_added_tokens_decoder().items()
+    return {token.content: i for i, token in added if token.special}
+
+  @functools.cached_property
+  def _verbatim(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    """A pipeline for which special tokens are text, unless they are marked.
+
+    The mark replaces a token's first character. The dictionary gives each
+    marked token's true id.
+    """
+    config, true_ids = self.conventions.config, dict[Any, int]()
+    pipeline = transformers_files.pipeline(self.definition, config)
+    pipeline.encode_special_tokens = True
+    added = pipeline.get_added_tokens_decoder()
+    for text, i in self.special_tokens.items():
+      strips = {'lstrip': added[i].lstrip, 'rstrip': added[i].rstrip}
+      marked = RESERVED + text[1:]
+      token = tokenizers.AddedToken(marked, normalized=False, **strips)
+      pipeline.add_tokens([token])
+      true_ids[pipeline.token_to_id(marked)] = i
+    return pipeline, true_ids
+
   def with_conventions(self, **changes: Any) -> Self:
     tokenizer = super().with_conventions(**changes)
     if 'config' in changes:
-      vars(tokenizer).pop('pipeline', None)
-      vars(tokenizer).pop('vocab_size', None)
+      for name in ('pipeline', 'vocab_size', 'special_tokens', '_verbatim'):
+        vars(tokenizer).pop(name, None)
     return tokenizer
 
   @classmethod
@@ -127,14 +153,34 @@ class HuggingFaceTokenizer(Tokenizer):
   def encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
     return long_texts.encode(self._encode_at_once, pieces)
 
-  def _encode_at_once(self, text: str) -> np.ndarray:
-    try:
-      # Only the calls for batches release the interpreter's lock.
-      [encoding] = self.pipeline.encode_batch_fast(
-        [text], add_special_tokens=False
+  def encode_chat(
+    self, text: str, spans: Sequence[Span], special_at: Sequence[int] | None
+  ) -> tuple[np.ndarray, np.ndarray]:
+    pipeline, true_ids = self.pipeline, dict[int, int]()
+    if special_at is not None:
+      (pipeline, true_ids), characters = self._verbatim, list(text)
+      for i in special_at:
+        characters[i] = RESERVED
+      text = ''.join(characters)
+    encoding = _encoding(pipeline.encode_batch, text)
+    # A unigram model has its special tokens among its pieces too.
+    if forged := set(encoding.ids) & set(true_ids.values()):
+      raise ValueError(
+        f'A message has text that this tokenizer can only make the special '
+        f'token {pipeline.id_to_token(min(forged))}. Remove it.'
       )
-    except Exception as error:  # The library raises bare Exceptions.
-      raise ValueError(f'The tokenizer cannot encode it: {error}') from None
+    ids = np.array([true_ids.get(i, i) for i in encoding.ids], np.int32)
+    starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
+    for i in np.flatnonzero(np.isin(ids, [*self.special_tokens.values()])):
+      # One that ends a header may have taken a reply's first spaces.
+      ends[i] = starts[i] + len(text[starts[i] : ends[i]].rstrip())
+    # The offsets of a token of spaces may both be at its end.
+    starts = np.minimum(starts, ends - 1)
+    firsts, lasts = np.array([(-1, -1), *spans]).T
+    return ids, starts < lasts[firsts.searchsorted(ends) - 1]
+
+  def _encode_at_once(self, text: str) -> np.ndarray:
+    encoding = _encoding(self.pipeline.encode_batch_fast, text)
     ids, prefix = encoding.ids, list(self.conventions.prefix)
     # A text may spell out its own <s>, as a rendered chat does. An ordinary
     # token that also serves as the start token is part of the text.
@@ -154,6 +200,14 @@ class HuggingFaceTokenizer(Tokenizer):
 
   def to_json(self) -> str:
     return super().to_json() if self.conventions.given() else self.definition
+
+
+def _encoding(encode: Callable[..., Any], text: str) -> tokenizers.Encoding:
+  """By a call for batches, since only those release the interpreter's lock."""
+  try:
+    return encode([text], add_special_tokens=False)[0]
+  except Exception as error:  # The library raises bare Exceptions.
+    raise ValueError(f'The tokenizer cannot encode it: {error}') from None
 
 
 def template_ids(
