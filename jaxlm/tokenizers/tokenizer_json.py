@@ -171,7 +171,9 @@ class HuggingFaceTokenizer(Tokenizer):
       )
     ids = np.array([true_ids.get(i, i) for i in encoding.ids], np.int32)
     starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
-    for i in np.flatnonzero(np.isin(ids, [*self.special_tokens.values()])):
+    for i in np.flatnonzero(
+      np.isin(ids, [*self.special_tokens.values()])
+    ).tolist():
       # One that ends a header may have taken a reply's first spaces.
       ends[i] = starts[i] + len(text[starts[i] : ends[i]].rstrip())
     # The offsets of a token of spaces may both be at its end.
