@@ -144,6 +144,7 @@ def test_a_safetensors_header_may_not_claim_too_much(tmp_path):
 
 
 @pytest.mark.parametrize('suffix', ['index', 'data-00000-of-00001'])
+@pytest.mark.slow
 def test_a_cut_tensorflow_checkpoint_is_refused(suffix, tmp_path):
   folder = shutil.copytree(IMPORTS / 'tf_ctrl' / 'checkpoint', tmp_path / 'c')
   os.truncate(folder / f'model.ckpt-413000.{suffix}', 1000)

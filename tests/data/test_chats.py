@@ -101,6 +101,7 @@ def test_packing_keeps_each_conversation_whole_and_once():
     assert len(rows) < 1.05 * sizes.sum() / length
 
 
+@pytest.mark.slow
 def test_a_packed_batch_has_the_loss_of_its_conversations_alone(tmp_path):
   records = echoes(8)
   [batch] = inputs_of(write(tmp_path / 'a.jsonl', records)).eval_stream(1)

@@ -122,6 +122,7 @@ def test_a_cache_without_rows_is_refused_and_not_mixed_up():
 
 
 @pytest.mark.parametrize('name', sweep(CACHE_KINDS, 'like GPT-2'))
+@pytest.mark.slow
 def test_a_draft_changes_no_token(name, calls):
   lm, (prompts, counts) = language_model(name), workload(1)
   counts[1], draft = 45, draft_of(name, 0.05)  # Past the window.

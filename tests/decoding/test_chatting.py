@@ -57,6 +57,7 @@ def test_a_reply_continues_the_template_until_its_turn_ends(lm):
     lm.chat([says('b'), [{}]])
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_replies_of_the_library(lm, tmp_path):
   export.save(lm, tmp_path, 'hf')
   loaded, texts = jaxlm.load(tmp_path), []
@@ -88,6 +89,7 @@ def test_a_prefix_cache_changes_no_result(name):
   assert reused([row[0] ^ 1, *row[1:]]) == 0
 
 
+@pytest.mark.slow
 def test_a_prefix_cache_does_not_outlive_the_weights(lm):
   twin, cache = jaxlm.LanguageModel(lm.model, lm.model()), PrefixCache()
   counts = []

@@ -188,6 +188,7 @@ def test_transformers_gives_the_logits_of_each_export(tmp_path):
     np.testing.assert_allclose(lm.logits(tokens), logits, 0, 1e-4, err_msg=name)
 
 
+@pytest.mark.slow
 def test_gin_bindings_of_a_mixture_reach_its_export(tmp_path):
   with jaxlm.config.isolated():
     bindings = 'MixtureOfExperts.n_experts=3', 'Router.balance_loss=0.5'
@@ -233,6 +234,7 @@ OLDER_FORMS = {
 
 
 @pytest.mark.parametrize('case', OLDER_FORMS)
+@pytest.mark.slow
 def test_an_older_config_means_the_same(case, changed):
   newer = 'rope_parameters', 'layer_types'
   older = importers.find(changed(case, without=newer, **OLDER_FORMS[case]))
@@ -254,6 +256,7 @@ def test_a_text_models_end_token_is_its_tokenizers_too(changed):
   assert importers.find(folder).tokenizer.end_token == 7
 
 
+@pytest.mark.slow
 def test_only_qwens_tokenizer_is_exported_in_a_qwen2(tmp_path):
   lm = own_model(**OWN['qwen2'])
   lm = jaxlm.LanguageModel(lm.model, lm.model(), CharTokenizer('ab'))
@@ -294,6 +297,7 @@ def test_a_null_is_not_an_absent_key():
     ('mamba2', 'embeddings.', 'embedding.'),
   ],
 )
+@pytest.mark.slow
 def test_other_releases_names_give_the_same_weights(case, old, new, changed):
   folder = changed(case, lambda x: {k.replace(old, new): x[k] for k in x})
   assert_same(weights(folder), weights(checkpoint(case)))
@@ -340,6 +344,7 @@ EXPERT = 'model.layers.2.block_sparse_moe.experts.3.w2.weight'
     ),
   ],
 )
+@pytest.mark.slow
 def test_every_expert_is_accounted_for(change, message, changed):
   with pytest.raises(ValueError, match=message):
     importers.find(changed('mixtral', change))

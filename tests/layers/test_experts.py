@@ -126,6 +126,7 @@ def test_forward_mode_and_second_derivatives():
   assert_close(run(own), run(functools.partial(dense, short_names(layer))))
 
 
+@pytest.mark.slow
 def test_the_added_losses_count_each_rows_real_tokens():
   x, lengths = floats(2, 20, 6), (20, 7)
   layer = ready(mixture(balance_loss=0.5, z_loss=0.1), x)

@@ -45,6 +45,7 @@ def inputs(batch, length):
 
 
 @RULES
+@pytest.mark.slow
 def test_chunks_and_steps_agree_over_2000_tokens(delta_rule):
   x = inputs(1, 2000)
   expected = by_token(*map(np.float64, x), delta_rule)
@@ -62,6 +63,7 @@ def test_chunks_and_steps_agree_over_2000_tokens(delta_rule):
 
 @RULES
 @pytest.mark.parametrize('batch', [2, 13], ids=['one span', 'two spans'])
+@pytest.mark.slow
 def test_gradients(delta_rule, batch):
   x, layer = inputs(batch, 37), tl.LinearRecurrence(delta_rule)
   dy = floats(batch, 37, 4, 3, seed=7)

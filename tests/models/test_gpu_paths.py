@@ -210,6 +210,7 @@ def test_traxs_sampler_ends_at_the_last_rows_end_token():
     pytest.param(MODELS['Transformer'], marks=pytest.mark.slow),
   ],
 )
+@pytest.mark.slow
 def test_attention_reads_only_the_filled_part_of_a_cache(model_fn, monkeypatch):
   monkeypatch.setattr(batches, '_LEAST_READ', 32)
   monkeypatch.setattr(batches, '_MAX_STEPS', 8)
