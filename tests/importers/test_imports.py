@@ -194,6 +194,11 @@ def test_every_tensor_is_accounted_for(gpt2, change, message):
     ('llama_linear', {'partial_rotary_factor': 0.5}, 'partial_rotary_factor'),
     ('llama_linear', {'rope_scaling': {'type': 'longrope'}}, 'longrope'),
     ('llama_linear', {'rope_scaling': {'type': 'yarn'}}, 'factor must be'),
+    (
+      'llama_linear',
+      {'rope_scaling': {'type': 'yarn', 'factor': 2, 'beta_fast': 0}},
+      'beta_fast must be',
+    ),
     ('llama_linear', {'rope_parameters': {'full_attention': {}}}, 'full_att'),
     ('llama_linear', {'layer_types': ['sliding_attention']}, 'layer_types'),
     ('llama_linear', {'attention_chunk_size': 4}, 'attention_chunk_size'),

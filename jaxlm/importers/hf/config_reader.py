@@ -47,7 +47,8 @@ class ConfigReader:
   def count(self, key: str, default: int, may_be_zero: bool = False) -> int:
     """A positive integer."""
     value = self.get(key, default)
-    is_valid = type(value) is int and (not may_be_zero) <= value < 2**31
+    least = 0 if may_be_zero else 1
+    is_valid = type(value) is int and least <= value < 2**31
     return _checked(key, value, is_valid, 'a count')
 
   def optional_count(self, key: str) -> int | None:

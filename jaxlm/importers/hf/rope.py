@@ -13,10 +13,8 @@ _SCALINGS = {
   'dynamic': tl.DynamicScaling,
   'yarn': tl.YarnScaling,
 }
-_ORIGINAL, _FRACTION = (
-  'original_max_position_embeddings',
-  'partial_rotary_factor',
-)
+_ORIGINAL = 'original_max_position_embeddings'
+_FRACTION = 'partial_rotary_factor'
 # Every key that `read` heeds.
 KEYS = ('rope_parameters', 'rope_scaling', 'rope_theta', _ORIGINAL, _FRACTION)
 
@@ -46,9 +44,9 @@ def read(
   if name not in _SCALINGS:
     raise ValueError(f'jaxlm does not implement rope_type={name!r}.')
   fields = {
-    field.name: rope.number(field.name)
+    field.name: rope.number(field.name, may_be_zero='mscale' in field.name)
     for field in dataclasses.fields(_SCALINGS[name])
-    if given.get(field.name) or field.name == 'factor'
+    if field.name in given or field.name == 'factor'
   }
   return LayerSpec(tl.Rotary, **settings, scaling=_SCALINGS[name](**fields))
 
