@@ -44,7 +44,7 @@ torch: .peers/torch/installed
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.peers/torch" --channel conda-forge python=3.13 pytorch-cpu pip
 
 .peers/torch/installed: | .peers/torch/bin/python
-	$| -m pip install --quiet transformers gguf sentencepiece protobuf
+	$| -m pip install --quiet transformers trl peft gguf sentencepiece protobuf
 	touch $@
 
 $(BIN)/pip:

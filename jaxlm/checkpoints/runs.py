@@ -176,6 +176,10 @@ class Run:
     """Whether the run has started, and is yet to save its first checkpoint."""
     return (self.path / _UNSAVED).exists()
 
+  def has_adapter(self) -> bool:
+    """Whether its checkpoints leave out the weights of a frozen base."""
+    return bool(self.manifest().get('adapter'))
+
   def latest(self) -> str | None:
     """The name of the newest committed checkpoint."""
     return next(self._committed(), None)
@@ -227,23 +231,40 @@ class Run:
 
   def read(self, label: str = 'model') -> Saved:
     """Opens a labelled checkpoint's model, even while a run replaces it."""
+    if self.has_adapter():
+      raise ValueError(
+        f'{self.path} holds an adapter, and not its base. Open it with '
+        'jaxlm.load, or merge the two with `jaxlm convert`.'
+      )
     if label == 'model' and (manifest := self.manifest()).get('converted'):
       return safetensors_file.read(
         self.path / CONVERTED, manifest['pretrained']
       )
-
-    def newest(read: Callable[[str], Any]) -> Any:
-      while True:
-        name = self.resolve(label)
-        try:
-          return read(name)
-        except (ValueError, FileNotFoundError):
-          if self.resolve(label) == name:
-            raise
-
-    return newest(self.read_model)._replace(
-      fetch=lambda like: newest(lambda name: self._fetch_model(name, like))
+    return self._newest(label, self.read_model)._replace(
+      fetch=lambda like: self._newest(
+        label, lambda name: self._fetch_model(name, like)
+      )
     )
+
+  def read_adapter(self, label: str) -> tuple[dict[str, Any], Saved]:
+    """A labelled checkpoint's JSON on its adapter, and the arrays it has."""
+
+    def read(name: str) -> tuple[dict[str, Any], Saved]:
+      arrays = self.restore(name, 'model')
+      saved = self.read_model(name)._replace(**arrays, fetch=None)
+      return self.progress(name)['adapter'], saved
+
+    return self._newest(label, read)
+
+  def _newest(self, label: str, read: Callable[[str], Any]) -> Any:
+    """Reads the checkpoint that has a label, again if that moves meanwhile."""
+    while True:
+      name = self.resolve(label)
+      try:
+        return read(name)
+      except (ValueError, FileNotFoundError):
+        if self.resolve(label) == name:
+          raise
 
   def read_model(self, name: str) -> Saved:
     """Opens a named checkpoint's model. Its `fetch` reads the arrays."""

@@ -39,6 +39,11 @@ tokenizer: Decorator = click.option(
   metavar='FILE|FOLDER|ID',
   help="In place of the source's or the config's own.",
 )
+base: Decorator = click.option(
+  '--base',
+  metavar='SOURCE',
+  help="An adapter's base, if it is not where the adapter says.",
+)
 max_len: Decorator = click.option(
   '--max-len',
   type=click.IntRange(2),
@@ -125,7 +130,7 @@ def cluster(command: Callable[..., None]) -> Callable[..., None]:
 
 def source(command: Callable[..., None]) -> Callable[..., None]:
   """Adds the SOURCE argument, and the options that say how to load it."""
-  for option in (bindings, imports, n_heads, tokenizer):
+  for option in (bindings, imports, n_heads, tokenizer, base):
     command = option(command)
   return click.argument('source')(command)
 

@@ -83,6 +83,7 @@ class AuxOutputs:
       these and the host raises.
     choices: From `tl.choose`, for a backward pass to repeat.
     captured: Every layer's outputs by path, if the caller asked for them.
+    maxima: Metrics by name, of which the largest value counts.
   """
 
   losses: Means = dataclasses.field(default_factory=dict)
@@ -93,6 +94,7 @@ class AuxOutputs:
   captured: collections.OrderedDict[str, Tree] = dataclasses.field(
     default_factory=collections.OrderedDict
   )
+  maxima: dict[str, Array] = dataclasses.field(default_factory=dict)
 
   def added_loss(self) -> Array | float:
     """The sum of all that `add_loss` was given, or 0 if it was not called."""
@@ -109,7 +111,7 @@ class AuxOutputs:
     for name, means in self.metrics.items():
       sums: Any = (sum(x.sum() for x in xs) for xs in zip(*means, strict=True))
       found[name] = Mean(*sums).value
-    return found
+    return found | {name: x.max() for name, x in self.maxima.items()}
 
   def merge(self, other: 'AuxOutputs') -> None:
     """Adds the reports of other calls."""
@@ -122,6 +124,9 @@ class AuxOutputs:
     self.denominators += [x.sum() for x in other.denominators]
     for check, extremes in other.ranges.items():
       self.check_range(check, extremes)
+    for name, values in other.maxima.items():
+      most = values.max()
+      self.maxima[name] = jnp.maximum(most, self.maxima.get(name, most))
     self.choices.update(other.choices)
     self.captured.update(other.captured)
 
@@ -133,7 +138,8 @@ class AuxOutputs:
     """
     sums = self.losses, self.metrics, self.denominators
     losses, metrics, denominators = jax.tree.map(lambda x: x.sum(0), sums)
-    return type(self)(losses, metrics, denominators, self.ranges)
+    kept: Any = {'ranges': self.ranges, 'maxima': self.maxima}
+    return type(self)(losses, metrics, denominators, **kept)
 
   def check_range(self, check: RangeCheck, values: Array) -> None:
     """Enforces `check` at once if the values are known, and else records it."""

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -60,6 +61,7 @@ def load(
   mesh: Mesh | None = None,
   dtype: Any = None,
   same_function: bool = False,
+  as_held: bool = False,
 ) -> None:
   """Initialises a layer without drawing weights, and then `bind`s it.
 
@@ -74,6 +76,7 @@ def load(
       any matrix that has it already.
     same_function: Whether `source` is a layer that the same function built,
       which spares most models a trace of the whole.
+    as_held: Whether a matrix that `source` has in bfloat16 stays so.
   """
   if same_function and isinstance(source, Node) and _copy_leaves(layer, source):
     return
@@ -89,7 +92,7 @@ def load(
     signature = shapes.splice_signatures(signature[: layer.n_in])
   with passes.scratch() as trial:
     InitPass(layer, shapes_only=True).initialise(signature)
-    bind(layer, source, origin, weights_only, mesh, dtype)
+    bind(layer, source, origin, weights_only, mesh, dtype, as_held)
   trial.commit()
 
 
@@ -119,20 +122,18 @@ def unbind(layer: Node, source: Node) -> None:
     own.weights = shapes.abstract(tree.held(own, 'weights'))
 
 
-def _product_operands(model: Node) -> set[str]:
-  """The names of the weights that layers declare they multiply by."""
+def product_operands(model: Node) -> dict[str, tuple[int, ...]]:
+  """The weights that layers declare they multiply by, and their input axes."""
   return {
-    name
+    f'{path}.{name}': inputs
     for path, layer in tree.unique(model).values()
-    if layer.int8_inputs
-    for name in tree.own_names(layer, path)
-    if name.rpartition('.')[2] in layer.int8_inputs
+    for name, inputs in layer.int8_inputs.items()
   }
 
 
-def values_of(layer: Node) -> checkpoints.Saved:
+def values_of(layer: Node, but: Collection[str] = ()) -> checkpoints.Saved:
   """A layer's named arrays, with all else that a checkpoint says of them."""
-  weights, state = tree.stored(layer), tree.named(layer, 'state')
+  weights, state = tree.stored(layer, but), tree.named(layer, 'state')
   signature = layer.input_signature or tree.unwrap(layer).input_signature
   declared, length = settings_of(layer), tree.trained_length(layer)
   return checkpoints.Saved(weights, state, signature, None, declared, length)
@@ -157,6 +158,7 @@ def bind(
   weights_only: bool = False,
   mesh: Mesh | None = None,
   dtype: Any = None,
+  as_held: bool = False,
 ) -> None:
   """Gives an initialised layer other weights, of the same names and shapes.
 
@@ -169,6 +171,7 @@ def bind(
     mesh: Where the weights go. By default they stay where they are.
     dtype: In place of their layers' own, for the operands of products and for
       any matrix that has it already.
+    as_held: Whether a matrix that `source` has in bfloat16 stays so.
   """
   saved, wanted = _saved(source), tree.signatures(layer, split_int8=False)
   weights, state = saved.weights, saved.state
@@ -179,8 +182,9 @@ def bind(
   is_split = tree.is_quantized(layer) and len(weights) > len(wanted)
   wanted = tree.signatures(layer) if is_split else wanted
   require_names(weights, wanted, origin)
-  if dtype is not None and not is_split:
-    operands = _product_operands(layer)
+  if (dtype is not None or as_held) and not is_split:
+    operands = () if as_held else product_operands(layer)
+    dtype = dtype or jnp.bfloat16
     wanted |= {
       name: w.update(dtype=dtype)
       for name, w in wanted.items()

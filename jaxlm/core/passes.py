@@ -100,7 +100,7 @@ class Pass:
     known_choices: Those that `tl.choose` has to repeat.
     sequences: The positions that have been counted, for other layers to share.
     products: The operands and their product, for each layer whose
-      `input_projection` has been computed together with others.
+      `input_projection` has been computed for it.
     inputs: Those of the outermost layer.
     has_shifted: Whether a ShiftRight or a Shifted has run.
   """

@@ -59,7 +59,7 @@ def replace(
     fn: Makes a layer with as many inputs and outputs as the one it is given. It
       is called once for a layer that is shared.
   """
-  globs = [pattern] if isinstance(pattern, str) else list(pattern)
+  globs = tree.globs(pattern)
   uses = dict(tree.walk(model))
   made: dict[Layer, Layer] = {}
   matched: set[str] = set()

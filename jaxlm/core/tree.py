@@ -51,6 +51,8 @@ def held(variables: passes.Variables, kind: Kind) -> Tree:
 
 
 def _read(value: Any) -> Any:
+  if is_int8(value):
+    return jax.tree.map(_read, value)
   return value.read() if isinstance(value, LazyArray) else value
 
 
@@ -222,10 +224,10 @@ def named(
   return {name: _read(value) for name, value, _ in found if name not in but}
 
 
-def stored(layer: Node) -> dict[str, Any]:
+def stored(layer: Node, but: Container[str] = ()) -> dict[str, Any]:
   """As `named`, but a weight in 8 bits is one Int8."""
   found = entries(layer, 'weights', exposes=True, split_int8=False)
-  return {name: _read(value) for name, value, _ in found}
+  return {name: _read(value) for name, value, _ in found if name not in but}
 
 
 def signatures(
@@ -246,18 +248,25 @@ def weight_axes(layer: Node) -> list[sharding.Axes]:
   return [axes for _, _, axes in entries(layer, 'weights')]
 
 
+def globs(pattern: str | Sequence[str]) -> list[str]:
+  return [pattern] if isinstance(pattern, str) else list(pattern)
+
+
+def matches(name: str, pattern: str | Sequence[str]) -> bool:
+  """Whether a glob matches a weight's name, or the path of a layer above it."""
+  either = (x for glob in globs(pattern) for x in (glob, f'{glob}.*'))
+  return any(fnmatchcase(name, x) for x in either)
+
+
 def matching(layer: Node, pattern: str | Sequence[str]) -> list[str]:
-  """The names of the weights that match a glob, or whose layers' paths do."""
-  names, found = list(signatures(layer)), set[str]()
-  for glob in [pattern] if isinstance(pattern, str) else pattern:
-    either = glob, f'{glob}.*'
-    own = {name for name in names if any(fnmatchcase(name, x) for x in either)}
-    if not own:
+  """The names of the weights that a pattern `matches`. Each glob needs one."""
+  names = list(signatures(layer))
+  for glob in globs(pattern):
+    if not any(matches(name, glob) for name in names):
       raise ValueError(
         f'No weight matches {glob!r}. Their names are like {some(names)}.'
       )
-    found |= own
-  return [name for name in names if name in found]
+  return [name for name in names if matches(name, pattern)]
 
 
 def assign(

@@ -3,7 +3,8 @@
 sources/    reads records from files and data sets: `Source`.
 pipelines/  has Trax's steps, which tokenize, shuffle, filter and batch.
 corpora/    has ready-made `Inputs` for a text, prepared tokens, pairs of
-            texts, conversations and synthetic tasks, and `prepare`.
+            texts, conversations, preferences and synthetic tasks, and
+            `prepare`.
 """
 
 from jaxlm import aliases
@@ -11,6 +12,7 @@ from jaxlm.data.byte_groups import byte_group_inputs
 from jaxlm.data.corpora.chats import chat_inputs
 from jaxlm.data.corpora.ctrl_records import record_inputs
 from jaxlm.data.corpora.pairs import pair_inputs
+from jaxlm.data.corpora.preferences import preference_inputs
 from jaxlm.data.corpora.prepared import PreparedInputs, prepared_inputs
 from jaxlm.data.corpora.preparing import prepare, stats
 from jaxlm.data.corpora.synthetic import (

@@ -36,6 +36,28 @@ class Packed(NamedTuple, Generic[ArrayT]):
   segments: ArrayT
 
 
+def has_extras(batch: Any) -> bool:
+  """Whether a batch is (inputs, targets, weights, {name: array})."""
+  is_four = isinstance(batch, tuple | list) and len(batch) == 4
+  return is_four and isinstance(batch[3], Mapping)
+
+
+def with_extras(batch: Any, **extras: Any) -> tuple[Any, ...]:
+  """A batch with these extras, after any that it has, such as its segments."""
+  if isinstance(batch, Packed):
+    return *batch[:3], {'segments': batch.segments, **extras}
+  return *batch[:3], {**(batch[3] if has_extras(batch) else {}), **extras}
+
+
+def without_extras(batch: Any) -> Any:
+  """A batch that has extras, as a `Packed` one or as its first three items."""
+  if not has_extras(batch):
+    return batch
+  *three, extras = batch
+  is_packed = 'segments' in extras
+  return Packed._make([*three, extras['segments']]) if is_packed else batch[:3]
+
+
 class Inputs:
   """The training and evaluation data of an experiment, as `train` takes them.
 

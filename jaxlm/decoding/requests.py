@@ -45,6 +45,8 @@ class Request:
     start_id: The token that is fed first.
     ends_with_batch: Whether it goes on after a stop id until every row has had
       one, as in Trax.
+    lists_stop: Whether a stop id is among the `tokens` of its Completion.
+    has_stopped: Whether a stop has ended it, and not its length.
     start: Where in `tokens` the model's window begins.
     budget: How many tokens it may add before it has to be prefilled again.
     held_text: The end of its text, which may yet turn out to begin a stop.
@@ -63,6 +65,8 @@ class Request:
   index: int = 0
   start_id: int = 0
   ends_with_batch: bool = False
+  lists_stop: bool = False
+  has_stopped: bool = False
   start: int = 0
   budget: int = 0
   held_text: str = ''
@@ -74,21 +78,22 @@ class Request:
 
   def take(self, sampled: steps.Sampled) -> Completion:
     """Adds new tokens, and returns the part of the result that is now sure."""
-    taken, piece = [], ''
+    taken, piece, n_before = [], '', len(self.tokens)
     for token in sampled.tokens:
       if not self.budget:
         break
       self.tokens.append(token)
       self.key = self.key + NEXT_KEY
       stops = token in self.stop_ids and not self.ends_with_batch
-      self.wanted = 0 if stops else self.wanted - 1
+      self.wanted, self.has_stopped = 0 if stops else self.wanted - 1, stops
       kept = [] if stops else [token]
       taken += kept
       if self.detokenizer is not None:
         self.held_text += self.detokenizer.push(kept, final=not self.wanted)
         piece += self._release()
       self.budget = min(self.budget - 1, self.wanted)
-    details = zip(taken, *(x or () for x in sampled[1:]), strict=False)
+    listed = self.tokens[n_before:] if self.lists_stop else taken
+    details = zip(listed, *(x or () for x in sampled[1:]), strict=False)
     tokens = [
       Token(token, log_prob, dict(zip(ids, log_probs, strict=True)))
       for token, log_prob, log_probs, ids in details
@@ -99,7 +104,7 @@ class Request:
     sure, held, has_stopped = until_stop(self.held_text, self.stop_texts)
     self.held_text = held
     if has_stopped:
-      self.wanted = 0
+      self.wanted, self.has_stopped = 0, True
     return sure if self.wanted or has_stopped else sure + held
 
 

@@ -26,6 +26,7 @@ def find(
   source: Path,
   n_heads: int | None = None,
   tokenizer: tokenizers.Source | None = None,
+  base: Path | None = None,
 ) -> Source:
   """Recognises a checkpoint and checks its tensors, but reads no weights yet.
 
@@ -33,7 +34,32 @@ def find(
     source: A folder, a file or a Hugging Face id; see docs/pretrained.md.
     n_heads: The number of attention heads, for a format that does not store it.
     tokenizer: In place of the source's own.
+    base: For an adapter, in place of the base that it names.
   """
+  return _find(source, n_heads, tokenizer, base, ())
+
+
+def _find(
+  source: Path,
+  n_heads: int | None,
+  tokenizer: tokenizers.Source | None,
+  base: Path | None,
+  adapters: tuple[str, ...],
+) -> Source:
+  """`adapters` are the sources that have led here, each to its base."""
+
+  def find_base(named: str, n_heads: int | None) -> tuple[str, Source]:
+    name, chain = os.fspath(base or named), (*adapters, os.fspath(source))
+    try:
+      if name in chain:
+        raise FileNotFoundError(f'{name} holds an adapter on itself.')
+      return name, _find(name, n_heads, None, None, chain)
+    except FileNotFoundError as error:
+      raise FileNotFoundError(
+        f'{source} holds an adapter, and its base cannot be found. Give that '
+        f'as base= or --base. {error}'
+      ) from None
+
   path = location(source)
   if hub.is_id(source):
     path = huggingface.download(str(source))
@@ -53,6 +79,10 @@ def find(
       f'{source} is not a run folder or a checkpoint: it has no run.json, '
       'config.json, mp_rank files, TensorFlow .index or model.pkl.gz.'
     )
+  if (run := runs.find(path)) and run[0].has_adapter():
+    found = run_folder.on_base(found, *run, find_base)
+  if base is not None and found.adapter is None:
+    raise ValueError(f'{source} holds no adapter, so it takes no base.')
   if n_heads is not None:
     settings = config.settings(found.describe()).items()
     stored = [value for key, value in settings if key.endswith('.n_heads')]
@@ -70,6 +100,7 @@ def convert(
   tokenizer: tokenizers.Source | None = None,
   imports: Sequence[str] = (),
   bindings: Sequence[str] = (),
+  base: Path | None = None,
 ) -> None:
   """Writes anything that `jaxlm.load` reads as a new run folder, in float32.
 
@@ -80,6 +111,8 @@ def convert(
     tokenizer: In place of the source's own.
     imports: Modules outside jaxlm that the source's config may import.
     bindings: Changes to the model that keep its weights, in gin's syntax.
+    base: For an adapter, which is merged, in place of the base that it names.
   """
   saved.local(run)  # Before a download in vain.
-  run_folder.write(find(source, n_heads, tokenizer), run, imports, bindings)
+  found = find(source, n_heads, tokenizer, base)
+  run_folder.write(found, run, imports, bindings)

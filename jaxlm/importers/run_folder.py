@@ -1,14 +1,17 @@
 """Our own run folders, which is also what `convert` makes of any source."""
 
+import dataclasses
 import functools
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jaxlm import config, tokenizers
-from jaxlm.checkpoints import runs, saved
+from jaxlm.checkpoints import Saved, runs, saved
 from jaxlm.core import binding
-from jaxlm.importers.source import Source, trained_length
+from jaxlm.importers import adapters
+from jaxlm.importers.source import Adapter, Source, trained_length
+from jaxlm.transforms import lora
 
 
 def find(
@@ -50,6 +53,54 @@ def find(
     trained_length=trained_length(run),
     hf_config=manifest.get('hf_config', {}),
   )
+
+
+def on_base(
+  source: Source,
+  run: runs.Run,
+  label: str,
+  find_base: Callable[[str, int | None], tuple[str, Source]],
+) -> Source:
+  """The merged model of a run that stores an adapter.
+
+  Args:
+    source: What `find` gave for the run.
+    run: Its folder.
+    label: Of the checkpoint.
+    find_base: From the recorded path and `n_heads` to the base's name and
+      source. It is not called until weights are wanted.
+  """
+  first = run.manifest()['first_weights']
+
+  @functools.cache
+  def opened() -> tuple[Adapter, Saved]:
+    name, base = find_base(first['path'], first['n_heads'])
+    require_first_weights(run, name, adapters.checksum(base))
+    facts, own = run.read_adapter(label)
+    weights = dict(own.weights)
+    return Adapter(base, name, weights, facts['scale'], facts['held']), own
+
+  def read() -> Saved:
+    adapter, own = opened()
+    settings = {
+      key: value
+      for key, value in (own.settings or {}).items()
+      if not key.endswith(f'.{lora.SCALE}')
+    }
+    return own._replace(weights=adapters.merged(adapter), settings=settings)
+
+  return dataclasses.replace(source, read=read, adapter=lambda: opened()[0])
+
+
+def require_first_weights(run: runs.Run, name: str, checksum: str) -> None:
+  """Raises if a run records another checksum of the weights it began from."""
+  first = run.manifest().get('first_weights') or {}
+  if checksum != first.get('checksum', checksum):
+    raise ValueError(
+      f'{run.path} needs the weights that it began from, and {name} has others '
+      f'than {first["path"]} had then. Give a copy of those as base= or '
+      '--base, or as --init-from to resume.'
+    )
 
 
 def write(

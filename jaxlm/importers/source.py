@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import gin
 
@@ -13,6 +13,28 @@ from jaxlm.checkpoints import Saved, runs
 from jaxlm.core import binding
 from jaxlm.importers import gin_text
 from jaxlm.tokenizers import Tokenizer
+
+# How a frozen matrix is held: in bfloat16, or in 8 bits with these input axes.
+Holding = Literal['bfloat16'] | Sequence[int]
+
+
+class Adapter(NamedTuple):
+  """A change to a base model's weights.
+
+  Attributes:
+    base: The model that it changes.
+    base_name: Its path, or its Hugging Face id.
+    weights: Arrays by name. For a matrix w of the base, 'w.lora_a' and
+      'w.lora_b' add `scale * a @ b` to it. Any other replaces the base's.
+    scale: Of those products.
+    held: The base's weights that were rounded for training, by name.
+  """
+
+  base: 'Source'
+  base_name: str
+  weights: Mapping[str, Any]
+  scale: float
+  held: Mapping[str, Holding] = {}
 
 
 @dataclasses.dataclass
@@ -30,6 +52,8 @@ class Source:
     trained_length: The tokens in its longest row of training, if known.
     hf_config: The config.json and generation_config.json that the model came
       with, by those names, for an export to repeat.
+    adapter: If the checkpoint holds only an adapter, this opens it and its
+      base. `read` then gives the merged weights.
   """
 
   describe: Callable[[], str]
@@ -41,6 +65,7 @@ class Source:
   control_codes: Sequence[int] = ()
   trained_length: int | None = None
   hf_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  adapter: Callable[[], Adapter] | None = None
 
   def weights(self, imports: Sequence[str] = ()) -> Saved:
     """`read()`, for a model that may differ from the one that is described.

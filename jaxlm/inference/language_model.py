@@ -12,7 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlm import checkpoints, config, sharding, tokenizers, verification
+from jaxlm import (
+  checkpoints,
+  config,
+  importers,
+  sharding,
+  tokenizers,
+  verification,
+)
 from jaxlm import layers as tl
 from jaxlm.checkpoints import Saved, location, runs
 from jaxlm.core import binding, passes, placement, tree
@@ -141,6 +148,8 @@ class LanguageModel(Sealed):
       saved = binding.values_of(weights)
     elif isinstance(weights, Saved):
       saved = weights
+    elif (run := runs.find(location(weights))) and run[0].has_adapter():
+      saved, origin = importers.find(weights).read(), weights
     else:
       saved, origin = checkpoints.read(weights), weights
     # Every step would otherwise round the matrices again.

@@ -24,6 +24,7 @@ def load(
   max_len: int | None = None,
   imports: Sequence[str] = (),
   bindings: Sequence[str] = (),
+  base: str | os.PathLike[str] | None = None,
 ) -> LanguageModel | ByteModel:
   """Loads a run folder, another framework's checkpoint or a Hugging Face id.
 
@@ -44,13 +45,14 @@ def load(
     imports: Modules outside jaxlm that a run's config may import.
     bindings: Changes to the model that keep its weights, in gin's syntax, such
       as 'LSHSelfAttention.n_hashes=8'.
+    base: For an adapter, which is merged, in place of the base that it names.
   """
   quantization.checked(quantize)
   imports, bindings = (
     [x] if isinstance(x, str) else x for x in (imports, bindings)
   )
   with config.isolated():
-    found = importers.find(source, n_heads, tokenizer)
+    found = importers.find(source, n_heads, tokenizer, base)
     model_fn = found.parse(imports, bindings)
     options: dict[str, Any] = {
       'dtype': dtype,

@@ -80,6 +80,7 @@ def project(x: Array, weight: Int8, dtype: Any = None) -> Array:
   return (y * weight.scales.ravel() + shared).reshape(*x.shape[:-1], -1)
 
 
+@jax.custom_jvp
 def _in_integers(rows: Array, matrix: Array) -> Array:
   """An input goes as two bytes, so that an outlier does not drown the rest."""
   rows, scales = _scaled(rows)
@@ -91,6 +92,10 @@ def _in_integers(rows: Array, matrix: Array) -> Array:
   )
   first, second = jnp.split(sums.astype(jnp.float32), 2, axis=1)
   return (first + second / _FINE).T * scales
+
+
+# Rounding has no gradient, and an adapter's has to pass through its base.
+_in_integers.defjvps(lambda d_rows, _, rows, matrix: d_rows @ matrix.T, None)
 
 
 def take(weight: Int8, ids: Array) -> Array:

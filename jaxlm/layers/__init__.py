@@ -144,6 +144,7 @@ from jaxlm.layers.losses.metrics import (
   WeightedCategoryCrossEntropy,
   WeightedSum,
 )
+from jaxlm.layers.losses.objective import Objective, Terms
 from jaxlm.layers.normalization import BatchNorm, LayerNorm, RMSNorm
 from jaxlm.layers.positions.encodings import (
   AxialPositionalEncoding,

@@ -29,7 +29,8 @@ class Weight(NamedTuple):
     axes: What each axis means, such as ('embed', 'mlp'), for sharding.
     dtype: In place of the layer's.
     input_axes: The axes that a product sums over, such as (0,) in x @ kernel.
-      With these, `quantize='int8'` holds the weight in 8 bits.
+      With these, `quantize='int8'` holds the weight in 8 bits, and LoRA can
+      adapt it.
   """
 
   initializer: Initializer
@@ -113,7 +114,7 @@ class Weighted(Layer):
     return y
 
   def _shared_product(self, x: Array) -> Array | None:
-    """What `project_jointly` left, unless `forward` has changed an operand."""
+    """What `offer_product` left, unless `forward` has changed an operand."""
     run = passes.current_pass()
     if run is None or self.own_variables not in run.products:
       return None
@@ -124,6 +125,13 @@ class Weighted(Layer):
 
 def _operands(layer: Layer, x: Array, dtype: Any) -> list[Any]:
   return [x, dtype, *jax.tree.leaves(tree.gather(layer, 'weights'))]
+
+
+def offer_product(layer: Layer, x: Array, y: Array) -> None:
+  """Gives a layer that is about to run x @ its `input_projection`, as `y`."""
+  call = passes.running()
+  operands = _operands(layer, x, call.context.dtype)
+  call.run.products[layer.own_variables] = operands, y
 
 
 def project_jointly(pairs: Iterable[tuple[Layer, Array]]) -> None:
@@ -151,4 +159,4 @@ def project_jointly(pairs: Iterable[tuple[Layer, Array]]) -> None:
       dtype = call.context.dtype
       ys = matmul.project_several(x, kernels, axes.pop(), dtype)
       for layer, y in zip(layers, ys, strict=True):
-        call.run.products[layer.own_variables] = _operands(layer, x, dtype), y
+        offer_product(layer, x, y)

@@ -1,6 +1,7 @@
 """An EvalTask's metrics, in one compiled program."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,7 +27,8 @@ class Evaluator:
 
   A large output layer runs in chunks if all metrics are `fused`. With a
   `loss_chunk_size`, it does for each metric that allows it. A batch runs in
-  `n_microbatches` if all metrics are plain means.
+  `n_microbatches` if all metrics are plain means. `prepare` changes each batch
+  first.
   """
 
   def __init__(
@@ -36,7 +38,9 @@ class Evaluator:
     execution: Execution,
     loss_chunk_size: int = 0,
     n_microbatches: int = 1,
+    prepare: Callable[[Tree], Tree] = lambda batch: batch,
   ) -> None:
+    self._prepare = prepare
     self._task, self._mesh, self._context = (
       task,
       execution.mesh,
@@ -72,7 +76,7 @@ class Evaluator:
     """What the model and the metrics hold now."""
     return [(layer.weights, layer.state) for layer in self._holders]
 
-  def _measure(self, values: Tree, batch: Tree, rng: jax.Array) -> Tree:
+  def _measure(self, values: Tree, batch: Tree, rng: Any) -> Tree:
     batch, context = unpack(batch, self._context)
 
     def apply(layer: tl.Layer, x: Tree) -> Any:
@@ -98,6 +102,14 @@ class Evaluator:
         aux.merge(more)
     return jax.numpy.array(readings), aux
 
+  def names(self) -> list[str]:
+    """Those of the task's metrics, and of what layers report."""
+    batch = self._prepare(self._task.sample_batch)
+    with passes.scratch():
+      values = shapes.abstract(self.values())
+    _, aux = jax.eval_shape(self._measure, values, batch, None)
+    return [*self._task.metric_names, *aux.losses, *aux.metrics, *aux.maxima]
+
   def _parts(self, batch: Tree) -> list[Tree]:
     n, rows = self._n_parts, len(jax.tree.leaves(batch)[0])
     if n == 1 or rows % (n * sharding.n_batch_shards(self._mesh)):
@@ -115,7 +127,7 @@ class Evaluator:
         self._run(values, sharding.shard_batch(part, self._mesh), rng)
         for part in self._parts(batch)
       ]
-      for batch in self._task.batches()
+      for batch in map(self._prepare, self._task.batches())
     ]
     if not results:
       return []
@@ -129,7 +141,10 @@ class Evaluator:
     found = list(zip(self._task.metric_names, averages, strict=True))
     reports = [(x.losses, x.metrics) for _, x in itertools.chain(*results)]
     sums = jax.tree.map(lambda *x: np.sum(x, 0), *jax.device_get(reports))
-    reported = AuxOutputs(*sums).values() if with_reports else {}
+    total = AuxOutputs(*sums)
+    for _, aux in itertools.chain(*results):
+      total.merge(AuxOutputs(maxima=aux.maxima))
+    reported = total.values() if with_reports else {}
     return found + [(name, float(value)) for name, value in reported.items()]
 
 

@@ -3,18 +3,24 @@
 import inspect
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import gin
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxlm import config, data, hosts, importers, tokenizers
 from jaxlm import layers as tl
 from jaxlm.checkpoints.runs import Run
-from jaxlm.importers import gin_text
+from jaxlm.core import binding, tree
+from jaxlm.importers import adapters, gin_text
+from jaxlm.importers.source import Holding
+from jaxlm.optimizers.trainers.execution import Execution
 from jaxlm.training import unused
 from jaxlm.training.run.reporter import say
+from jaxlm.transforms.lora import LoRA
 
 _TOKENIZER = 'jaxlm.data.text_inputs.tokenizer'
 
@@ -60,6 +66,61 @@ def model_config(
       )
     say(f"The pretrained model's settings replace {', '.join(replaced)}.")
   return config.as_text(values | {config.MODEL: theirs[config.MODEL]})
+
+
+def holdings(
+  model: tl.Layer, adapter: LoRA, execution: Execution
+) -> dict[str, Holding]:
+  """How each frozen matrix of an adapter's base is held, unless in float32."""
+  is_narrow = execution.context.dtype == jnp.bfloat16
+  dtype = adapter.base_dtype or ('bfloat16' if is_narrow else 'float32')
+  return {
+    name: inputs if dtype == 'int8' else 'bfloat16'
+    for name, inputs in binding.product_operands(model).items()
+    if dtype != 'float32' and not tree.matches(name, execution.trainable or ())
+  }
+
+
+def load_first_weights(
+  model: tl.Layer,
+  find: Callable[[], importers.Source],
+  name: str,
+  *,
+  resumed: Run | None,
+  kept: Mapping[str, Any] | None,
+  held: Mapping[str, Holding],
+  mesh: Mesh | None,
+) -> dict[str, Any] | None:
+  """Loads what a run begins from, if it is needed. Returns the record of it.
+
+  Args:
+    model: Without any adapter.
+    find: Opens the source.
+    name: Its path or id.
+    resumed: The run, if it has a checkpoint.
+    kept: If the run goes on using these weights, as a base or as a reference,
+      JSON that helps to open them again.
+    held: The weights that are not to be in float32.
+    mesh: Where they go.
+  """
+
+  def load(source: importers.Source) -> tl.Layer:
+    saved = source.weights(config.imported(gin.config_str()))
+    if held:
+      found = adapters.arrays(saved).items()
+      weights = {k: adapters.narrowed(w, held.get(k)) for k, w in found}
+      saved = saved._replace(weights=weights, fetch=None)
+    binding.load(model, saved, name, True, mesh=mesh, as_held=bool(held))
+    return model
+
+  if kept is not None:
+    load(source := find())
+    path = os.path.abspath(name) if os.path.exists(name.split('/')[0]) else name
+    return {'path': path, 'checksum': adapters.checksum(source), **kept}
+  if resumed is None:
+    return {'path': name, 'fingerprint': fingerprint(load(find()))}
+  require_same_start(resumed, name, lambda: fingerprint(load(find())))
+  return resumed.manifest().get('first_weights')
 
 
 def fingerprint(model: tl.Layer) -> int:

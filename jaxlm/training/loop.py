@@ -1,7 +1,6 @@
 """The training loop."""
 
 import contextlib
-import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,9 +25,9 @@ from jaxlm.training.history import History
 from jaxlm.training.run import interrupts, resuming
 from jaxlm.training.run.experiment import Experiment
 from jaxlm.training.run.folder import Folder
-from jaxlm.training.run.meter import Meter
+from jaxlm.training.run.meter import Meter, Work
 from jaxlm.training.run.reporter import Reporter, say
-from jaxlm.training.tasks import EvalTask, TrainTask
+from jaxlm.training.tasks import EvalTask, OnPolicy, TrainTask
 from jaxlm.transforms import repeating
 
 Predicate = Callable[[int], bool]
@@ -112,7 +111,7 @@ class Loop:
       if isinstance(eval_tasks, EvalTask)
       else list(eval_tasks or ())
     )
-    self.mesh = execution.mesh
+    self.mesh, self.compute_dtype = execution.mesh, execution.context.dtype
     self.n_devices, self.step = self.mesh.size, 0
 
     first = self.tasks[0]
@@ -123,9 +122,6 @@ class Loop:
       first.n_steps_per_permanent_checkpoint
     )
     self._which_task = which_task or (lambda step: step % len(self.tasks))
-    self._goals = loop_parts.best_labels(
-      self.eval_tasks, checkpoint_low_metric, checkpoint_high_metric
-    )
     self._best: dict[str, float] = {}
 
     self._experiment = experiment or Experiment()
@@ -141,8 +137,8 @@ class Loop:
     kind = self.mesh.devices.flat[0].device_kind
     self._peak = peak_flops or costs.peak_flops(kind)
     self._meter = Meter(self._peak and self._peak * self.mesh.size)
-    # The number, task, outcome and FLOPs of a step that is yet to be checked.
-    self._running: tuple[int, int, Outcome, int] | None = None
+    # The number, task, outcome and work of a step that is yet to be checked.
+    self._running: tuple[int, int, Outcome, Work] | None = None
 
     seed = jax.random.PRNGKey(random_seed or 0)
     init_key, self._key, self._spare_key = jax.random.split(seed, 3)
@@ -163,15 +159,20 @@ class Loop:
         )
       )
     if self.eval_model is not model:
-      binding.load(self.eval_model, model)
-    evaluator = functools.partial(
-      Evaluator,
-      self.eval_model,
-      execution=execution,
-      loss_chunk_size=loss_chunk_size,
-      n_microbatches=first.n_microbatches,
+      binding.load(self.eval_model, model, as_held=True)
+    # Before a checkpoint replaces the first weights.
+    self._completing = loop_parts.reference_of(
+      model, self.tasks, self._trainers, self.eval_tasks
     )
+
+    def evaluator(task: EvalTask) -> Evaluator:
+      parts = loss_chunk_size, first.n_microbatches, self._completing(task)
+      return Evaluator(self.eval_model, task, execution, *parts)
+
     self._evaluators = list(map(evaluator, self.eval_tasks))
+    self._goals = loop_parts.best_labels(
+      self._evaluators, checkpoint_low_metric, checkpoint_high_metric
+    )
     self._latest_batch = [first.sample_batch]
     observed = loop_parts.observed_task(
       first, self.eval_tasks, self._latest_batch
@@ -190,6 +191,9 @@ class Loop:
       if task.n_microbatches > 1:
         verification.require_additive(model, task.loss_layer, task.sample_batch)
     self.load_checkpoint()
+    for each in (*self.tasks, *self.eval_tasks):
+      if isinstance(each.labeled_data, OnPolicy):
+        each.labeled_data.follow(self)
     if follow := getattr(first.lr_schedule, 'follow', None):
       follow(self.history)
     self._callbacks = [make(self) for make in callbacks or ()]
@@ -260,18 +264,19 @@ class Loop:
       callbacks = [c for c in self._callbacks if c.call_at(step)]
       for callback in callbacks:
         callback.on_step_begin(step)
-      batch, controls = task.next_batch(), task.controls(step)
+      batch = self._completing(task)(task.next_batch())
+      controls = task.controls(step)
       self._experiment.note_length(_length(batch, self.model), self._run)
       if index == 0:
         self._latest_batch[0] = batch
-      flops = self._meter.flops(trainer.model_with_loss, batch)
+      work = self._meter.work(trainer.model_with_loss, batch)
       outcome = trainer.start_step(batch, self._key, step, controls, after)
     except Exception:
       self.step -= 1
       raise
     # The last step is checked while this one runs, so the device never waits.
     self._settle()
-    self._running = step, index, outcome, flops
+    self._running = step, index, outcome, work
     if callbacks:
       self._settle()
       for callback in callbacks:
@@ -282,7 +287,7 @@ class Loop:
     """Waits for the running step, and adds up what it measured."""
     if self._running is None:
       return
-    (step, index, outcome, flops), self._running = self._running, None
+    (step, index, outcome, work), self._running = self._running, None
     try:
       outcome = outcome.checked()
     except (FloatingPointError, tl.LayerError) as error:
@@ -290,7 +295,7 @@ class Loop:
       latest = self._folder.latest
       kept = f' Checkpoint {latest} is kept.' if latest else ''
       raise type(error)(f'Step {step}: {error}{kept}') from None
-    self._meter.add(index, outcome, flops)
+    self._meter.add(index, outcome, work)
     self._reporter.advance(step, float(outcome.loss))
 
   def _after_step(self, is_last: bool) -> None:
@@ -324,6 +329,8 @@ class Loop:
       self._reporter.scalars(
         self.step, 'train', _label(task, self.tasks), values
       )
+      if isinstance(data := task.labeled_data, OnPolicy) and data.latest_text:
+        self.log_sample(data.latest_text)
 
   def run_evals(self, summary_writers: None = None) -> dict[str, float]:
     """Evaluates and logs. Of metrics with one name, it returns the first."""
@@ -387,7 +394,7 @@ class Loop:
     self._settle()
     if self._run is not None:
       trees, progress = resuming.capture(
-        self.model, self._trainers, self._streams()
+        self.model, self._trainers, self._streams(), self._experiment.adapter
       )
       progress |= {
         'step': self.step,
@@ -406,9 +413,16 @@ class Loop:
     if (found := self._folder.find(directory, filename)) is None:
       return
     run, name, resumes = found
+    self._experiment.require_same_start(run)
     with self._holding():
       progress = resuming.restore(
-        run, name, self.model, self._trainers, self._streams(), self._home
+        run,
+        name,
+        self.model,
+        self._trainers,
+        self._streams(),
+        self._home,
+        self._experiment.adapter,
       )
     self.step = progress['step']
     self._experiment.trained_length = trained_length(run)

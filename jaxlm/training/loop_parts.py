@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxlm import layers as tl
 from jaxlm import optimizers, sharding
 from jaxlm.core import placement, tree
+from jaxlm.data import inputs
 from jaxlm.kernels import precision
 from jaxlm.optimizers.trainers.base_trainer import BaseTrainer
 from jaxlm.optimizers.trainers.execution import Execution
 from jaxlm.shapes import Tree
-from jaxlm.training.tasks import EvalTask, TrainTask
+from jaxlm.training.evaluator import Evaluator
+from jaxlm.training.tasks import EvalTask, OnPolicy, TrainTask
 
 
 def holding_weights(on_host: bool) -> Callable[[], Any]:
@@ -58,11 +61,53 @@ def observed_task(
   return EvalTask(batches, [*metrics.values()], [*metrics]) if metrics else None
 
 
+def reference_of(
+  model: tl.Layer,
+  tasks: Sequence[TrainTask],
+  trainers: Sequence[BaseTrainer],
+  eval_tasks: Sequence[EvalTask],
+) -> Callable[[Any], Callable[[Tree], Tree]]:
+  """Keeps the present weights as the reference, if any objective needs one.
+
+  Returns a function from a task to one that completes its batches.
+  """
+
+  def needs(task: TrainTask | EvalTask) -> bool:
+    layers = [task.loss_layer] if isinstance(task, TrainTask) else task.metrics
+    batch = task.sample_batch
+    is_given = inputs.has_extras(batch) and 'reference' in batch[3]
+    return needs_reference(tl.Serial(layers)) and not is_given
+
+  every: list[TrainTask | EvalTask] = [*tasks, *eval_tasks]
+  is_live = any(isinstance(x.labeled_data, OnPolicy) for x in tasks)
+  if (is_live or any(map(needs, every))) and tree.modes(model) == {'train'}:
+    raise ValueError(
+      'This objective compares two runs of the model, which dropout would set '
+      "apart. Build the model with mode='eval'."
+    )
+  pairs = zip(tasks, trainers, strict=True)
+  trainer = next((each for task, each in pairs if needs(task)), None)
+  if trainer is None and any(map(needs, eval_tasks)):
+    raise ValueError('A metric needs a reference, which no TrainTask keeps.')
+  # An Objective leaves the log-probabilities under its loss.
+  log_probs: Any = trainer and trainer.snapshot(1)
+
+  def complete(batch: Tree) -> Tree:
+    blank = inputs.with_extras(batch, reference=np.zeros_like(batch[1], 'f'))
+    return inputs.with_extras(batch, reference=log_probs(blank))
+
+  return lambda task: complete if needs(task) else lambda batch: batch
+
+
+def needs_reference(loss: tl.Layer) -> bool:
+  return any(x.needs_reference for x in tree.find(loss, tl.Objective))
+
+
 def best_labels(
-  eval_tasks: Sequence[EvalTask], low: str | None, high: str | None
+  evaluators: Sequence[Evaluator], low: str | None, high: str | None
 ) -> dict[str, tuple[str, int]]:
   """Each best checkpoint's label, metric, and sign to minimise."""
-  names = [name for task in eval_tasks for name in task.metric_names]
+  names = [name for x in evaluators if low or high for name in x.names()]
   goals = {f'lowest_{low}': (low, 1), f'highest_{high}': (high, -1)}
   for name, _ in goals.values():
     if name is not None and name not in names:

@@ -1,5 +1,6 @@
 """What a Loop trains on and evaluates on."""
 
+import abc
 import itertools
 import json
 import re
@@ -28,6 +29,22 @@ def _with_addresses_of(current: str, stored: str) -> str:
   return address.sub(lambda old: next(addresses, old[0]), stored)
 
 
+class OnPolicy(Iterable[Tree]):
+  """Batches that depend on the weights of the Loop that reads them.
+
+  Attributes:
+    sample_batch: Has their shapes, before there are any weights.
+    latest_text: What the Loop logs as a sample, if anything.
+  """
+
+  sample_batch: Tree
+  latest_text: str | None = None
+
+  @abc.abstractmethod
+  def follow(self, loop: Any) -> None:
+    """Is called with the Loop, before it reads a batch."""
+
+
 class _Task:
   """A stream of batches whose position can be saved."""
 
@@ -40,6 +57,8 @@ class _Task:
     self.labeled_data, self.export_prefix = labeled_data, export_prefix
     self._batches: Any = iter(labeled_data)
     self._n_read = 0
+    if sample_batch is None and isinstance(labeled_data, OnPolicy):
+      sample_batch = labeled_data.sample_batch
     self.sample_batch = (
       self.next_batch() if sample_batch is None else sample_batch
     )

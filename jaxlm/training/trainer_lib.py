@@ -22,20 +22,22 @@ from jaxlm import (
 from jaxlm import layers as tl
 from jaxlm.checkpoints import runs
 from jaxlm.config import configurable
-from jaxlm.core import binding, tree
+from jaxlm.core import tree
+from jaxlm.data.inputs import has_extras
 from jaxlm.decoding.checks import has_start_token
 from jaxlm.optimizers.optimizer import as_optimizer
 from jaxlm.optimizers.trainers.execution import Execution, Pattern
 from jaxlm.shapes import Tree
-from jaxlm.training import fine_tuning, lr_schedules, unused
+from jaxlm.training import fine_tuning, lr_schedules, objectives, unused
 from jaxlm.training.callbacks import Histograms, Profile, Samples
 from jaxlm.training.loop import Loop
-from jaxlm.training.loop_parts import holding_weights
+from jaxlm.training.loop_parts import holding_weights, needs_reference
+from jaxlm.training.rollouts import RolloutInputs
 from jaxlm.training.run import resuming
 from jaxlm.training.run.experiment import Experiment
 from jaxlm.training.run.reporter import say
 from jaxlm.training.tasks import EvalTask, TrainTask
-from jaxlm.transforms import repeating
+from jaxlm.transforms import lora, repeating
 
 
 class NamedStream(NamedTuple):
@@ -95,6 +97,7 @@ def train(
   deterministic: bool = False,
   command_line: Sequence[str] = (),
   trainable: Pattern = None,
+  adapter: lora.LoRA | None = None,
 ) -> Loop:
   """Trains up to step `steps`, resuming if it can, and returns the Loop.
 
@@ -123,6 +126,8 @@ def train(
     histogram_frequency: The period of weight histograms in TensorBoard.
     profile_steps: The first and last step of a profile in TensorBoard.
     command_line: The bindings given with `-p`. Each must have an effect.
+    adapter: A `LoRA` to train on the frozen weights of `init_checkpoint`, with
+      any that `trainable` names. The run then stores only what it trains.
   """
   fastmath.backend()  # A config may ask for another.
   resumes = output_dir is not None and runs.Run(output_dir).latest()
@@ -131,13 +136,21 @@ def train(
   source, overlay = None, ''
   if init_checkpoint and origin:
     n_heads = None if resumes else init_n_heads
-    source = importers.find(origin, n_heads, init_tokenizer)
+    has_base = resumes and runs.Run(origin).has_adapter()
+    base = init_checkpoint if has_base else None
+    source = importers.find(origin, n_heads, init_tokenizer, base)
     if overlay := fine_tuning.model_config(source, model, command_line):
       model = config.overlaid_model(overlay)
   elif init_n_heads or init_tokenizer:
     raise ValueError(
       'init_n_heads and init_tokenizer have no effect without init_checkpoint.'
     )
+  if adapter is not None:
+    if not (source and isinstance(adapter, lora.LoRA)):
+      raise ValueError(
+        'train.adapter takes @LoRA(), and needs a model to adapt: --init-from.'
+      )
+    trainable = [lora.FACTORS, *tree.globs(trainable or ())]
   if not callable(model) or isinstance(model, tl.Layer):
     raise ValueError(
       'train.model must be a function of `mode`, as in `train.model = '
@@ -171,26 +184,36 @@ def train(
   vocab_size = source.vocab_size if source else None
   vocab_size = text.tokenizer.vocab_size if text else vocab_size
   build = config.with_vocab_size(model, vocab_size)
-  train_model, eval_model = build(mode='train'), build(mode='eval')
+  adapt = adapter or (lambda model: model)
 
-  def load(source: importers.Source) -> int:
-    places = None if use_memory_efficient_trainer else mesh
-    saved = source.weights(config.imported(gin.config_str()))
-    with holding_weights(use_memory_efficient_trainer)():
-      binding.load(train_model, saved, str(init_checkpoint), True, mesh=places)
-      return fine_tuning.fingerprint(train_model)
+  def adapted(mode: str) -> tl.Layer:
+    return adapt(build(mode=mode))
+
+  loss = loss_fn if isinstance(loss_fn, tl.Layer) else loss_fn()
+  has_reference = needs_reference(loss)
+  # Dropout would set the model apart from its reference or its sampler.
+  is_compared = has_reference or isinstance(inputs, RolloutInputs)
+  base_model = build(mode='eval' if is_compared else 'train')
+  train_model = adapt(base_model)
+  eval_model = train_model if is_compared else adapted('eval')
+  if isinstance(inputs, RolloutInputs):
+    inputs.connect(adapted, (source and source.end_tokens) or ())
+  held = fine_tuning.holdings(base_model, adapter, execution) if adapter else {}
 
   first_weights = None
-  if source and init_checkpoint and output_dir is not None and resumes:
-    run, given = runs.Run(output_dir), (init_n_heads, init_tokenizer)
-    first_weights = run.manifest().get('first_weights')
-    fine_tuning.require_same_start(
-      run,
-      init_checkpoint,
-      lambda: load(importers.find(init_checkpoint, *given)),
-    )
-  elif source:
-    first_weights = {'path': str(init_checkpoint), 'fingerprint': load(source)}
+  if source and init_checkpoint:
+    with holding_weights(use_memory_efficient_trainer)():
+      first_weights = fine_tuning.load_first_weights(
+        base_model,
+        (lambda: importers.find(init_checkpoint, init_n_heads, init_tokenizer))
+        if resumes
+        else lambda: source,
+        str(init_checkpoint),
+        resumed=runs.Run(origin) if resumes and origin else None,
+        kept={'n_heads': init_n_heads} if adapter or has_reference else None,
+        held=held,
+        mesh=None if use_memory_efficient_trainer else mesh,
+      )
 
   if callable(optimizer):
     optimizer = optimizer()
@@ -202,7 +225,7 @@ def train(
     lr_schedule_fn = None
   task = TrainTask(
     inputs.train_stream(n_shards),
-    scored(train_model, loss_fn),
+    scored(train_model, loss),
     optimizer,
     lr_schedule_fn() if lr_schedule_fn else None,
     eval_frequency,
@@ -212,7 +235,12 @@ def train(
   )
 
   overridden = unused.set_by_schedule(task)
-  metrics = metrics or _default_metrics(text)
+  if text and has_extras(task.sample_batch) and not _takes_extras(loss):
+    raise ValueError(
+      'These inputs are for an objective, such as @DPO or @GRPO. Bind one to '
+      'train.loss_fn.'
+    )
+  metrics = metrics or _default_metrics(inputs, loss)
   layers = [scored(train_model, metric) for metric in metrics.values()]
   streams = [
     NamedStream('', inputs.eval_stream(n_shards)),
@@ -235,7 +263,7 @@ def train(
     callbacks.append(
       lambda loop: Samples(
         loop,
-        build,
+        adapted,
         text.tokenizer,
         sample_prompt,
         eval_frequency or steps,
@@ -269,6 +297,7 @@ def train(
       end_token=text.end_token if text else None,
       control_codes=text.control_codes if text else (),
       first_weights=first_weights,
+      adapter={'scale': adapter.scale, 'held': held} if adapter else None,
       trained_length=source.trained_length if source else None,
       overridden=overridden,
     ),
@@ -278,7 +307,7 @@ def train(
   say(loop.describe())
   if steps > loop.step:
     verification.require_language_model(
-      build, eval_model, task.sample_batch, is_text=text is not None
+      adapted, eval_model, task.sample_batch, is_text=text is not None
     )
     with contextlib.ExitStack() as stack:
       if isinstance(inputs, data.PreparedInputs):
@@ -295,11 +324,21 @@ def default_inputs() -> Callable[..., data.Inputs]:
   return data.batcher if is_batched else data.text_inputs
 
 
-def _default_metrics(text: data.TokenInputs | None) -> dict[str, tl.Layer]:
+def _takes_extras(loss: tl.Layer) -> bool:
+  return any(x.has_extras for x in tree.find(loss, tl.Objective))
+
+
+def _default_metrics(
+  inputs: data.Inputs, objective: tl.Layer
+) -> dict[str, tl.Layer]:
+  if isinstance(inputs, RolloutInputs):
+    return {'reward': objectives.MeanReward()}
+  if _takes_extras(objective):
+    return {'loss': objective}
   loss = tl.WeightedCategoryCrossEntropy
   metrics = {'loss': loss(None, 0.0), 'accuracy': tl.WeightedCategoryAccuracy()}
-  if text:
-    ratio = text.tokens_per_byte
+  if isinstance(inputs, data.TokenInputs):
+    ratio = inputs.tokens_per_byte
     return metrics | ({'bits_per_byte': tl.BitsPerByte(ratio)} if ratio else {})
   return metrics | {
     'sequence_accuracy': tl.MaskedSequenceAccuracy(),
@@ -318,7 +357,7 @@ def scored(model: tl.Layer, metric: Any) -> tl.Layer:
   if has_start_token(model):
     return metric
   layer = tl.Serial(tl.Parallel(None, None, _SkipFirst()), metric)
-  if metric.pointwise:
+  if metric.pointwise or metric.is_stock:
     layer.stock_variables = [each.own_variables for each in tree.layers(layer)]
   return layer
 

@@ -12,6 +12,7 @@ from jax import Array
 from jaxlm import sharding
 from jaxlm.core import lifting, passes, tree
 from jaxlm.core.auxiliary import divisor
+from jaxlm.core.layer import Layer
 from jaxlm.kernels import derivatives, hardware
 from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree, power_of_two
@@ -76,11 +77,16 @@ class FusedLoss(Wrapper):
     rows = jax.tree.leaves((inputs, context.valid, context.segments))
     if x.ndim < 3 or any(each.shape[1:2] != x.shape[1:2] for each in rows):
       return 1
-    shapes = [w.shape for w in tree.signatures(self.sublayer).values()]
-    n_logits = math.prod(x.shape[:-1]) * max(sum(shapes, x.shape[-1:]))
-    mesh = sharding.traced_mesh(x)
-    most = MAX_LOGITS[hardware.platform(x)] * (mesh.size if mesh else 1)
+    n_logits, most = count_logits(self.sublayer, x)
     return min(power_of_two(math.ceil(n_logits / most)), x.shape[1])
+
+
+def count_logits(head: Layer, x: Array) -> tuple[int, int]:
+  """The logits of an output layer for `x`, and how many to hold at once."""
+  shapes = [w.shape for w in tree.signatures(head).values()]
+  n_logits = math.prod(x.shape[:-1]) * max(sum(shapes, x.shape[-1:]))
+  mesh = sharding.traced_mesh(x)
+  return n_logits, MAX_LOGITS[hardware.platform(x)] * (mesh.size if mesh else 1)
 
 
 def _sum(term: Callable[..., Array], *args: Tree) -> Array:

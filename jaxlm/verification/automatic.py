@@ -18,7 +18,7 @@ from jaxlm import hosts, shapes, sharding
 from jaxlm import layers as tl
 from jaxlm.core import binding, printing, tree
 from jaxlm.core.auxiliary import divisor
-from jaxlm.data import Packed
+from jaxlm.data import Packed, inputs
 from jaxlm.shapes import Tree
 from jaxlm.verification import comparing, shortening
 from jaxlm.verification.comparing import Tolerance
@@ -74,6 +74,7 @@ def require_trainable(
     batch: A sample of the training data.
     is_text: Whether the task is to predict each next token.
   """
+  batch = inputs.without_extras(batch)
   if _is_stock(model) or (arrays := _arrays(batch, model)) is None:
     return
   is_packed = isinstance(batch, Packed) and model.n_in == 1
@@ -141,6 +142,7 @@ def require_language_model(
     batch: A sample of the training data.
     is_text: Whether the task is to predict each next token.
   """
+  batch = inputs.without_extras(batch)
   if _is_stock(model) or (arrays := _arrays(batch, model)) is None:
     return
   if (decoder := predict_mode(model_fn)) is None:

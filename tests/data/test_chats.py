@@ -12,26 +12,13 @@ import pytest
 from support.arrays import assert_close, assert_same, ready
 from support.commands import logged, stored, succeed
 from support.training import KEY
+from support.tuning import BARE, TEMPLATE, TOKENIZER, says, write
 
 import jaxlm
-from jaxlm import data, models, optimizers, tokenizers
+from jaxlm import data, models, optimizers
 from jaxlm import layers as tl
-from jaxlm.data.corpora import chats
+from jaxlm.data.corpora import chats, packing
 from jaxlm.data.sources.records import Record
-
-TEMPLATE = (
-  "{% for m in messages %}{{ m.role[0] }}{{ m.name or '' }}"
-  "{{ m.content }}<e>{% endfor %}{{ 'a' if add_generation_prompt }}"
-)
-BARE = tokenizers.train_bpe(['x'], 258, ['<s>', '<e>']).with_conventions(
-  prefix=[0], end_token=1
-)
-TOKENIZER = BARE.with_chat_template(TEMPLATE)
-
-
-def says(*texts):
-  roles = itertools.cycle(['user', 'assistant'])
-  return [dict(role=next(roles), content=text) for text in texts]
 
 
 def echoes(n, longest=6):
@@ -40,11 +27,6 @@ def echoes(n, longest=6):
     ''.join(rng.choice([*'xyz'], rng.integers(1, longest))) for _ in range(n)
   )
   return [{'messages': says(word, word[0].upper())} for word in words]
-
-
-def write(path, records):
-  path.write_text(''.join(json.dumps(record) + '\n' for record in records))
-  return path
 
 
 def inputs_of(path, **options):
@@ -94,8 +76,10 @@ def test_packing_keeps_each_conversation_whole_and_once():
   rng = np.random.default_rng(0)
   for length in (7, 64):
     sizes = rng.integers(1, length + 1, 500)
-    examples = [chats.Example(np.full(n, i), None) for i, n in enumerate(sizes)]
-    rows = chats.pack(examples, length)
+    examples = [
+      packing.Example(np.full(n, i), None) for i, n in enumerate(sizes)
+    ]
+    rows = packing.pack([[x] for x in examples], length)
     assert sorted(x.ids[0] for row in rows for x in row) == list(range(500))
     assert max(sum(len(x.ids) for x in row) for row in rows) == length
     assert len(rows) < 1.05 * sizes.sum() / length

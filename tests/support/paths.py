@@ -12,4 +12,5 @@ SHARED = ROOT.parent / 'shared'
 
 
 def needs_init_from(gin_file):
-  return 'finetune' in gin_file or gin_file == 'sft.gin'
+  post_training = 'sft.gin', 'dpo.gin', 'grpo.gin', 'lora.gin'
+  return 'finetune' in gin_file or gin_file in post_training

@@ -1,17 +1,14 @@
 """Conversations as packed batches, for supervised fine-tuning (SFT)."""
 
-import bisect
-import collections
 import contextlib
 import datetime
-import hashlib
 import itertools
 import json
 import logging
 import os
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,74 +16,101 @@ from jaxlm import tokenizers
 from jaxlm.checkpoints import saved
 from jaxlm.config import configurable
 from jaxlm.data import limits
-from jaxlm.data.inputs import Packed, TokenInputs
+from jaxlm.data.corpora import packing
+from jaxlm.data.corpora.packing import Example
+from jaxlm.data.inputs import TokenInputs
 from jaxlm.data.pipelines import stream_inputs
 from jaxlm.data.sources import data_source
 from jaxlm.data.sources.records import Record
 from jaxlm.tokenizers import Conversation, Tokenizer
 
-if TYPE_CHECKING:
-  import grain
-
 _log = logging.getLogger('jaxlm')
+Fields = dict[str, Any]
+T = TypeVar('T', bound=Sequence[Any])
 _PARTS = 'prompt', 'completion'
 _MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')  # As JSON.
 # For a template that prints the date, so that a run resumes on another day.
 _TODAY = datetime.datetime(2026, 1, 1)
 
 
-class Example(NamedTuple):
-  """One conversation. Both arrays are [n_tokens]."""
+@contextlib.contextmanager
+def fields_of(record: Record) -> Iterator[Fields]:
+  """A record's fields that are set, in lower case. Errors get its place."""
+  given = _without_nulls(record.fields) if record.has_schema else record.fields
+  try:
+    yield {k.lower(): v for k, v in given.items() if v is not None}
+  except ValueError as error:
+    raise ValueError(f'{record.place}: {error}') from None
 
-  ids: np.ndarray
-  is_trained: np.ndarray
+
+def require(fields: Fields, *names: str, otherwise: str = '') -> None:
+  if not fields.keys() >= set(names):
+    wanted = ' and '.join(f'"{name}"' for name in names)
+    raise ValueError(
+      f'It needs {otherwise}{wanted}, and has only '
+      f'{", ".join(fields) or "nulls":.200}.'
+    )
+
+
+def text_or_messages(fields: Fields, name: str) -> Any:
+  """A field that has either. Messages may be JSON in a string."""
+  if not isinstance(value := fields[name], str | list):
+    raise ValueError(f'"{name}" is no text or list of messages: {value!r:.40}')
+  is_json = isinstance(value, str) and _MESSAGES.match(value)
+  return _parsed(fields, name) if is_json else value
 
 
 def encode(tokenizer: Tokenizer, record: Record) -> Example:
   """A record with `messages`, or with `prompt` and `completion`."""
-  given = _without_nulls(record.fields) if record.has_schema else record.fields
-  fields = {k.lower(): v for k, v in given.items() if v is not None}
-  try:
+  with fields_of(record) as fields:
     if 'messages' in fields:
-      example = _of_messages(tokenizer, [], _parsed(fields, 'messages'), fields)
-    elif not fields.keys() >= set(_PARTS):
-      raise ValueError(
-        'It needs "messages", or "prompt" and "completion", and has only '
-        f'{", ".join(fields) or "nulls":.200}.'
-      )
-    else:
-      parts = [fields[name] for name in _PARTS]
-      if all(type(x) is str and _MESSAGES.match(x) for x in parts):
-        parts = [_parsed(fields, name) for name in _PARTS]
-      if all(type(x) is str for x in parts):
-        example = _of_texts(tokenizer, parts[0], parts[1])
-      else:
-        example = _of_messages(tokenizer, parts[0], parts[1], fields)
-    if not example.is_trained[1:].any():
-      raise ValueError("It has no token of the assistant's to train on.")
-  except ValueError as error:
-    raise ValueError(f'{record.place}: {error}') from None
+      return completed(tokenizer, [], _parsed(fields, 'messages'), fields)
+    require(fields, *_PARTS, otherwise='"messages", or ')
+    prompt, completion = (fields[name] for name in _PARTS)
+    if all(type(x) is str and _MESSAGES.match(x) for x in (prompt, completion)):
+      prompt, completion = (_parsed(fields, name) for name in _PARTS)
+    return completed(tokenizer, prompt, completion, fields)
+
+
+def completed(
+  tokenizer: Tokenizer, prompt: Any, completion: Any, fields: Fields
+) -> Example:
+  """A prompt and the completion to train on: two texts, or two lists."""
+  if type(prompt) is str and type(completion) is str:
+    example = _of_texts(tokenizer, prompt, completion)
+  else:
+    example = _of_messages(tokenizer, prompt, completion, fields)
+  if not example.is_trained[1:].any():
+    raise ValueError("It has no token of the assistant's to train on.")
   return example
 
 
-def _of_messages(
-  tokenizer: Tokenizer, prompt: Any, completion: Any, fields: dict[str, Any]
-) -> Example:
-  if not (isinstance(prompt, list) and isinstance(completion, list)):
-    raise ValueError('Expected lists of messages, or two texts.')
-  messages, tools = [*prompt, *completion], _parsed(fields, 'tools') or None
+def conversation(
+  tokenizer: Tokenizer, messages: Any, fields: Fields, awaits_reply: bool
+) -> Conversation:
+  """Messages, with the tools and the template's arguments of their record."""
+  tools = _parsed(fields, 'tools') or None
   arguments = _parsed(fields, 'chat_template_kwargs') or {}
   if not isinstance(arguments, dict):
     raise ValueError('"chat_template_kwargs" must be an object.')
   arguments = {'strftime_now': _TODAY.strftime} | arguments
-  conversation = Conversation(tokenizer, messages, False, tools, arguments)
+  return Conversation(tokenizer, messages, awaits_reply, tools, arguments)
+
+
+def _of_messages(
+  tokenizer: Tokenizer, prompt: Any, completion: Any, fields: Fields
+) -> Example:
+  if not (isinstance(prompt, list) and isinstance(completion, list)):
+    raise ValueError('Expected lists of messages, or two texts.')
+  messages = [*prompt, *completion]
+  whole = conversation(tokenizer, messages, fields, False)
   is_wanted = [
     i >= len(prompt) and each.get('weight') != 0
     for i, each in enumerate(messages)
     if each['role'] == 'assistant'
   ]
-  spans = itertools.compress(conversation.replies(), is_wanted)
-  return Example(*conversation.encode(list(spans)))
+  spans = itertools.compress(whole.replies(), is_wanted)
+  return Example(*whole.encode(list(spans)))
 
 
 def _without_nulls(value: Any) -> Any:
@@ -116,7 +140,7 @@ def _of_texts(tokenizer: Tokenizer, prompt: str, completion: str) -> Example:
   )
 
 
-def _parsed(fields: dict[str, Any], name: str) -> Any:
+def _parsed(fields: Fields, name: str) -> Any:
   """A field, which may be JSON in a string, as a CSV file must have it."""
   if not isinstance(value := fields.get(name), str):
     return value
@@ -126,62 +150,58 @@ def _parsed(fields: dict[str, Any], name: str) -> Any:
     raise ValueError(f'"{name}" is not JSON: {value!r:.40}') from None
 
 
-def pack(examples: Sequence[Example], length: int) -> list[list[Example]]:
-  """Rows of at most `length` tokens, by best-fit decreasing. Nothing is cut."""
-  rows: list[list[Example]] = []
-  by_room = collections.defaultdict[int, list[list[Example]]](list)
-  rooms: list[int] = []  # Sorted, and each that some row has.
-  for example in sorted(examples, key=lambda each: -len(each.ids)):
-    if (i := bisect.bisect_left(rooms, len(example.ids))) == len(rooms):
-      rows.append(row := [])
-      room = length
-    else:
-      row = by_room[room := rooms[i]].pop()
-      if not by_room[room]:
-        del rooms[i]
-    row.append(example)
-    if not by_room[room := room - len(example.ids)]:
-      bisect.insort(rooms, room)
-    by_room[room].append(row)
-  return rows
+def read_splits(
+  data: data_source.Names,
+  splits: tuple[str, str],
+  encoded: Callable[[Record], T],
+  most: int,
+  names: tuple[str, str, str],
+) -> list[list[T]]:
+  """The training and the held-out records that have at most so many tokens.
 
+  Args:
+    data: As `Source` takes it.
+    splits: For training, and for evaluation.
+    encoded: Gives a list of things that have `ids`.
+    most: The limit on their sum.
+    names: For messages: the caller's, that of its limit, and that of a record.
+  """
+  caller, limit, kind = names
+  training = data_source.Source(data, splits[0])
+  sources = training, training.with_split(splits[1])
+  stream_inputs.require_disjoint(*sources)
 
-def _batch(rows: Sequence[list[Example]], shape: tuple[int, int]) -> Packed:
-  """Padding is a segment of its own, with weight 0."""
-  ids, segments = np.zeros((2, *shape), np.int32)
-  weights = np.zeros(shape, np.float32)
-  for i, row in enumerate(rows):
-    end = 0
-    for number, example in enumerate(row, 1):
-      place = i, slice(end, end := end + len(example.ids))
-      ids[place], weights[place] = example
-      segments[place] = number
-  return Packed(ids, ids, weights, segments)
-
-
-def _read(
-  source: data_source.Source, tokenizer: Tokenizer, length: int
-) -> list[Example]:
-  """The examples of a split that fit in a row."""
-  every = [encode(tokenizer, record) for record in source.records()]
-  kept = [each for each in every if len(each.ids) <= length]
-  if not every:
-    raise ValueError(
-      f'The split {source.split!r} has no conversation. With little data, give '
-      "chat_inputs splits such as 'train[:-2]' and 'train[-2:]'."
+  def read(source: data_source.Source) -> list[T]:
+    if not (every := list(map(encoded, source.records()))):
+      raise ValueError(
+        f'The split {source.split!r} has no {kind}. With little data, give '
+        f"{caller} splits such as 'train[:-2]' and 'train[-2:]'."
+      )
+    kept = [each for each in every if packing.size(each) <= most]
+    left_out = (
+      f'In {source.split!r}, {len(every) - len(kept)} of {len(every)} '
+      f'{kind}s have more than {most} tokens'
     )
-  left_out = (
-    f'In {source.split!r}, {len(every) - len(kept)} of {len(every)} '
-    f'conversations have more than {length} tokens'
-  )
-  if 2 * len(kept) < len(every):
-    raise ValueError(f'{left_out}. Raise chat_inputs.length.')
-  if len(kept) < len(every):
-    _log.warning('%s, and are left out.', left_out)
-  return kept
+    if 2 * len(kept) < len(every):
+      raise ValueError(f'{left_out}. Raise {caller}.{limit}.')
+    if len(kept) < len(every):
+      _log.warning('%s, and are left out.', left_out)
+    return kept
+
+  return list(map(read, sources))
 
 
-def _end_of_turn(tokenizer: Tokenizer) -> int | None:
+def tokenizer_with(
+  tokenizer: tokenizers.Source, template: str | os.PathLike[str] | None
+) -> Tokenizer:
+  """A tokenizer, with the chat template in a file if one is named."""
+  loaded = tokenizers.load(tokenizer)
+  if template is None:
+    return loaded
+  return loaded.with_chat_template(saved.local(template).read_text('utf-8-sig'))
+
+
+def end_of_turn(tokenizer: Tokenizer) -> int | None:
   """The id at which a run, and any export of it, is to end a reply."""
   stops: list[int | str] = []
   with contextlib.suppress(ValueError):  # Texts need no template.
@@ -217,42 +237,14 @@ def chat_inputs(
     seed: Sets the order of the rows in each epoch.
   """
   limits.require_batch(batch_size, length, min_length=2)
-  loaded = tokenizers.load(tokenizer)
-  if template is not None:
-    loaded = loaded.with_chat_template(
-      saved.local(template).read_text('utf-8-sig')
-    )
-  training = data_source.Source(data, split)
-  sources = training, training.with_split(eval_split)
-  stream_inputs.require_disjoint(*sources)
-  rows, held_out = (pack(_read(x, loaded, length), length) for x in sources)
-  shape = batch_size, length
-
-  def train_stream(n_devices: int) -> 'grain.DatasetIterator[Packed]':
-    import grain
-
-    endless = (
-      grain.MapDataset.source(rows).shuffle(seed).repeat(2**52 // len(rows))
-    )
-    batches = endless.batch(batch_size, batch_fn=lambda x: _batch(x, shape))
-    return iter(batches.to_iter_dataset(grain.ReadOptions(0, 0)))
-
-  def eval_stream(n_devices: int) -> 'grain.MapDataset[Packed]':
-    import grain
-
-    # Packing has sorted them by length, and the first batches must be a sample.
-    mixed = grain.MapDataset.source(held_out).shuffle(0)
-    return mixed.batch(batch_size, batch_fn=lambda x: _batch(x, shape))
-
-  digest = hashlib.sha256()
-  for row in (*rows, *held_out):
-    digest.update(b''.join(x.tobytes() for example in row for x in example))
-  inputs = TokenInputs(train_stream, eval_stream)
-  inputs.tokenizer, inputs.end_token = loaded, _end_of_turn(loaded)
-  inputs.identity = {
-    'conversations': digest.hexdigest()[:16],
-    'batch_size': batch_size,
-    'length': length,
-    'seed': seed,
-  }
+  loaded = tokenizer_with(tokenizer, template)
+  splits = read_splits(
+    data,
+    (split, eval_split),
+    lambda record: [encode(loaded, record)],
+    length,
+    ('chat_inputs', 'length', 'conversation'),
+  )
+  inputs = packing.inputs(splits[0], splits[1], (batch_size, length), seed)
+  inputs.tokenizer, inputs.end_token = loaded, end_of_turn(loaded)
   return inputs

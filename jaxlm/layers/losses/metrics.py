@@ -82,7 +82,8 @@ class _SequenceMetric(Metric):
     return super()._mean(right, jnp.ones(right.shape))
 
 
-def _pick(scores: Array, ids: Array) -> Array:
+def pick(scores: Array, ids: Array) -> Array:
+  """scores[..., ids], for scores of [..., n] and ids of [...]."""
   # Unlike a gather, this fuses with the softmax and shards by vocabulary.
   chosen = ids[..., None] == jnp.arange(scores.shape[-1])
   return jnp.where(chosen, scores, 0).sum(-1)
@@ -95,7 +96,7 @@ def _cross_entropy(
     raise ValueError(f'label_smoothing is from 0 to 1, not {label_smoothing}.')
 
   def loss(logits: Array, targets: Array) -> Array:
-    expected = _pick(logits, targets)
+    expected = pick(logits, targets)
     if label_smoothing:
       expected += label_smoothing * (logits.mean(-1) - expected)
     nats = jax.nn.logsumexp(logits, axis=-1) - expected
@@ -135,7 +136,7 @@ def CategoryCrossEntropy(label_smoothing: float | None = None) -> Layer:
 def CrossEntropyLoss() -> Layer:
   """(log-probabilities [..., n], target ids, weights) -> mean cross-entropy."""
   return Metric(
-    'CrossEntropyLoss', lambda x, t: -_pick(x, t), categorical=True, fused=True
+    'CrossEntropyLoss', lambda x, t: -pick(x, t), categorical=True, fused=True
   )
 
 

@@ -1,7 +1,7 @@
 """What the two trainers share: their checks, and the report of a step."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
   Attributes:
     loss: The training loss, with all that layers have added to it.
     stats: The norms of the gradient and of the weights.
-    aux: The range checks, and the loss's denominator.
+    aux: The range checks, the loss's denominator, and any maxima.
     is_sound: Whether the update was applied.
     added_loss: The part of `loss` that layers added.
     reported: What layers gave `add_loss` and `add_metric`, by name.
@@ -41,7 +41,9 @@ class Outcome(NamedTuple):
   def of(
     cls, loss: Array, stats: dict[str, Array], aux: AuxOutputs, is_sound: Array
   ) -> 'Outcome':
-    checks = AuxOutputs(denominators=aux.denominators, ranges=aux.ranges)
+    checks = AuxOutputs(
+      denominators=aux.denominators, ranges=aux.ranges, maxima=aux.maxima
+    )
     return cls(loss, stats, checks, is_sound, aux.added_loss(), aux.values())
 
   def checked(self) -> 'Outcome':
@@ -117,6 +119,16 @@ class BaseTrainer:
   def describe(self) -> str:
     """Any news of how it runs the model."""
     return ''
+
+  def snapshot(self, index: int) -> Callable[[Tree], Array]:
+    """A function from a batch to that output, under the present weights.
+
+    It holds a copy of those that train, and shares the frozen ones.
+    """
+    raise ValueError(
+      'An objective with a reference needs the trainer of the whole model. '
+      'Turn use_memory_efficient_trainer off, and set remat.'
+    )
 
   def slot_shapes(self) -> Tree:
     """Those of `slots`, with their shardings, if they lie on the mesh."""

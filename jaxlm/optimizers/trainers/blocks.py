@@ -14,6 +14,7 @@ from jaxlm.layers.wrappers import Wrapper
 from jaxlm.shapes import Tree
 from jaxlm.transforms.fused_loss import FusedLoss
 from jaxlm.transforms.output_layer import has_weights, replace_head
+from jaxlm.transforms.sparse_head import SparseHead
 
 Block = tuple[Layers, Sequence[tl.Layer]]  # Ordinary layers, then reversible.
 
@@ -80,7 +81,9 @@ def in_chunks(head: Layers, loss: tl.Layer, n_tokens: int) -> tl.Layer | None:
 
 
 def allows_fusing(layer: tl.Layer) -> bool:
-  """Whether a tree has any Metric, and each of them is declared `fused`."""
+  """Whether a tree has any Metric, and each is `fused` or an Objective's."""
+  if tree.find(layer, tl.Objective):
+    return True
   metrics = tree.find(layer, tl.Metric)
   return bool(metrics) and all(x.fused for x in metrics)
 
@@ -103,11 +106,31 @@ def fuse_loss(model_with_loss: tl.Layer) -> tl.Layer:
     return model_with_loss
   first, loss = _preamble(model_with_loss.sublayers[-1])
   rest = model_with_loss
+  name = None if rest.transparent else rest.path_name
+  if tree.find(rest, tl.Objective):
+    model = tl.Serial(rest.sublayers[:-1], name=name)
+    return _with_sparse_head(model, first, tl.Serial(loss)) or rest
   if first:  # It is not pointwise, so it moves to before the output layer.
-    name = None if rest.transparent else rest.path_name
     rest = tl.Serial(rest.sublayers[:-1], loss, name=name)
   result = replace_head(rest, fused)
   return result if tree.find(result, FusedLoss) else model_with_loss
+
+
+def _with_sparse_head(
+  model: tl.Layer, first: Layers, loss: tl.Layer
+) -> tl.Layer | None:
+  """A model and an Objective, whose output layer runs where it has a loss."""
+  objective, *others = _flatten(loss)
+  if not isinstance(objective, tl.Objective):
+    return None
+  spread, log_probs, *rest = objective.sublayers
+
+  def sparse(head: tl.Layer) -> Layers:
+    if (head.n_in, head.n_out) != (1, 1):
+      return head, first, loss
+    return first, spread, SparseHead([head, log_probs]), rest, others
+
+  return replace_head(model, sparse)
 
 
 def chunk_loss(layers: Layers, loss_chunk_size: int) -> tl.Layer:

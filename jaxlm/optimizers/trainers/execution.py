@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxlm import layers as tl
 from jaxlm import sharding
-from jaxlm.data import Packed
+from jaxlm.data import Packed, inputs
 from jaxlm.kernels import hardware
 from jaxlm.kernels.attention import dispatch
 from jaxlm.shapes import Tree
@@ -61,6 +61,8 @@ def unpack(batch: Tree, context: tl.Context) -> tuple[Tree, tl.Context]:
   Packed rows give their segments. With (inputs, targets, weights), a row ends
   at its last weight that is not 0, and added losses leave out the rest.
   """
+  if inputs.has_extras(batch):
+    return tuple(batch), unpack(inputs.without_extras(batch), context)[1]
   if isinstance(batch, Packed):
     context = dataclasses.replace(context, segments=batch.segments)
     batch = batch[:-1]

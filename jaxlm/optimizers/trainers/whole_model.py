@@ -1,6 +1,7 @@
 """One compiled, donated, sharded training step."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -91,7 +92,7 @@ class Trainer(BaseTrainer):
     if n_microbatches > 1:
       _require_same_in_parts(model_with_loss)
     self._n_microbatches = n_microbatches
-    self._is_rewritten = scan or remat
+    self._is_rewritten, self._is_deterministic = scan or remat, deterministic
     trained = set(self.trainable)
     masks = {
       own: tuple(name in trained for name in tree.own_names(layer, path))
@@ -209,6 +210,31 @@ class Trainer(BaseTrainer):
       self._slots = new(weights)
     return (weights, state, self._slots), frozen
 
+  def snapshot(self, index: int) -> Callable[[Tree], Array]:
+    def present() -> tuple[Named, Named, Tree]:
+      for loop in self._loops:
+        loop.take_over()
+      with passes.scratch():  # So that the next step need not copy them.
+        return *self._partition(self.stepped.weights), self.stepped.state
+
+    def output(kept: Tree, frozen: Named, batch: Tree) -> Array:
+      return self._apply(kept[0] | frozen, kept[1], batch, None).outputs[index]
+
+    weights, _, state = present()
+    kept = hardware.copy(sharding.put((weights, state), self._places[:2]))
+    run = hardware.jit(output, self._is_deterministic, self.mesh)
+    return lambda batch: run(
+      kept,
+      sharding.put(present()[1], self._frozen_places),
+      sharding.shard_batch(batch, self.mesh),
+    )
+
+  def _apply(
+    self, weights: Named, state: Tree, batch: Tree, rng: Array | None
+  ) -> Result:
+    stack, context = unpack(batch, self._context)
+    return self.stepped.apply(stack, self._nested(weights), state, rng, context)
+
   @functools.cached_property
   def _true(self) -> Array:
     return sharding.put(np.True_, sharding.replicated(self.mesh))
@@ -280,11 +306,7 @@ class Trainer(BaseTrainer):
     weights, state, slots = old
 
     def forward(both: Weights, state: Tree, batch: Tree, rng: Array) -> Result:
-      stack, context = unpack(batch, self._context)
-      nested = self._nested(both[0] | both[1])
-      outputs, state, aux = self.stepped.apply(
-        stack, nested, state, rng, context
-      )
+      outputs, state, aux = self._apply(both[0] | both[1], state, batch, rng)
       return Result(loss_of(outputs), state, aux)
 
     key, n = jax.random.fold_in(rng, step), self._n_microbatches

@@ -9,6 +9,7 @@ import gin
 
 from jaxlm import config, hosts, importers, tokenizers
 from jaxlm.checkpoints.runs import Run
+from jaxlm.importers import run_folder
 
 # When to stop, log or save, and where to run: a resume may change these.
 _FREE_ARGUMENTS = {
@@ -41,6 +42,9 @@ _FREE_ARGUMENTS = {
   'prepared_inputs': {'data'},
   'pair_inputs': {'data', 'tokenizer'},
   'record_inputs': {'data', 'tokenizer'},
+  'chat_inputs': {'data'},
+  'preference_inputs': {'data'},
+  'rollout_inputs': {'data'},
   'byte_group_inputs': {'data'},
   'weight_sharding': {'rules'},
 }
@@ -75,7 +79,10 @@ class Experiment:
     source: What the first weights came from.
     end_token: What follows each document of the data.
     control_codes: What opens its rows.
-    first_weights: The path and the fingerprint of `source`.
+    first_weights: The path of `source`, and its fingerprint; or its checksum,
+      if the run goes on needing those weights.
+    adapter: If the frozen weights are those, and so need no saving: the
+      adapter's 'scale', and how they are 'held'.
     trained_length: The tokens in the longest row that the weights have been
       trained on; None if they came with no such record.
     overridden: The arguments whose bindings have no effect, such as
@@ -91,6 +98,7 @@ class Experiment:
   end_token: int | None = None
   control_codes: Sequence[int] = ()
   first_weights: dict[str, Any] | None = None
+  adapter: dict[str, Any] | None = None
   trained_length: int | None = None
   overridden: Collection[str] = ()
 
@@ -108,6 +116,7 @@ class Experiment:
       'control_codes': sorted({*self.control_codes, *inherited}),
       'pretrained': bool(self.source and self.source.pretrained),
       'first_weights': self.first_weights,
+      **({'adapter': True} if self.adapter else {}),
       'hf_config': self.source.hf_config if self.source else {},
       'trained_length': self.trained_length,
     }
@@ -126,6 +135,11 @@ class Experiment:
       self.trained_length = length
       if run is not None and hosts.is_chief():
         run.write_manifest(**self._manifest())
+
+  def require_same_start(self, run: Run) -> None:
+    """Raises if a run needs its first weights, and they are not these."""
+    if (own := self.first_weights) and 'checksum' in own:
+      run_folder.require_first_weights(run, own['path'], own['checksum'])
 
   def require_same(self, run: Run) -> None:
     """Raises if the run was begun with other settings or another text."""

@@ -3,15 +3,24 @@
 import collections
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxlm import costs, shapes
 from jaxlm import layers as tl
+from jaxlm.data import inputs
 from jaxlm.optimizers.trainers.base_trainer import Outcome
 from jaxlm.optimizers.trainers.execution import unpack
 from jaxlm.shapes import Tree
+
+
+class Work(NamedTuple):
+  """What a step does."""
+
+  flops: int  # 0 if they are not wanted.
+  tokens: int | None  # None if the loss's denominator counts them.
 
 
 class Meter:
@@ -25,14 +34,20 @@ class Meter:
     self._flops: dict[Any, int] = {}
     self._sums: dict[int, dict[str, float]] = {}
     self._reported: dict[int, dict[str, float]] = {}
+    self._maxima: dict[int, dict[str, float]] = {}
     self.restart_clock()
 
   def restart_clock(self) -> None:
     """Leaves the time since the last step out of the speeds."""
     self._clock = time.perf_counter()
 
-  def flops(self, model: tl.Layer, batch: Tree) -> int:
-    """Of a step on such a batch; 0 if they are not wanted."""
+  def work(self, model: tl.Layer, batch: Tree) -> Work:
+    """Of a step on this batch."""
+    # An objective's loss may be a mean over pairs or rows.
+    n_tokens = int((batch[2] != 0).sum()) if inputs.has_extras(batch) else None
+    return Work(self._count_flops(model, batch), n_tokens)
+
+  def _count_flops(self, model: tl.Layer, batch: Tree) -> int:
     if not self._peak:
       return 0
     key = model, *jax.tree.leaves(shapes.abstract(batch))
@@ -41,23 +56,26 @@ class Meter:
       self._flops[key] = costs.training_flops(model, stack)
     return self._flops[key]
 
-  def add(self, task: int, outcome: Outcome, flops: int) -> None:
+  def add(self, task: int, outcome: Outcome, work: Work) -> None:
     """Takes a step that has just finished."""
     sums = self._sums.setdefault(task, collections.defaultdict(float))
     readings: dict[str, Any] = {
       **outcome.stats,
       'loss': outcome.loss,
       'added loss': outcome.added_loss,
-      'tokens': sum(outcome.aux.denominators[:1]),
+      'tokens': work.tokens or sum(outcome.aux.denominators[:1]),
       'seconds': time.perf_counter() - self._clock,
       'steps': 1,
-      'flops': flops,
+      'flops': work.flops,
     }
     for name, value in readings.items():
       sums[name] += float(value)
     reported = self._reported.setdefault(task, collections.defaultdict(float))
     for name, value in outcome.reported.items():
       reported[name] += float(value)
+    maxima = self._maxima.setdefault(task, {})
+    for name, value in outcome.aux.maxima.items():
+      maxima[name] = max(float(value), maxima.get(name, -np.inf))
     self.restart_clock()
 
   def drain(self) -> Iterator[tuple[int, dict[str, float], dict[str, float]]]:
@@ -73,4 +91,5 @@ class Meter:
       if self._peak:
         stats['MFU'] = flops / seconds / self._peak
       reported = self._reported.pop(task).items()
-      yield task, stats, {name: total / steps for name, total in reported}
+      means = {name: total / steps for name, total in reported}
+      yield task, stats, means | self._maxima.pop(task)

@@ -35,18 +35,29 @@ def _loss_values(model: tl.Layer, trainer: BaseTrainer) -> dict[str, Any]:
     }
 
 
+def _frozen(model: tl.Layer, trainers: Sequence[BaseTrainer]) -> set[str]:
+  return set(tree.signatures(model)).difference(
+    *(t.trainable for t in trainers)
+  )
+
+
 def capture(
-  model: tl.Layer, trainers: Sequence[BaseTrainer], streams: Streams
+  model: tl.Layer,
+  trainers: Sequence[BaseTrainer],
+  streams: Streams,
+  adapter: Mapping[str, Any] | None,
 ) -> tuple[dict[str, Tree], dict[str, Any]]:
   """Returns the trees of arrays to save, and the JSON to go with them.
 
-  The next step may reuse those arrays' memory.
+  The next step may reuse those arrays' memory. If there is JSON on an
+  `adapter`, the frozen weights are its base's, and are left out.
   """
   every = [
     {'slots': t.peek_slots(), **_loss_values(model, t)} for t in trainers
   ]
+  base = _frozen(model, trainers) if adapter else ()
   with passes.scratch():
-    weights, state, signature, _, declared, _ = binding.values_of(model)
+    weights, state, signature, _, declared, _ = binding.values_of(model, base)
   trees = {'model': {'weights': weights, 'state': state}}
   if own := flatten(every):
     trees['trainers'] = own
@@ -54,6 +65,7 @@ def capture(
     'signature': saved.signature_to_json(signature),
     'settings': declared,
     'optimizers': [type(t.optimizer).__name__ for t in trainers],
+    **({'adapter': adapter} if adapter else {}),
     'has_trainer_arrays': bool(own),
     'data': {
       mode: [task.position() for task in tasks]
@@ -69,6 +81,7 @@ def restore(
   trainers: Sequence[BaseTrainer],
   streams: Streams,
   mesh: Mesh | None,
+  adapter: Mapping[str, Any] | None,
 ) -> dict[str, Any]:
   """The inverse of `capture`. Returns the checkpoint's JSON."""
   progress = run.progress(name)
@@ -79,7 +92,9 @@ def restore(
     {'slots': t.slot_shapes(), **shapes.abstract(_loss_values(model, t))}
     for t in trainers
   ]
-  wanted, weights = flatten(own), tree.signatures(model)
+  base = _frozen(model, trainers) if adapter else ()
+  weights = {k: x for k, x in tree.signatures(model).items() if k not in base}
+  wanted = flatten(own)
   optimizers = [type(t.optimizer).__name__ for t in trainers]
   try:
     if optimizers != progress['optimizers']:
@@ -97,7 +112,11 @@ def restore(
       'output folder.'
     ) from None
 
-  binding.bind(model, values, 'its checkpoint', mesh=mesh)
+  if adapter:
+    for kind, arrays in run.restore(name, 'model').items():
+      tree.assign(model, kind, jax.device_put(arrays))
+  else:
+    binding.bind(model, values, 'its checkpoint', mesh=mesh)
   if has_arrays:
     stored = binding.placed(run.restore(name, 'trainers', wanted), wanted)
   own = unflatten(own, stored)
