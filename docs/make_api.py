@@ -23,6 +23,10 @@ MODULES = {
   'jaxlm.supervised.callbacks': None,
   'jaxlm.supervised.history': None,
   'jaxlm.supervised.decoding': None,
+  'jaxlm.training': (
+    'SFT DPO GRPO Rollouts rollout_inputs exact_match MeanReward LoRA'
+  ),
+  'jaxlm.transforms.lora': 'merged',
   'jaxlm.rl': None,
   'jaxlm.rl.space_serializer': 'create SpaceSerializer BoxSpaceSerializer',
   'jaxlm.export': 'save to_tensorflow',
@@ -100,7 +104,8 @@ def _entry(level: int, name: str, value: Any) -> Iterator[str]:
   yield f'`{_signature(name, value)}`'
   if inspect.isfunction(value) or ast.get_docstring(_node(value)):
     yield _prose(value)
-  classes = reversed(value.__mro__) if name == 'Layer' else [value]
+  is_in_halves = name in ('Layer', 'LanguageModel')
+  classes = reversed(value.__mro__) if is_in_halves else [value]
   members = {k: x for each in classes for k, x in vars(each).items()}
   for key, member in members.items() if name in WITH_METHODS else ():
     if inspect.isfunction(member) and member.__doc__ and key[0] != '_':

@@ -32,7 +32,11 @@ def find(
         f'The model of {path} was built in Python, so its config does not '
         'describe it. Use jaxlm.LanguageModel(model_fn, folder).'
       )
-    return run.read_text('config.gin') or ''
+    text = run.read_text('config.gin') or ''
+    if not (unneeded := manifest.get('training_imports')):
+      return text
+    kept = [name for name in config.imported(text) if name not in unneeded]
+    return config.as_text(config.bindings(text), kept)
 
   if (run.path / tokenizers.FILE).exists():
     given, tokenizer = tokenizer, tokenizers.load(run.path)

@@ -32,6 +32,11 @@ from jaxlm.layers.activations import (
   Swish,
   Tanh,
 )
+from jaxlm.layers.attention.dot_product import (
+  DotProductCausalAttention,
+  PureAttention,
+  alibi,
+)
 from jaxlm.layers.attention.efficient import (
   EncDecAttention,
   LSHSelfAttention,
@@ -42,11 +47,8 @@ from jaxlm.layers.attention.multi_head import (
   Attention,
   AttentionQKV,
   CausalAttention,
-  DotProductCausalAttention,
   EncoderDecoderMask,
   PaddingMask,
-  PureAttention,
-  alibi,
 )
 from jaxlm.layers.attention.pure_lsh import (
   MergeHeads,

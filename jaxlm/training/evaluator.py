@@ -38,9 +38,9 @@ class Evaluator:
     execution: Execution,
     loss_chunk_size: int = 0,
     n_microbatches: int = 1,
-    prepare: Callable[[Tree], Tree] = lambda batch: batch,
+    prepare: Callable[[Tree], Tree] | None = None,
   ) -> None:
-    self._prepare = prepare
+    self._prepare = prepare or (lambda batch: batch)
     self._task, self._mesh, self._context = (
       task,
       execution.mesh,

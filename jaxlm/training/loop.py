@@ -161,13 +161,19 @@ class Loop:
     if self.eval_model is not model:
       binding.load(self.eval_model, model, as_held=True)
     # Before a checkpoint replaces the first weights.
-    self._completing = loop_parts.reference_of(
+    self._with_reference = loop_parts.reference_of(
       model, self.tasks, self._trainers, self.eval_tasks
     )
 
     def evaluator(task: EvalTask) -> Evaluator:
-      parts = loss_chunk_size, first.n_microbatches, self._completing(task)
-      return Evaluator(self.eval_model, task, execution, *parts)
+      return Evaluator(
+        self.eval_model,
+        task,
+        execution,
+        loss_chunk_size,
+        first.n_microbatches,
+        self._with_reference.get(task),
+      )
 
     self._evaluators = list(map(evaluator, self.eval_tasks))
     self._goals = loop_parts.best_labels(
@@ -264,8 +270,9 @@ class Loop:
       callbacks = [c for c in self._callbacks if c.call_at(step)]
       for callback in callbacks:
         callback.on_step_begin(step)
-      batch = self._completing(task)(task.next_batch())
-      controls = task.controls(step)
+      batch, controls = task.next_batch(), task.controls(step)
+      if task in self._with_reference:
+        batch = self._with_reference[task](batch)
       self._experiment.note_length(_length(batch, self.model), self._run)
       if index == 0:
         self._latest_batch[0] = batch

@@ -66,10 +66,10 @@ def reference_of(
   tasks: Sequence[TrainTask],
   trainers: Sequence[BaseTrainer],
   eval_tasks: Sequence[EvalTask],
-) -> Callable[[Any], Callable[[Tree], Tree]]:
+) -> dict[Any, Callable[[Tree], Tree]]:
   """Keeps the present weights as the reference, if any objective needs one.
 
-  Returns a function from a task to one that completes its batches.
+  Returns, for each task that needs it, a function that adds it to a batch.
   """
 
   def needs(task: TrainTask | EvalTask) -> bool:
@@ -96,7 +96,7 @@ def reference_of(
     blank = inputs.with_extras(batch, reference=np.zeros_like(batch[1], 'f'))
     return inputs.with_extras(batch, reference=log_probs(blank))
 
-  return lambda task: complete if needs(task) else lambda batch: batch
+  return dict.fromkeys(filter(needs, every), complete)
 
 
 def needs_reference(loss: tl.Layer) -> bool:

@@ -115,7 +115,8 @@ def GRPO(
     by_token = {'entropy': entropy, 'clipped': clipped < gains}
     if beta:
       gap = extras['reference'] - log_probs
-      by_token['kl'] = jnp.expm1(gap) - gap
+      # The ratio makes its gradient that of the divergence, on average.
+      by_token['kl'] = ratios * (jnp.expm1(gap) - gap)
       losses += beta * by_token['kl']
 
     logged = _by_completion(weights, extras['rewards'], extras['finished'])

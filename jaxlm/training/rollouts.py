@@ -19,8 +19,8 @@ from jaxlm.data.sources import data_source
 from jaxlm.decoding import checks
 from jaxlm.shapes import Tree
 from jaxlm.training import rewards
+from jaxlm.training.live_sampler import Sample, Sampler
 from jaxlm.training.rewards import Reward
-from jaxlm.training.sampler import Sample, Sampler
 from jaxlm.training.tasks import OnPolicy
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Rollouts(OnPolicy):
     self.tokenizer = tokenizers.load(self.tokenizer)
     self._questions = prompts.questions(self.tokenizer, self.records)
     self._columns = dict.fromkeys(k for x in self._questions for k in x.fields)
-    self._rewards = [self.reward] if callable(self.reward) else self.reward
+    self.rewards = [self.reward] if callable(self.reward) else self.reward
     self._n_rows = self.n_prompts * self.group_size
     self._length = self._row_length(self._questions)
     self._sampler = Sampler(
@@ -157,7 +157,7 @@ class Rollouts(OnPolicy):
       'completion_ids': [x.ids for x in samples],
       'finished': [x.finished for x in samples],
     }
-    return rewards.total(self._rewards, columns)
+    return rewards.total(self.rewards, columns)
 
   def _blank(self, length: int) -> Tree:
     n, shape = self._n_rows, (self._n_rows, length)
@@ -239,17 +239,25 @@ class RolloutInputs(data.TokenInputs):
   """`Inputs` whose streams are `Rollouts`, once `train` has given the model."""
 
   def __init__(self, records: Records, held_out: Records) -> None:
-    self._records, self._held_out = records, held_out
+    super().__init__(
+      lambda _: self.rollouts, lambda _: self.rollouts.held_out(held_out)
+    )
+    self._records = records
+    self._rollouts: Rollouts | None = None
+
+  @property
+  def rollouts(self) -> Rollouts:
+    """The training stream."""
+    if self._rollouts is None:
+      raise ValueError('rollout_inputs has batches only within `train`.')
+    return self._rollouts
 
   def connect(
     self, model_fn: Callable[..., tl.Layer], end_tokens: Sequence[int]
   ) -> None:
     """Makes the streams, with gin's settings for `Rollouts`."""
-    rollouts = Rollouts(model_fn, self.tokenizer, self._records)
-    rollouts._sampler.stop |= set(end_tokens)
-    super().__init__(
-      lambda _: rollouts, lambda _: rollouts.held_out(self._held_out)
-    )
+    self._rollouts = Rollouts(model_fn, self.tokenizer, self._records)
+    self.rollouts._sampler.stop |= set(end_tokens)
 
 
 @configurable

@@ -196,8 +196,10 @@ def train(
   base_model = build(mode='eval' if is_compared else 'train')
   train_model = adapt(base_model)
   eval_model = train_model if is_compared else adapted('eval')
+  scoring = [loss_fn]
   if isinstance(inputs, RolloutInputs):
     inputs.connect(adapted, (source and source.end_tokens) or ())
+    scoring += inputs.rollouts.rewards
   held = fine_tuning.holdings(base_model, adapter, execution) if adapter else {}
 
   first_weights = None
@@ -300,6 +302,7 @@ def train(
       adapter={'scale': adapter.scale, 'held': held} if adapter else None,
       trained_length=source.trained_length if source else None,
       overridden=overridden,
+      training_imports=_only_for(scoring, model, train_model),
     ),
   )
   task.controls(loop.step + 1)  # A schedule may read bindings as it runs.
@@ -360,6 +363,19 @@ def scored(model: tl.Layer, metric: Any) -> tl.Layer:
   if metric.pointwise or metric.is_stock:
     layer.stock_variables = [each.own_variables for each in tree.layers(layer)]
   return layer
+
+
+def _only_for(
+  functions: Sequence[Any], model_fn: Any, model: tl.Layer
+) -> list[str]:
+  """The config's imports that define these, and no part of the model."""
+
+  def modules(values: Iterable[Any]) -> set[str]:
+    return {getattr(x, '__module__', '') for x in values}
+
+  others = modules(functions) - modules([model_fn, *tree.layers(model)])
+  imported = config.imported(gin.config_str())
+  return [x for x in imported if x in others and not x.startswith('jaxlm.')]
 
 
 def _among(steps: Collection[int] | None) -> Callable[[int], bool] | None:

@@ -13,8 +13,8 @@ from jaxlm import layers as tl
 from jaxlm import testing
 from jaxlm.core.context import Context
 from jaxlm.kernels.attention.score_options import Bias, Scoring
+from jaxlm.layers.attention.dot_product import alibi
 from jaxlm.layers.attention.kv_cache import KVCache
-from jaxlm.layers.attention.multi_head import alibi
 
 pytestmark = pytest.mark.accelerator
 

@@ -179,6 +179,8 @@ def test_a_killed_run_on_8_devices_resumes_bit_for_bit(tmp_path, monkeypatch):
   assert killed.returncode == -signal.SIGKILL
   assert 'resumed at step' in succeed(*command, '--output-dir', 'run').stderr
   assert_same(stored('run'), stored('whole'))
+  convert = [sys.executable, '-m', 'jaxlm', 'convert', 'run', 'merged']
+  subprocess.run(convert, check=True)  # The reward's module needs no trust.
   rows = logged(tmp_path / 'run')
   assert rows == logged(tmp_path / 'whole')
   assert {'reward', 'length', 'sample'} <= {

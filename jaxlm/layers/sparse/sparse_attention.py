@@ -5,8 +5,8 @@ from jax import Array
 
 from jaxlm.config import configurable
 from jaxlm.core.layer import Layer
+from jaxlm.layers.attention.dot_product import DotProductCausalAttention
 from jaxlm.layers.attention.heads import head_size
-from jaxlm.layers.attention.multi_head import DotProductCausalAttention
 from jaxlm.layers.basic import divide
 from jaxlm.layers.combinators import Branch, Dup, Fn, Serial
 from jaxlm.layers.sparse.sparse_dense import (

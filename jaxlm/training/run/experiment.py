@@ -87,6 +87,8 @@ class Experiment:
       trained on; None if they came with no such record.
     overridden: The arguments whose bindings have no effect, such as
       'Adam.learning_rate' under a schedule.
+    training_imports: Modules of the config that only give a loss or a reward,
+      so that loading the model need not trust them.
   """
 
   tokenizer: tokenizers.Tokenizer | None = None
@@ -101,6 +103,7 @@ class Experiment:
   adapter: dict[str, Any] | None = None
   trained_length: int | None = None
   overridden: Collection[str] = ()
+  training_imports: Sequence[str] = ()
 
   def _manifest(self) -> dict[str, Any]:
     inherited = self.source.control_codes if self.source else ()
@@ -117,6 +120,7 @@ class Experiment:
       'pretrained': bool(self.source and self.source.pretrained),
       'first_weights': self.first_weights,
       **({'adapter': True} if self.adapter else {}),
+      'training_imports': self.training_imports,
       'hf_config': self.source.hf_config if self.source else {},
       'trained_length': self.trained_length,
     }
