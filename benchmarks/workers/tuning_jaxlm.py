@@ -1,13 +1,17 @@
 """Post-training with the shipped gin files. A job is a file of JSON."""
 
+import itertools
 import json
 import pathlib
 import time
 
 import gin
+import jax
 import measure
 
 from jaxlm import config
+from jaxlm import layers as tl
+from jaxlm.core import passes, tree
 from jaxlm.training import trainer_lib
 
 
@@ -27,19 +31,23 @@ def _start(job, files, inputs, settings):
 
 def _rates(loop, n_steps, count):
   """Tokens per second in each step, where `count` gives a batch's tokens."""
-  [task], counts, readings = loop.tasks, [], []
+  [task], counts, starts = loop.tasks, [], []
   next_batch = task.next_batch
 
   def counted():
+    with passes.scratch():  # Or the next step would copy them.
+      jax.block_until_ready(tl.named(loop.model, but=others))
+    starts.append(time.perf_counter())
     counts.append(count(batch := next_batch()))
     return batch
 
+  names = list(tree.signatures(loop.model))
+  last = [x for x in names if 'lora' in x] or names
+  others = set(names) - {last[-1]}  # One that trains shows when a step ends.
   task.next_batch = counted
-  for _ in range(1 + n_steps):
-    start = time.perf_counter()
-    loop.run(1)
-    readings.append(counts[-1] / (time.perf_counter() - start))
-  return readings[1:]
+  loop.run(n_steps + 2)
+  steps = zip(counts, itertools.pairwise(starts), strict=False)
+  return [n / (end - start) for n, (start, end) in steps][1:]
 
 
 def lora(path):

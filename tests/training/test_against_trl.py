@@ -57,8 +57,6 @@ GRPO = {
       epsilon_high=0.3,
       beta=0.5,
       mask_truncated_completions=True,
-      # By default TRL multiplies a token's KL by its ratio, and we do not.
-      use_bias_correction_kl=False,
     ),
   ),
   'masked grpo': (
