@@ -25,8 +25,9 @@ def convert(run: str, **arguments: Any) -> None:
   '--format',
   'kind',
   required=True,
-  type=click.Choice(['savedmodel', 'stablehlo', 'hf']),
-  help='The first two hold the whole sampler; hf is for transformers.',
+  type=click.Choice(['savedmodel', 'stablehlo', 'hf', 'peft']),
+  help='The first two hold the whole sampler; hf is for transformers, and '
+  'peft is a LoRA adapter alone.',
 )
 @click.option(
   '--max-len',
@@ -44,7 +45,19 @@ def export_model(
   from jaxlm.checkpoints import saved
 
   saved.local(out)  # Before the model is read in vain.
-  export.save(options.language_model(loading), out, kind, max_len)
+  if kind == 'peft':
+    unused = {
+      '--max-len': max_len is not None,
+      '--dtype': loading.pop('dtype') != 'float32',
+      '--quantize': loading.pop('quantize'),
+      '--n-heads': loading.pop('n_heads'),
+      '-p': loading.pop('bindings'),
+    }
+    for option in filter(unused.get, unused):
+      raise ValueError(f'{option} has no effect on an adapter. Leave it out.')
+    export.save_adapter(path=out, **loading)
+  else:
+    export.save(options.language_model(loading), out, kind, max_len)
   click.echo(out)
 
 

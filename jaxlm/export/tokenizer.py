@@ -3,8 +3,8 @@
 import base64
 import pathlib
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tokenizers as library
 from tokenizers import decoders, models, pre_tokenizers
@@ -14,6 +14,17 @@ from jaxlm.inference.language_model import LanguageModel
 from jaxlm.tokenizers import tokenizer_json, transformers_files
 
 OWN_FILE = 'jaxlm_tokenizer.json'
+
+
+class Unloaded(NamedTuple):
+  """The attributes of a LanguageModel that its tokenizer's files depend on."""
+
+  tokenizer: tokenizers.Tokenizer | None
+  hf_config: Mapping[str, Any]
+  end_tokens: Sequence[int]
+  max_len: int | None
+  has_start_token: bool
+  takes_source: bool
 
 
 def _byte_level_ids() -> dict[str, int]:
@@ -72,7 +83,7 @@ def write(
   return tokenizer
 
 
-def opening(lm: LanguageModel) -> list[int]:
+def opening(lm: LanguageModel | Unloaded) -> list[int]:
   """What must begin a text in transformers, which adds no start token itself.
 
   An encoder-decoder's text is its source, and its config names the start token.
@@ -81,7 +92,7 @@ def opening(lm: LanguageModel) -> list[int]:
 
 
 def write_for_transformers(
-  lm: LanguageModel, folder: pathlib.Path
+  lm: LanguageModel | Unloaded, folder: pathlib.Path
 ) -> dict[str, Any]:
   """Writes the vocabulary. Returns any tokenizer_config.json, by that name."""
   if (own := lm.tokenizer) is None:

@@ -8,6 +8,7 @@ from jaxlm.checkpoints import location, runs, saved
 from jaxlm.importers import (
   huggingface,
   megatron,
+  peft_folder,
   run_folder,
   tensorflow_ctrl,
   trax,
@@ -45,15 +46,23 @@ def _find(
   tokenizer: tokenizers.Source | None,
   base: Path | None,
   adapters: tuple[str, ...],
+  bare: bool = False,
 ) -> Source:
-  """`adapters` are the sources that have led here, each to its base."""
+  """`adapters` are the sources that have led here, each to its base.
 
-  def find_base(named: str, n_heads: int | None) -> tuple[str, Source]:
+  With `bare` an id may lack its owner, as when an adapter names 'gpt2'.
+  """
+
+  def find_base(
+    named: str,
+    n_heads: int | None = None,
+    tokenizer: tokenizers.Source | None = None,
+  ) -> tuple[str, Source]:
     name, chain = os.fspath(base or named), (*adapters, os.fspath(source))
     try:
       if name in chain:
         raise FileNotFoundError(f'{name} holds an adapter on itself.')
-      return name, _find(name, n_heads, None, None, chain)
+      return name, _find(name, n_heads, tokenizer, None, chain, base is None)
     except FileNotFoundError as error:
       raise FileNotFoundError(
         f'{source} holds an adapter, and its base cannot be found. Give that '
@@ -61,7 +70,7 @@ def _find(
       ) from None
 
   path = location(source)
-  if hub.is_id(source):
+  if hub.is_id(source, bare):
     path = huggingface.download(str(source))
   elif not (
     path.exists() or runs.find(path) or os.path.exists(f'{path}.index')
@@ -71,13 +80,16 @@ def _find(
       'owner, as in openai-community/gpt2.'
     )
   given = None if tokenizer is None else tokenizers.load(tokenizer)
+  found = peft_folder.find(
+    path, given, base, lambda named: find_base(named, tokenizer=given)
+  )
   for importer in (run_folder, huggingface, megatron, tensorflow_ctrl, trax):
-    if found := importer.find(path, n_heads, given):
-      break
-  else:
+    found = found or importer.find(path, n_heads, given)
+  if found is None:
     raise ValueError(
       f'{source} is not a run folder or a checkpoint: it has no run.json, '
-      'config.json, mp_rank files, TensorFlow .index or model.pkl.gz.'
+      'config.json, adapter_config.json, mp_rank files, TensorFlow .index or '
+      'model.pkl.gz.'
     )
   if (run := runs.find(path)) and run[0].has_adapter():
     found = run_folder.on_base(found, *run, find_base)

@@ -10,7 +10,7 @@ from jaxlm import hub, tokenizers
 from jaxlm.checkpoints import Stored
 from jaxlm.checkpoints.formats import safetensors_file, torch_file
 from jaxlm.checkpoints.saved import read_json
-from jaxlm.importers import hf, layouts, pretrained
+from jaxlm.importers import hf, layouts, peft_folder, pretrained
 from jaxlm.importers.hf.family import Family, text_config
 from jaxlm.importers.pretrained import Arguments
 from jaxlm.importers.source import Source
@@ -24,6 +24,8 @@ _BUFFERS = r'.*(\.attn\.(masked_)?bias|rotary_emb\.inv_freq|pos_encoding)'
 def download(name: str) -> pathlib.Path:
   """Fetches a model's config, tokenizer and weights, and gives their folder."""
   folder = hub.download(name, hub.SMALL_FILES)
+  if (folder / peft_folder.CONFIG).exists():
+    return peft_folder.download(name, folder)
   if not (folder / 'config.json').exists():
     raise ValueError(f'{name} has no config.json.')
   _read_config(folder, name)  # Before gigabytes are fetched in vain.
@@ -85,6 +87,7 @@ def find(
       files, 'eos_token_id', arguments['vocab_size']
     ),
     hf_config=files,
+    hf_type=read_json(folder / 'config.json')['model_type'],
   )
 
 

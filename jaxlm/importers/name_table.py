@@ -68,15 +68,30 @@ class NameTable:
     """The name of the tensor that holds a weight, such as 'head.kernel'."""
     return self._look_up(weight)[1]
 
+  def rename(self, name: str) -> str | None:
+    """This table's name for a checkpoint's tensor, or None if it is unused."""
+    for pattern, replacement in self.renamed.items():
+      name = re.sub(pattern, replacement, name)
+    return None if any(re.fullmatch(x, name) for x in self.unused) else name
+
+  def columns(
+    self, shapes: Mapping[str, Shape]
+  ) -> dict[str, dict[str, np.ndarray]]:
+    """For each tensor, the weights that it holds and the outputs of each."""
+    found = {}
+    for name, group in self._groups(shapes).items():
+      parts = self._columns(group[0], [shapes[x][-1] for x in group])
+      found[name] = dict(zip(group, parts, strict=True))
+    return found
+
   def standard(self, tensors: Tensors, path: pathlib.Path) -> dict[str, Stored]:
     """A checkpoint's tensors by this table's names, less unused and empty."""
     found: dict[str, Stored] = {}
-    for name, tensor in tensors.items():
-      for pattern, replacement in self.renamed.items():
-        name = re.sub(pattern, replacement, name)
+    for given, tensor in tensors.items():
+      name = self.rename(given)
       if name in found:
         raise ValueError(f'{path} has {name} under two names.')
-      if tensor.size and not any(re.fullmatch(x, name) for x in self.unused):
+      if tensor.size and name is not None:
         found[name] = tensor
     return found
 

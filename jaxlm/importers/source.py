@@ -54,6 +54,7 @@ class Source:
       with, by those names, for an export to repeat.
     adapter: If the checkpoint holds only an adapter, this opens it and its
       base. `read` then gives the merged weights.
+    hf_type: The `model_type` of its folder, if transformers can load that.
   """
 
   describe: Callable[[], str]
@@ -66,6 +67,7 @@ class Source:
   trained_length: int | None = None
   hf_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
   adapter: Callable[[], Adapter] | None = None
+  hf_type: str | None = None
 
   def weights(self, imports: Sequence[str] = ()) -> Saved:
     """`read()`, for a model that may differ from the one that is described.
