@@ -29,7 +29,7 @@ MODULES = {
   'jaxlm.transforms.lora': 'merged',
   'jaxlm.rl': None,
   'jaxlm.rl.space_serializer': 'create SpaceSerializer BoxSpaceSerializer',
-  'jaxlm.export': 'save to_tensorflow',
+  'jaxlm.export': 'save save_adapter to_tensorflow',
   'jaxlm.importers': (
     'convert register_family Family ConfigReader NameTable Layout'
   ),

@@ -16,7 +16,7 @@ from jaxlm.transforms import fused_loss
 MIN_LOGITS = 2**22
 # The least positions in a chunk, on each device, that pay for reading a large
 # output layer.
-MIN_POSITIONS = 128
+MIN_POSITIONS = 256
 _N_CHUNKS = 8  # At least; half of one is wasted on average.
 
 
