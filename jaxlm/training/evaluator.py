@@ -41,7 +41,7 @@ class Evaluator:
     prepare: Callable[[Tree], Tree] | None = None,
   ) -> None:
     self._prepare = prepare or (lambda batch: batch)
-    self._task, self._mesh, self._context = (
+    self.task, self._mesh, self._context = (
       task,
       execution.mesh,
       execution.context,
@@ -102,13 +102,13 @@ class Evaluator:
         aux.merge(more)
     return jax.numpy.array(readings), aux
 
-  def names(self) -> list[str]:
-    """Those of the task's metrics, and of what layers report."""
-    batch = self._prepare(self._task.sample_batch)
+  def reported_names(self) -> list[str]:
+    """The names of what layers report, which takes a trace to find."""
+    batch = self._prepare(self.task.sample_batch)
     with passes.scratch():
       values = shapes.abstract(self.values())
     _, aux = jax.eval_shape(self._measure, values, batch, None)
-    return [*self._task.metric_names, *aux.losses, *aux.metrics, *aux.maxima]
+    return [*aux.losses, *aux.metrics, *aux.maxima]
 
   def _parts(self, batch: Tree) -> list[Tree]:
     n, rows = self._n_parts, len(jax.tree.leaves(batch)[0])
@@ -127,18 +127,18 @@ class Evaluator:
         self._run(values, sharding.shard_batch(part, self._mesh), rng)
         for part in self._parts(batch)
       ]
-      for batch in map(self._prepare, self._task.batches())
+      for batch in map(self._prepare, self.task.batches())
     ]
     if not results:
       return []
     for _, aux in itertools.chain(*results):
       aux.enforce()
     readings = np.array([_pooled([r for r, _ in parts]) for parts in results])
-    if not self._task.restarts:
+    if not self.task.restarts:
       readings[..., 1] = 1
     means, totals = _pooled(readings).T
     averages = np.where(totals, means, np.nan).tolist()
-    found = list(zip(self._task.metric_names, averages, strict=True))
+    found = list(zip(self.task.metric_names, averages, strict=True))
     reports = [(x.losses, x.metrics) for _, x in itertools.chain(*results)]
     sums = jax.tree.map(lambda *x: np.sum(x, 0), *jax.device_get(reports))
     total = AuxOutputs(*sums)

@@ -107,7 +107,9 @@ def best_labels(
   evaluators: Sequence[Evaluator], low: str | None, high: str | None
 ) -> dict[str, tuple[str, int]]:
   """Each best checkpoint's label, metric, and sign to minimise."""
-  names = [name for x in evaluators if low or high for name in x.names()]
+  names = [name for x in evaluators for name in x.task.metric_names]
+  if not {low, high} <= {None, *names}:
+    names += [name for x in evaluators for name in x.reported_names()]
   goals = {f'lowest_{low}': (low, 1), f'highest_{high}': (high, -1)}
   for name, _ in goals.values():
     if name is not None and name not in names:
