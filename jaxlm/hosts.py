@@ -104,6 +104,13 @@ def gather(value: Any = None) -> list[Any]:
   return [json.loads(row.tobytes()) for row in rows]
 
 
+def from_chief(array: np.ndarray) -> np.ndarray:
+  """Host 0's array, given one of the same shape and dtype on each host."""
+  if not are_several():
+    return array
+  return np.asarray(multihost_utils.broadcast_one_to_all(array))
+
+
 def agree(value: Any) -> bool:
   """Waits for all hosts, and returns whether they gave the same JSON value."""
   first, *others = gather(value)

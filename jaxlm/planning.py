@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlm import config, costs, data, optimizers, shapes, sharding
 from jaxlm import layers as tl
-from jaxlm.core import binding, passes, placement, tree
+from jaxlm.core import binding, passes, placement
 from jaxlm.costs.devices import GIB
 from jaxlm.data.corpora.token_windows import require_sizes
 from jaxlm.decoding import batches, checks, sampling, steps
@@ -22,7 +22,7 @@ from jaxlm.optimizers.trainers import blocks
 from jaxlm.optimizers.trainers.execution import unpack
 from jaxlm.shapes import Tree
 from jaxlm.training import trainer_lib
-from jaxlm.transforms import lora
+from jaxlm.training.loop_parts import needs_reference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,10 +150,9 @@ def plan(
   batch, found = _batch(inputs, sharding.n_batch_shards(mesh))
   build = config.with_vocab_size(own['model'], vocab_size or found)
   model = build(mode='train')
-  if own['adapter']:
-    model = own['adapter'](model)
-    own['trainable'] = [lora.FACTORS, *tree.globs(own['trainable'] or ())]
   loss = trainer_lib.scored(model, own['loss_fn'])
+  if own['adapter'] or needs_reference(loss):
+    raise ValueError('A plan does not cover an adapter or a reference model.')
   whole = blocks.chunk_loss([model, loss], own['loss_chunk_size'])
   stack, _ = unpack(batch, tl.Context())
   init_shapes(whole, stack)

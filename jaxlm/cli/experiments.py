@@ -214,6 +214,7 @@ def plan(
 @options.bindings
 @options.imports
 @options.n_heads
+@options.base
 def check(
   sources: tuple[str, ...],
   tolerance: float | None,
@@ -222,6 +223,7 @@ def check(
   bindings: tuple[str, ...],
   imports: tuple[str, ...],
   n_heads: int | None,
+  base: str | None,
 ) -> None:
   """Test that a model is causal, and that predict mode equals eval mode."""
   import importlib
@@ -244,7 +246,12 @@ def check(
     raise click.UsageError('A run is checked alone, as it was trained.')
   else:
     model_fn = options.language_model(
-      {'source': sources[0], 'n_heads': n_heads, 'imports': imports}
+      {
+        'source': sources[0],
+        'n_heads': n_heads,
+        'imports': imports,
+        'base': base,
+      }
     ).model
     weights = model_fn(mode='eval')
   tolerance = tolerance or (1e-5 if weights is None else 1e-4)

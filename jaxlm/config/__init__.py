@@ -2,6 +2,7 @@
 
 from jaxlm.config.parsing import (
   SHIPPED,
+  bound_arguments,
   bound_model,
   is_bound,
   overlaid_model,

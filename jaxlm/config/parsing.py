@@ -99,6 +99,14 @@ def is_bound(key: str) -> bool:
   return True
 
 
+def bound_arguments(f: Callable[..., Any]) -> set[str]:
+  """The arguments that gin binds, of a function that it may not know."""
+  try:
+    return set(gin.get_bindings(f, resolve_references=False))
+  except ValueError:
+    return set()
+
+
 def require_macros() -> None:
   """Raises for a `%macro` that is undefined or circular, and names it."""
   written = gin.config_str()

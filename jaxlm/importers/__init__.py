@@ -65,8 +65,8 @@ def _find(
       return name, _find(name, n_heads, tokenizer, None, chain, base is None)
     except FileNotFoundError as error:
       raise FileNotFoundError(
-        f'{source} holds an adapter, and its base cannot be found. Give that '
-        f'as base= or --base. {error}'
+        f'{source} holds an adapter, and its base cannot be found. Put that '
+        f'back{"" if adapters else ", or load with base= or --base"}. {error}'
       ) from None
 
   path = location(source)

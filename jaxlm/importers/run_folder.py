@@ -78,7 +78,13 @@ def on_base(
 
   @functools.cache
   def opened() -> tuple[Adapter, Saved]:
-    name, base = find_base(first['path'], first['n_heads'])
+    path = first['path']
+    if 'relative_path' in first and run.is_local and not os.path.exists(path):
+      # The two may have moved together.
+      nearby = os.path.normpath(run.path / first['relative_path'])
+      is_there = os.path.exists(nearby) or runs.find(pathlib.Path(nearby))
+      path = nearby if is_there else path
+    name, base = find_base(path, first['n_heads'])
     require_first_weights(run, name, adapters.checksum(base))
     facts, own = run.read_adapter(label)
     weights = dict(own.weights)
@@ -101,8 +107,8 @@ def require_first_weights(run: runs.Run, name: str, checksum: str) -> None:
   first = run.manifest().get('first_weights') or {}
   if checksum != first.get('checksum', checksum):
     raise ValueError(
-      f'{run.path} needs the weights that it began from, and {name} has others '
-      f'than {first["path"]} had then. Give a copy of those as base= or '
+      f'{run.path} needs the weights that it began from, and those at {name} '
+      f'are others. Give a copy of what {first["path"]} had then, as base= or '
       '--base, or as --init-from to resume.'
     )
 

@@ -11,6 +11,7 @@ from jaxlm import layers as tl
 from jaxlm import shapes, sharding
 from jaxlm.core import passes, tree
 from jaxlm.core.auxiliary import AuxOutputs
+from jaxlm.data import inputs
 from jaxlm.kernels import hardware
 from jaxlm.layers.losses.means import is_mean
 from jaxlm.optimizers.trainers import blocks
@@ -27,8 +28,8 @@ class Evaluator:
 
   A large output layer runs in chunks if all metrics are `fused`. With a
   `loss_chunk_size`, it does for each metric that allows it. A batch runs in
-  `n_microbatches` if all metrics are plain means. `prepare` changes each batch
-  first.
+  `n_microbatches` if all metrics are plain means. `prepare` adds extras to each
+  batch first.
   """
 
   def __init__(
@@ -50,7 +51,9 @@ class Evaluator:
     # A Serial passes on the part of the stack that its layer does not take.
     self._holders: list[tl.Layer] = [*map(tl.Serial, (model, *task.metrics))]
     stack = self._holders[0].output_signature(
-      shapes.signature(task.sample_batch)
+      shapes.signature(
+        inputs.with_extras(task.sample_batch) if prepare else task.sample_batch
+      )
     )
     for metric in self._holders[1:]:
       metric.init(stack, use_cache=True)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pathlib
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxlm import config, data, hosts, importers, tokenizers
+from jaxlm import config, data, hosts, hub, importers, tokenizers
 from jaxlm import layers as tl
+from jaxlm.checkpoints import location, runs
 from jaxlm.checkpoints.runs import Run
 from jaxlm.core import binding, tree
 from jaxlm.importers import adapters, gin_text
@@ -81,6 +83,26 @@ def holdings(
   }
 
 
+def whereabouts(
+  source: str | os.PathLike[str],
+  n_heads: int | None,
+  output_dir: str | os.PathLike[str] | None,
+) -> dict[str, Any]:
+  """JSON with which a run can open its first weights again."""
+  found: dict[str, Any] = {'path': os.fspath(source), 'n_heads': n_heads}
+  place, run = location(source), runs.find(location(source))
+  if run and not run[0].manifest().get('converted'):
+    say(
+      f'This run will go on needing the present checkpoint of {source}. If '
+      'that is to train further, start from a `jaxlm convert` of it instead.'
+    )
+  if isinstance(place, pathlib.Path) and not hub.is_id(source):
+    found['path'] = os.path.abspath(place)
+    if output_dir is not None and (own := Run(output_dir)).is_local:
+      found['relative_path'] = os.path.relpath(place, own.path)
+  return found
+
+
 def load_first_weights(
   model: tl.Layer,
   find: Callable[[], importers.Source],
@@ -99,7 +121,7 @@ def load_first_weights(
     name: Its path or id.
     resumed: The run, if it has a checkpoint.
     kept: If the run goes on using these weights, as a base or as a reference,
-      JSON that helps to open them again.
+      their `whereabouts`.
     held: The weights that are not to be in float32.
     mesh: Where they go.
   """
@@ -115,8 +137,7 @@ def load_first_weights(
 
   if kept is not None:
     load(source := find())
-    path = os.path.abspath(name) if os.path.exists(name.split('/')[0]) else name
-    return {'path': path, 'checksum': adapters.checksum(source), **kept}
+    return {**kept, 'checksum': adapters.checksum(source)}
   if resumed is None:
     return {'path': name, 'fingerprint': fingerprint(load(find()))}
   require_same_start(resumed, name, lambda: fingerprint(load(find())))

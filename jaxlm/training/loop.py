@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm import costs, hosts, shapes, sharding, verification
+from jaxlm import costs, hosts, sharding, verification
 from jaxlm import layers as tl
 from jaxlm.core import binding, passes, tree
 from jaxlm.importers.source import trained_length
@@ -22,6 +22,7 @@ from jaxlm.training import loop_parts
 from jaxlm.training.callbacks import TrainingStepCallback
 from jaxlm.training.evaluator import Evaluator
 from jaxlm.training.history import History
+from jaxlm.training.rewards import RewardError
 from jaxlm.training.run import interrupts, resuming
 from jaxlm.training.run.experiment import Experiment
 from jaxlm.training.run.folder import Folder
@@ -151,7 +152,7 @@ class Loop:
       with_loss = blocks.chunk_loss([model, task.loss_layer], loss_chunk_size)
       with self._holding():
         tl.Serial(model, task.loss_layer).init(
-          shapes.signature(task.sample_batch), init_key, True, self._home
+          loop_parts.signature(task), init_key, True, self._home
         )
       self._trainers.append(
         loop_parts.make_trainer(
@@ -248,8 +249,10 @@ class Loop:
       while self.step < last and not signals.poll():
         self._train_one_step()
         self._after_step(conclude and self.step == last)
-    except EOFError:
-      self.save_checkpoint()
+    except (EOFError, RewardError) as error:
+      # The other hosts see only that one of them has failed.
+      if isinstance(error, EOFError) or not hosts.are_several():
+        self.save_checkpoint()
       raise
     finally:
       for callback in self._callbacks:

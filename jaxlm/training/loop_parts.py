@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxlm import layers as tl
-from jaxlm import optimizers, sharding
+from jaxlm import optimizers, shapes, sharding
 from jaxlm.core import placement, tree
 from jaxlm.data import inputs
 from jaxlm.kernels import precision
@@ -37,7 +37,8 @@ def make_trainer(
     return optimizers.Trainer(with_loss, optimizer, n_microbatches=n, **options)
   if n != 1 or options.pop('scan') or options.pop('remat'):
     raise ValueError(
-      'use_memory_efficient_trainer takes no n_microbatches, scan or remat.'
+      'use_memory_efficient_trainer takes no n_microbatches, scan or remat. '
+      'If a gin file sets those, add -p train.scan=False -p train.remat=None.'
     )
   return optimizers.ReversibleSerialTrainer(
     [], with_loss, lambda: optimizer, **options
@@ -97,6 +98,13 @@ def reference_of(
     return inputs.with_extras(batch, reference=log_probs(blank))
 
   return dict.fromkeys(filter(needs, every), complete)
+
+
+def signature(task: TrainTask) -> Tree:
+  """Of a task's batches, with the extras that a reference would give them."""
+  batch = task.sample_batch
+  gets_extras = needs_reference(task.loss_layer)
+  return shapes.signature(inputs.with_extras(batch) if gets_extras else batch)
 
 
 def needs_reference(loss: tl.Layer) -> bool:

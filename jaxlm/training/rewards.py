@@ -15,14 +15,24 @@ SCALINGS = 'group', 'batch', None
 _EPSILON = 1e-4  # Added to a standard deviation, as in TRL.
 
 
+class RewardError(ValueError):
+  """A reward function has failed. The Loop saves, as no step is affected."""
+
+
 @configurable
 def exact_match(
   texts: Sequence[str], finished: Sequence[bool], answer: Sequence[Any]
 ) -> list[float]:
   """A reward: 1 for a completion that ended and is the record's `answer`."""
+  if None in answer:
+    raise ValueError('A record has no answer.')
+  # A table's column of whole numbers may well be read as floats.
+  whole = (
+    int(x) if isinstance(x, float) and x.is_integer() else x for x in answer
+  )
   return [
     float(has_ended and text.strip() == str(wanted).strip())
-    for text, has_ended, wanted in zip(texts, finished, answer, strict=True)
+    for text, has_ended, wanted in zip(texts, finished, whole, strict=True)
   ]
 
 
@@ -34,17 +44,25 @@ def total(
   sums = np.zeros(n)
   for f in functions:
     name = f'The reward function {getattr(f, "__name__", f)}'
-    given = f(**named_arguments(f, columns, name))
+    arguments = named_arguments(f, columns, name)
+    try:
+      given = f(**arguments)
+    except Exception as error:
+      cause = str(error).partition('\n  In call to configurable')[0]
+      raise RewardError(
+        f'{name} raised {type(error).__name__}: {cause} (`jaxlm --debug ...` '
+        'shows where.)'
+      ) from error
     values = np.asarray(given, object)
     if values.shape != (n,):
-      raise ValueError(
+      raise RewardError(
         f'{name} must return a list with a number for each of {n} '
         f'completions, not {given!r:.60}.'
       )
     for i, value in enumerate(values):
       is_number = isinstance(value, numbers.Real | np.bool_)
       if not (value is None or (is_number and math.isfinite(value))):
-        raise ValueError(
+        raise RewardError(
           f'{name} gave {value!r:.40} for {columns["texts"][i]!r:.60}.'
         )
       sums[i] += value or 0

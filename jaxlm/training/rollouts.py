@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxlm import data, tokenizers
+from jaxlm import data, hosts, tokenizers
 from jaxlm import layers as tl
 from jaxlm.config import configurable
 from jaxlm.data import limits
@@ -26,7 +26,6 @@ from jaxlm.training.tasks import OnPolicy
 if TYPE_CHECKING:
   from jaxlm.training.loop import Loop
 
-_REPLY = {'role': 'assistant'}
 Records = Sequence[Mapping[str, Any] | Question]
 
 
@@ -132,7 +131,7 @@ class Rollouts(OnPolicy):
     self.latest_text = questions[0].prompt + samples[0].text
     scores = self._score(questions, samples)
     batch = self._filled(self._length, questions, samples, scores)
-    by_group = scores.reshape(-1, self.group_size)
+    by_group = scores.astype(float).reshape(-1, self.group_size)
     batch[3]['advantages'][:] = rewards.advantages(
       by_group, self.scale_rewards
     ).ravel()
@@ -147,7 +146,7 @@ class Rollouts(OnPolicy):
     }
     asked = columns.pop('prompt')
     completions = [
-      x.text if isinstance(prompt, str) else [{**_REPLY, 'content': x.text}]
+      x.text if isinstance(prompt, str) else chats.as_reply(x.text)
       for prompt, x in zip(asked, samples, strict=True)
     ]
     columns |= {
@@ -157,7 +156,11 @@ class Rollouts(OnPolicy):
       'completion_ids': [x.ids for x in samples],
       'finished': [x.finished for x in samples],
     }
-    return rewards.total(self.rewards, columns)
+    scores = np.zeros(len(samples), np.float32)
+    with hosts.together():  # On one host, as a judge need not repeat itself.
+      if hosts.is_chief():
+        scores[:] = rewards.total(self.rewards, columns)
+    return hosts.from_chief(scores)
 
   def _blank(self, length: int) -> Tree:
     n, shape = self._n_rows, (self._n_rows, length)
@@ -249,7 +252,9 @@ class RolloutInputs(data.TokenInputs):
   def rollouts(self) -> Rollouts:
     """The training stream."""
     if self._rollouts is None:
-      raise ValueError('rollout_inputs has batches only within `train`.')
+      raise ValueError(
+        'rollout_inputs has batches only in a run, so it cannot be planned.'
+      )
     return self._rollouts
 
   def connect(

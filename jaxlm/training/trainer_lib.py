@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gin
+import jax
 from jax import Array
 
 from jaxlm import (
@@ -196,10 +197,10 @@ def train(
   base_model = build(mode='eval' if is_compared else 'train')
   train_model = adapt(base_model)
   eval_model = train_model if is_compared else adapted('eval')
-  scoring = [loss_fn]
+  rewards: Sequence[Any] = ()
   if isinstance(inputs, RolloutInputs):
     inputs.connect(adapted, (source and source.end_tokens) or ())
-    scoring += inputs.rollouts.rewards
+    rewards = inputs.rollouts.rewards
   held = fine_tuning.holdings(base_model, adapter, execution) if adapter else {}
 
   first_weights = None
@@ -212,7 +213,9 @@ def train(
         else lambda: source,
         str(init_checkpoint),
         resumed=runs.Run(origin) if resumes and origin else None,
-        kept={'n_heads': init_n_heads} if adapter or has_reference else None,
+        kept=fine_tuning.whereabouts(init_checkpoint, init_n_heads, output_dir)
+        if adapter or has_reference
+        else None,
         held=held,
         mesh=None if use_memory_efficient_trainer else mesh,
       )
@@ -302,11 +305,12 @@ def train(
       adapter={'scale': adapter.scale, 'held': held} if adapter else None,
       trained_length=source.trained_length if source else None,
       overridden=overridden,
-      training_imports=_only_for(scoring, model, train_model),
+      training_imports=_only_for([loss_fn, *rewards], model, train_model),
     ),
   )
   task.controls(loop.step + 1)  # A schedule may read bindings as it runs.
-  unused.require_effect(task, overridden, command_line, excused)
+  later = [getattr(f, '__name__', '?') for f in rewards]
+  unused.require_effect(task, overridden, command_line, excused, later)
   say(loop.describe())
   if steps > loop.step:
     verification.require_language_model(
@@ -373,8 +377,20 @@ def _only_for(
   def modules(values: Iterable[Any]) -> set[str]:
     return {getattr(x, '__module__', '') for x in values}
 
-  others = modules(functions) - modules([model_fn, *tree.layers(model)])
-  imported = config.imported(gin.config_str())
+  written = gin.config_str()
+  settings = config.bindings(written).items()
+  values = [v for k, v in settings if not k.endswith(('.loss_fn', '.reward'))]
+  references = jax.tree.leaves(
+    values, lambda x: isinstance(x, config.Reference)
+  )
+  referred = [
+    gin.get_configurable(x.name)
+    for x in references
+    if isinstance(x, config.Reference) and x.sigil == '@'
+  ]
+  others = modules(functions)
+  others -= modules([model_fn, *referred, *tree.layers(model)])
+  imported = config.imported(written)
   return [x for x in imported if x in others and not x.startswith('jaxlm.')]
 
 

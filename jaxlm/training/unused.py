@@ -1,6 +1,7 @@
 """Refusing gin bindings that would have no effect."""
 
 import inspect
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -37,12 +38,13 @@ def require_effect(
   overridden: Collection[str],
   command_line: Sequence[str],
   excused: Sequence[str],
+  called_later: Collection[str] = (),
 ) -> None:
   """Raises for a binding that the schedule replaces, or that nothing reads.
 
   A file may bind what only another experiment uses, so an unread binding there
   gets a warning, as one of `excused` does. A file may also repeat a default, as
-  a stored config does.
+  a stored config does. The functions named in `called_later` will read theirs.
   """
   defaults = inspect.signature(type(task.optimizer)).parameters
   settings = config.settings(gin.config_str())
@@ -56,11 +58,18 @@ def require_effect(
         "train.lr_schedule_fn, overrides it. Bind the schedule's own "
         'arguments, such as cosine.max_value, or train.lr_schedule_fn = None.'
       )
-  unread = config.unused_bindings()
+
+  def is_for_later(key: str) -> bool:
+    return re.split('[./]', f'.{key}')[-2] in called_later
+
+  unread = [key for key in config.unused_bindings() if not is_for_later(key)]
   given = [
     binding
     for binding in command_line
-    if not all(is_among(key, excused) for key in config.bindings(binding))
+    if not all(
+      is_among(key, excused) or is_for_later(key)
+      for key in config.bindings(binding)
+    )
   ]
   config.require_used(given)
   learns = settings.get('text_inputs.tokenizer') == 'bpe'

@@ -61,6 +61,7 @@ def inputs_of(path, **options):
       },
       'u1<e>a2<e>u3<e>a[4<e>]',
     ),
+    ({'prompt': json.dumps(says('1')), 'completion': '2'}, 'u1<e>a[2<e>]'),
     ({'prompt': '<s>1', 'completion': '2<e>'}, '<s>1[2<e>]'),
   ],
 )
@@ -144,6 +145,7 @@ def test_a_long_conversation_is_counted_and_not_cut(tmp_path, caplog):
     ({'messages': says('x')}, "no token of the assistant's"),
     ({'text': 'x'}, 'has only text'),
     ({'messages': '[{'}, 'not JSON'),
+    ({'prompt': repr(says('x')), 'completion': 'y'}, 'Write them as JSON'),
     ({'messages': [{'from': 'human'}]}, 'Message 1 has no "role"'),
     (
       {'prompt': 'x', 'completion': says('x')},

@@ -82,6 +82,13 @@ def test_a_run_resumes_bit_for_bit_with_its_base_elsewhere(folder, tmp_path):
   jaxlm.load(tmp_path / 'run')
 
 
+def test_a_run_finds_a_base_that_has_moved_with_it(folder, tmp_path):
+  base = shutil.copytree(folder / 'base', tmp_path / 'old' / 'base')
+  succeed(*command(folder, base, tmp_path / 'old' / 'run'), '--steps', 1)
+  new = base.parent.rename(tmp_path / 'new')
+  assert importers.find(new / 'run').adapter().base_name == str(new / 'base')
+
+
 def test_a_base_that_differs_in_one_number_is_refused(folder, tmp_path):
   base = shutil.copytree(folder / 'base', tmp_path / 'base')
   file = base / 'model.safetensors'

@@ -216,6 +216,7 @@ def test_dpo_has_the_loss_of_its_pairs_alone_and_resumes(adapter, tmp_path):
   assert 'needs the weights that it began from' in line
 
 
+@pytest.mark.slow
 def test_dpo_is_refused_where_it_would_train_something_else(tmp_path):
   file = pairs(tmp_path / 'pairs.jsonl')
   inputs = data.preference_inputs(
@@ -233,5 +234,28 @@ def test_dpo_is_refused_where_it_would_train_something_else(tmp_path):
     training.Loop(chat_model(mode='train'), task)
   chats = write(tmp_path / 'chats.jsonl', [{'messages': says('a', 'b')}] * 40)
   inputs = data.chat_inputs(chats, tokenizer=TOKENIZER, batch_size=8, length=32)
-  with pytest.raises(ValueError, match='extras is a dictionary'):
+  with pytest.raises(ValueError, match="takes 'n_pairs'"):
     train(loss_fn=training.DPO, inputs=inputs)
+
+
+@pytest.mark.slow
+def test_a_batch_without_extras_gets_a_reference():
+  def near(log_probs, reference):
+    return (log_probs - reference) ** 2 - log_probs
+
+  batch, objective = batch_with_extras()[:3], tl.Objective(near, reference=True)
+  drift = tl.Objective(
+    lambda log_probs, reference: log_probs - reference, reference=True
+  )
+  task = training.TrainTask([batch] * 3, objective, optimizers.SGD(0.01))
+  tasks = training.EvalTask([batch], [drift, training.SFT()], ['drift', 'loss'])
+  loop = training.Loop(
+    MODELS['modern'](mode='eval'), task, None, tasks, n_devices=1
+  )
+  before = loop.run_evals()
+  loop.run(2)
+  after = loop.run_evals()
+  assert after['drift'] > 0.01
+  assert_close(
+    [before['drift'], after['drift']], [0, before['loss'] - after['loss']]
+  )

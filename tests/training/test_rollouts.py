@@ -139,15 +139,31 @@ def test_later_updates_on_a_batch_are_clipped_and_the_kl_grows():
   assert history(loop, 'log_prob_gap').max() < 1e-4
 
 
+@pytest.mark.slow
+def test_a_run_saves_when_its_reward_fails(tmp_path):
+  scores = iter([range(8)] * 3)
+  loop = make_loop(
+    MODELS['like GPT-2'],
+    lambda texts: [*next(scores)],
+    loop={'output_dir': tmp_path},
+  )
+  with pytest.raises(ValueError, match='raised StopIteration'):
+    loop.run(5)
+  assert (
+    make_loop(MODELS['like GPT-2'], loop={'output_dir': tmp_path}).step == 3
+  )
+
+
 REWARD = """
 import os, signal, gin
 
 @gin.configurable
-def capitals(completions):
+def capitals(completions, worth):
   capitals.calls = getattr(capitals, 'calls', 0) + 1
   if str(capitals.calls) == os.environ.get('DIE_AT_CALL'):
     os.kill(os.getpid(), signal.SIGKILL)
-  return [sum(map(str.isupper, reply['content'])) for [reply] in completions]
+  replies = (reply['content'] for [reply] in completions)
+  return [worth * sum(map(str.isupper, text)) for text in replies]
 """
 
 
@@ -163,7 +179,7 @@ def test_a_killed_run_on_8_devices_resumes_bit_for_bit(tmp_path, monkeypatch):
       'GRPO.beta=0.05',
     ),
     *('Rollouts.n_prompts=2', 'Rollouts.n_updates=2', 'train.eval_frequency=3'),
-    'cosine.max_value=0.01',
+    *('cosine.max_value=0.01', 'capitals.worth=2'),
   ]
   command = [
     *('train', 'grpo.gin', '--init-from', export_base(tmp_path / 'base')),
@@ -211,6 +227,10 @@ def test_bad_settings_are_refused_at_once(options, complaint):
     (lambda texts: 1.0, 'a number for each of 2'),
     (lambda texts: [1, np.nan], "gave nan for 'b'"),
     (lambda texts: [1, '2'], "gave '2'"),
+    (
+      lambda texts: list(map(int, texts)),
+      '<lambda> raised ValueError: invalid',
+    ),
     (rewards.exact_match, "exact_match takes 'answer', but there are only"),
   ],
 )

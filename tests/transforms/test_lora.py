@@ -48,7 +48,7 @@ def merged_by_hand(weights, scale):
   }
 
 
-@pytest.mark.parametrize('name', sweep(KINDS, 'like DeepSeek'))
+@pytest.mark.parametrize('name', sweep(KINDS, 'like GPT-2'))
 def test_it_has_the_outputs_and_the_gradients_of_the_merged_model(name):
   plain, adapted, inputs = plain_and_adapted(name)
   assert_same(lora.merged(adapted), tl.named(plain))

@@ -28,7 +28,7 @@ _log = logging.getLogger('jaxlm')
 Fields = dict[str, Any]
 T = TypeVar('T', bound=Sequence[Any])
 _PARTS = 'prompt', 'completion'
-_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')  # As JSON.
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content)\1\s*:""")
 # For a template that prints the date, so that a run resumes on another day.
 _TODAY = datetime.datetime(2026, 1, 1)
 
@@ -56,8 +56,17 @@ def text_or_messages(fields: Fields, name: str) -> Any:
   """A field that has either. Messages may be JSON in a string."""
   if not isinstance(value := fields[name], str | list):
     raise ValueError(f'"{name}" is no text or list of messages: {value!r:.40}')
-  is_json = isinstance(value, str) and _MESSAGES.match(value)
-  return _parsed(fields, name) if is_json else value
+  if not (isinstance(value, str) and (start := _MESSAGES.match(value))):
+    return value
+  if start[1] == "'":
+    raise ValueError(
+      f'"{name}" has messages as Python prints them. Write them as JSON.'
+    )
+  return _parsed(fields, name)
+
+
+def as_reply(text: str) -> list[dict[str, str]]:
+  return [{'role': 'assistant', 'content': text}]
 
 
 def encode(tokenizer: Tokenizer, record: Record) -> Example:
@@ -66,9 +75,14 @@ def encode(tokenizer: Tokenizer, record: Record) -> Example:
     if 'messages' in fields:
       return completed(tokenizer, [], _parsed(fields, 'messages'), fields)
     require(fields, *_PARTS, otherwise='"messages", or ')
-    prompt, completion = (fields[name] for name in _PARTS)
-    if all(type(x) is str and _MESSAGES.match(x) for x in (prompt, completion)):
-      prompt, completion = (_parsed(fields, name) for name in _PARTS)
+    prompt, completion = (
+      text_or_messages(fields, 'prompt'),
+      fields['completion'],
+    )
+    if isinstance(prompt, list):  # After a text, JSON is what a model writes.
+      completion = text_or_messages(fields, 'completion')
+      if isinstance(completion, str):
+        completion = as_reply(completion)
     return completed(tokenizer, prompt, completion, fields)
 
 

@@ -27,7 +27,7 @@ def encode(tokenizer: Tokenizer, record: Record) -> list[Example]:
     if isinstance(replies[0], list):
       prompt, replies = _as_messages(prompt, replies)
     elif isinstance(prompt, list):
-      replies = [[{'role': 'assistant', 'content': x}] for x in replies]
+      replies = list(map(chats.as_reply, replies))
     elif prompt is False:
       n = len(os.path.commonprefix(replies))  # noqa: RUF071
       # A space belongs to the token after it.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm import config
 from jaxlm.core import passes
 from jaxlm.core.auxiliary import AuxOutputs, Mean
 from jaxlm.core.layer import Layer
@@ -37,8 +38,14 @@ class Terms(NamedTuple):
 def named_arguments(
   f: Callable[..., Any], offered: Mapping[str, Any], what: str
 ) -> dict[str, Any]:
-  """Those of `offered` that `f` names, or all of them if it takes **kwargs."""
-  parameters = inspect.signature(f).parameters.values()
+  """Those of `offered` that `f` names, or all of them if it takes **kwargs.
+
+  Arguments that gin binds are left to it.
+  """
+  bound = config.bound_arguments(f)
+  offered = {name: x for name, x in offered.items() if name not in bound}
+  every = inspect.signature(f).parameters.values()
+  parameters = [each for each in every if each.name not in bound]
   for each in parameters:
     is_needed = each.default is each.empty and each.kind != each.VAR_KEYWORD
     if is_needed and each.name not in offered:
@@ -144,7 +151,8 @@ class Objective(Serial):
     name: str = 'Objective',
     reference: bool = False,
   ) -> None:
-    has_extras = not set(inspect.signature(f).parameters) <= set(_OWN)
+    given = {*_OWN, *config.bound_arguments(f)}
+    has_extras = not given.issuperset(inspect.signature(f).parameters)
     super().__init__(
       Parallel(None, _Spread(2 + has_extras, 5)),
       _LogProbs(4, 2),

@@ -6,7 +6,8 @@ import pytest
 from support import compiled as gpu
 from support.commands import succeed
 
-from jaxlm import config, costs, planning
+from jaxlm import config, costs, models, optimizers, planning, shapes, training
+from jaxlm import layers as tl
 
 pytestmark = gpu.MARKS
 
@@ -49,3 +50,27 @@ def test_a_block_of_a_llama_decodes_in_14_kernels():
 def test_a_block_of_a_llama_trains_in_100_kernels():
   n = gpu.per_block(gpu.n_kernels_a_step, gpu.llama, (1, 2), length=128)
   assert 0 < n <= 100
+
+
+def test_a_grpo_step_with_lora_holds_few_of_its_logits():
+  model_fn = functools.partial(
+    models.DecoderLM, 2**17, 256, n_layers=2, max_len=256
+  )
+  rollouts = training.Rollouts(
+    model_fn, 'byte', [{'prompt': 'x' * 192}], n_prompts=32
+  )
+  whole = tl.Serial(training.LoRA()(model_fn(mode='eval')), training.GRPO())
+  batch = shapes.signature(rollouts.sample_batch)
+  planning.init_shapes(whole, batch)
+  trainer = optimizers.Trainer(
+    whole,
+    optimizers.Adam(),
+    mesh=gpu.h100s('fsdp=2'),
+    compute_dtype='bfloat16',
+    scan=True,
+    remat='full',
+    trainable='*.lora_*',
+  )
+  compiled = gpu.compile_quickly(trainer.trace(batch))
+  all_logits = 256 * 256 * 2**17 * 4 // 2  # Bytes on each device.
+  assert costs.compiled_bytes(compiled) < all_logits / 3
