@@ -78,6 +78,7 @@ class Run:
     self.path = place
     self._checkpoints = self.path / 'checkpoints'
     self._saving: str | None = None
+    self._writer: Any = None
     self._during_save = contextlib.ExitStack()
 
   def manifest(self) -> dict[str, Any]:
@@ -306,14 +307,12 @@ class Run:
     ):
       yield parent / name
 
-  @functools.cached_property
-  def _writer(self) -> Any:
-    return orbax_trees.writer()
-
   def save(
     self, trees: dict[str, Tree], progress: dict[str, Any], labels: list[str]
   ) -> str:
     """Starts to write a checkpoint in the background, and returns its name.
+
+    On a CPU, a large one is finished first, to save memory.
 
     Args:
       trees: Trees of arrays, by the `item` under which `restore` finds them.
@@ -335,7 +334,9 @@ class Run:
     self._saving = name
     if not hosts.agree(name):
       raise OSError(f'The hosts see different checkpoints in {self.path}.')
+    budget = orbax_trees.write_budget(trees)
     with self._writing():
+      self._writer = self._writer or orbax_trees.writer(budget)
       progress = checksums.added_to({**progress, 'labels': kept})
       args = orbax_trees.arguments(trees, progress)
       parent = self._during_save.enter_context(
@@ -343,6 +344,8 @@ class Run:
       )
       # A bucket, or a copy of one, may have a half-written one of this name.
       self._writer.save(parent / name, args=args, force=True)
+    if budget:
+      self.wait()
     return name
 
   def poll(self) -> None:

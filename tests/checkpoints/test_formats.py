@@ -4,17 +4,20 @@ import functools
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from support.arrays import assert_close
+from support.arrays import assert_close, assert_same
 from support.commands import contents, logged, refuse, succeed
 from support.paths import ROOT
 
 import jaxlm
 from jaxlm import data, models
 from jaxlm.checkpoints import saved
+from jaxlm.checkpoints.formats import orbax_trees
+from jaxlm.checkpoints.runs import Run
 
 KEPT = ROOT / 'testdata' / 'format_1'
 RECORDED = json.loads((KEPT / 'recorded.json').read_text())
@@ -103,3 +106,11 @@ def test_newer_weights_and_tokens_are_refused(folder):
   safetensors.numpy.save_file(arrays, 'newer', {'jaxlm': json.dumps(header)})
   with pytest.raises(ValueError, match=REFUSAL):
     from_weights('newer')
+
+
+def test_a_large_save_on_a_cpu_is_whole_when_it_returns(tmp_path, monkeypatch):
+  monkeypatch.setattr(orbax_trees, '_BUDGET', 1000)
+  run, trees = Run(tmp_path), {'model': {'w': jax.numpy.arange(5000.0)}}
+  run.save(trees, {'step': 1}, [])
+  assert run.latest() == '1'
+  assert_same(run.restore('1', 'model'), trees['model'])

@@ -137,6 +137,7 @@ def test_any_damage_to_a_record_is_found(tmp_path):
         list(tfrecords.frames(path))
 
 
+@pytest.mark.slow
 def test_tensorflow_reads_our_records(folder):
   import tensorflow as tf
 

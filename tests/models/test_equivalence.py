@@ -45,9 +45,7 @@ def test_on_one_device(name):
   assert max(gaps.values()) < 1e-5
 
 
-@pytest.mark.parametrize(
-  ('name', 'mesh'), sweep(SHARDED, ('sparse Terraformer', MIXED))
-)
+@pytest.mark.parametrize(('name', 'mesh'), sweep(SHARDED, ('modern', MIXED)))
 def test_sharded(name, mesh):
   if jax.device_count() < 8:
     pytest.skip('It needs 8 devices.')

@@ -16,6 +16,7 @@ from jaxlm.shapes import Tree, abstract
 # Orbax globs a path without escaping it. TensorStore takes a backslash for a
 # slash, and rejects the rest.
 _MISREAD = r'[\[*?\\]|gs:/(?!/)|\.__lock|[\ud800-\udfff]'
+_BUDGET = 2**28
 
 
 class _ZstdWithChecksum:
@@ -66,12 +67,24 @@ def plain_path(folder: pathlib.Path) -> Iterator[pathlib.Path]:
     yield link
 
 
-def writer() -> Any:
+def write_budget(trees: Tree) -> int | None:
+  """The bytes to write at once, if a save would take memory that steps need.
+
+  That is so for large arrays on a CPU, where Orbax's copies lie beside them.
+  """
+  sizes = [x.nbytes for x in jax.tree.leaves(trees)]
+  is_tight = jax.default_backend() == 'cpu' and sum(sizes) > _BUDGET
+  return max(_BUDGET, 2 * max(sizes)) if is_tight else None
+
+
+def writer(budget: int | None) -> Any:
   """Returns an Orbax AsyncCheckpointer that puts a checksum in every chunk."""
   import orbax.checkpoint as ocp
 
   arrays = ocp.BasePyTreeCheckpointHandler(
-    use_zarr3=True, compression_spec=_ZstdWithChecksum()
+    use_zarr3=True,
+    compression_spec=_ZstdWithChecksum(),
+    save_concurrent_bytes=budget,
   )
   trees = ocp.PyTreeCheckpointHandler(use_zarr3=True, handler_impl=arrays)
   handlers = ocp.DefaultCheckpointHandlerRegistry()
