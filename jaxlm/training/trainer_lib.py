@@ -378,6 +378,9 @@ def _only_for(
     return {getattr(x, '__module__', '') for x in values}
 
   written = gin.config_str()
+  own = modules(functions) & set(config.imported(written))
+  if not (own := {name for name in own if not name.startswith('jaxlm.')}):
+    return []
   settings = config.bindings(written).items()
   values = [v for k, v in settings if not k.endswith(('.loss_fn', '.reward'))]
   references = jax.tree.leaves(
@@ -388,10 +391,7 @@ def _only_for(
     for x in references
     if isinstance(x, config.Reference) and x.sigil == '@'
   ]
-  others = modules(functions)
-  others -= modules([model_fn, *referred, *tree.layers(model)])
-  imported = config.imported(written)
-  return [x for x in imported if x in others and not x.startswith('jaxlm.')]
+  return sorted(own - modules([model_fn, *referred, *tree.layers(model)]))
 
 
 def _among(steps: Collection[int] | None) -> Callable[[int], bool] | None:
