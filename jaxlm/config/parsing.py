@@ -100,7 +100,7 @@ def is_bound(key: str) -> bool:
 
 
 def bound_arguments(f: Callable[..., Any]) -> set[str]:
-  """The arguments that gin binds, of a function that it may not know."""
+  """The arguments of `f` that gin binds; none if it is no configurable."""
   try:
     return set(gin.get_bindings(f, resolve_references=False))
   except ValueError:

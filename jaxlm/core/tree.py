@@ -77,6 +77,12 @@ def layers(layer: N) -> list[N]:
   return found
 
 
+def mark_stock(layer: N) -> N:
+  """Declares that tests cover a tree as it is now; see `Layer.is_stock`."""
+  layer.stock_variables = [each.own_variables for each in layers(layer)]
+  return layer
+
+
 def unique(layer: N) -> dict[passes.Variables, tuple[str, N]]:
   """Every layer once, under the path of its first use."""
   found: dict[passes.Variables, tuple[str, N]] = {}

@@ -43,7 +43,7 @@ def stock(model: L, *arguments: Any) -> L:
   layers = tree.layers(model)
   # A subclass of a part, or one that gin gave a part, shows only in the layers.
   if _is_stock(arguments) and all(type(x) in _TESTED for x in layers):
-    model.stock_variables = [layer.own_variables for layer in layers]
+    tree.mark_stock(model)
   return model
 
 

@@ -11,16 +11,10 @@ from jaxlm.config import configurable
 from jaxlm.core import tree
 
 
-def _tested(objective: tl.Objective) -> tl.Objective:
-  """Spares it the automatic check that rows have losses of their own."""
-  objective.stock_variables = [x.own_variables for x in tree.layers(objective)]
-  return objective
-
-
 @configurable
 def SFT() -> tl.Objective:
   """The weighted mean cross-entropy, for batches with few weighted tokens."""
-  return _tested(tl.Objective(lambda log_probs: -log_probs, 'SFT'))
+  return tree.mark_stock(tl.Objective(lambda log_probs: -log_probs, 'SFT'))
 
 
 @configurable
@@ -66,7 +60,7 @@ def DPO(beta: float = 0.1, label_smoothing: float = 0.0) -> tl.Objective:
       losses, is_pair, {k: (x, is_pair) for k, x in logged.items()}
     )
 
-  return _tested(tl.Objective(loss, 'DPO', reference=True))
+  return tree.mark_stock(tl.Objective(loss, 'DPO', reference=True))
 
 
 @configurable
@@ -133,7 +127,7 @@ def GRPO(
       weights = jnp.ones(len(losses))
     return tl.Terms(losses, weights, logged, {'log_prob_gap': gaps})
 
-  return _tested(tl.Objective(loss, 'GRPO', reference=beta > 0))
+  return tree.mark_stock(tl.Objective(loss, 'GRPO', reference=beta > 0))
 
 
 def _by_completion(

@@ -70,7 +70,11 @@ def total(
 
 
 def advantages(rewards: np.ndarray, scaling: str | None) -> np.ndarray:
-  """[groups, size] rewards less their group's mean, over a deviation."""
+  """[groups, size] rewards less their group's mean.
+
+  They are divided by the standard deviation of the 'group' or of the 'batch',
+  unless `scaling` is None.
+  """
   centred = rewards - rewards.mean(1, keepdims=True)
   centred[np.ptp(rewards, axis=1) == 0] = 0  # The mean may have been rounded.
   if scaling is None:

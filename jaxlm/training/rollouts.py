@@ -15,6 +15,7 @@ from jaxlm.config import configurable
 from jaxlm.data import limits
 from jaxlm.data.corpora import chats, prompts
 from jaxlm.data.corpora.prompts import Question
+from jaxlm.data.inputs import with_extras
 from jaxlm.data.sources import data_source
 from jaxlm.decoding import checks
 from jaxlm.shapes import Tree
@@ -84,7 +85,6 @@ class Rollouts(OnPolicy):
     self._columns = dict.fromkeys(k for x in self._questions for k in x.fields)
     self.rewards = [self.reward] if callable(self.reward) else self.reward
     self._n_rows = self.n_prompts * self.group_size
-    self._length = self._row_length(self._questions)
     self._sampler = Sampler(
       self.model_fn,
       self.tokenizer,
@@ -92,7 +92,7 @@ class Rollouts(OnPolicy):
       self.temperature,
       self.stop,
     )
-    self._sampler.require_room(self._length)
+    self._length = self._row_length(self._questions)
     self.sample_batch = self._blank(self._length)
     self._n_served, self._batch = 0, self.sample_batch
 
@@ -100,6 +100,7 @@ class Rollouts(OnPolicy):
     """One for all batches, so that a step compiles once."""
     length = max(len(each.ids) for each in questions) + self.max_new_tokens
     limits.require_batch(self._n_rows, length)
+    self._sampler.require_room(length)
     return length
 
   def follow(self, loop: 'Loop') -> None:
@@ -112,7 +113,7 @@ class Rollouts(OnPolicy):
     index, update = divmod(self._n_served, self.n_updates)
     if update:
       is_fresh = np.zeros(self._n_rows, bool)
-      self._batch = *self._batch[:3], self._batch[3] | {'is_fresh': is_fresh}
+      self._batch = with_extras(self._batch, is_fresh=is_fresh)
     else:
       self._batch = self._roll_out(index)
     self._n_served += 1
@@ -218,7 +219,6 @@ class _HeldOut(OnPolicy):
   def __init__(self, rollouts: Rollouts, questions: Sequence[Question]) -> None:
     self._rollouts, self._questions = rollouts, questions
     self._length = rollouts._row_length(questions)
-    rollouts._sampler.require_room(self._length)
     self.sample_batch = rollouts._blank(self._length)
 
   def follow(self, loop: 'Loop') -> None:

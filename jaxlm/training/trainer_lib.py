@@ -365,7 +365,7 @@ def scored(model: tl.Layer, metric: Any) -> tl.Layer:
     return metric
   layer = tl.Serial(tl.Parallel(None, None, _SkipFirst()), metric)
   if metric.pointwise or metric.is_stock:
-    layer.stock_variables = [each.own_variables for each in tree.layers(layer)]
+    tree.mark_stock(layer)
   return layer
 
 

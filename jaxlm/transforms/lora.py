@@ -169,7 +169,7 @@ class LoRA:
         adapted[own] = _Adapted(layer, factors, self.scale)
     result = replacing.rewrite(model, lambda _, x: adapted.get(x.own_variables))
     if model.is_stock:
-      result.stock_variables = [x.own_variables for x in tree.layers(result)]
+      tree.mark_stock(result)
     if model.input_signature is not None:
       result.init(model.input_signature, use_cache=True)
     return result

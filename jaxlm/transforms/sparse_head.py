@@ -14,10 +14,9 @@ from jaxlm.transforms import fused_loss
 
 # With fewer logits than this, sorting would cost more than it saves.
 MIN_LOGITS = 2**22
-# The least positions in a chunk, on each device, that pay for reading a large
-# output layer.
+# About the fewest positions in a chunk that pay for reading an output layer.
 MIN_POSITIONS = 256
-_N_CHUNKS = 8  # At least; half of one is wasted on average.
+_N_CHUNKS = 8  # Of a large batch, or more if its logits would not fit.
 
 
 class SparseHead(Wrapper):

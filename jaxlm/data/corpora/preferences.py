@@ -8,7 +8,7 @@ from jaxlm.config import configurable
 from jaxlm.data import limits
 from jaxlm.data.corpora import chats, packing
 from jaxlm.data.corpora.packing import Example
-from jaxlm.data.inputs import Packed, TokenInputs
+from jaxlm.data.inputs import Packed, TokenInputs, with_extras
 from jaxlm.data.sources import data_source
 from jaxlm.data.sources.records import Record
 from jaxlm.tokenizers import Tokenizer
@@ -52,9 +52,8 @@ def _as_messages(prompt: Any, replies: list[Any]) -> tuple[Any, list[Any]]:
   return shared, rest
 
 
-def _with_extras(batch: Packed) -> tuple[Any, ...]:
-  n_pairs = batch.segments.max(1) // 2
-  return *batch[:3], {'segments': batch.segments, 'n_pairs': n_pairs}
+def _with_n_pairs(batch: Packed) -> tuple[Any, ...]:
+  return with_extras(batch, n_pairs=batch.segments.max(1) // 2)
 
 
 @configurable
@@ -86,7 +85,7 @@ def preference_inputs(
     ('preference_inputs', 'length', 'pair'),
   )
   inputs = packing.inputs(
-    splits[0], splits[1], (batch_size, length), seed, _with_extras
+    splits[0], splits[1], (batch_size, length), seed, _with_n_pairs
   )
   inputs.tokenizer, inputs.end_token = loaded, chats.end_of_turn(loaded)
   return inputs

@@ -1,7 +1,7 @@
 """A loss that is a function of per-token log-probabilities, and of extras."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -98,17 +98,17 @@ class _Apply(Layer):
   """(log_probs, entropy, weights, extras) -> a Metric's inputs, log_probs."""
 
   def __init__(
-    self, f: Callable[..., Any], title: str, later: Collection[str]
+    self, f: Callable[..., Any], title: str, needs_reference: bool
   ) -> None:
     super().__init__(4, 4, title)
-    self._f, self._later = f, later
+    self._f, self._needs_reference = f, needs_reference
 
   def forward(self, inputs: Tree) -> Tree:
     *own, extras = inputs
     log_probs, _, weights = own
     offered = {**extras, **dict(zip(_OWN, own, strict=True))}
-    if passes.initialising():
-      offered = dict.fromkeys(self._later, log_probs) | offered
+    if self._needs_reference and passes.initialising():
+      offered.setdefault('reference', log_probs)  # Only its shape counts yet.
     terms = self._f(**named_arguments(self._f, offered, 'The objective'))
     if not isinstance(terms, Terms):
       terms = Terms(terms, weights)
@@ -156,7 +156,7 @@ class Objective(Serial):
     super().__init__(
       Parallel(None, _Spread(2 + has_extras, 5)),
       _LogProbs(4, 2),
-      _Apply(f, name, ['reference'] * reference),
+      _Apply(f, name, reference),
       metrics.Metric('Mean', lambda losses, _: losses),
       name=name,
     )

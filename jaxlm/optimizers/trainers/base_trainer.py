@@ -121,7 +121,7 @@ class BaseTrainer:
     return ''
 
   def snapshot(self, index: int) -> Callable[[Tree], Array]:
-    """A function from a batch to that output, under the present weights.
+    """A function from a batch to output `index`, with the present weights.
 
     It holds a copy of those that train, and shares the frozen ones.
     """
